@@ -1,0 +1,1 @@
+"""Operations on Arrow data of any nesting. Nothing here knows files or features."""

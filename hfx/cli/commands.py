@@ -1,0 +1,188 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+import hfx
+from hfx.cli import flags, output
+from hfx.errors import HfxError
+from hfx.options import Access, Options, pick
+from hfx.text import counted, size
+
+_EXIT_CODES = "Exit codes: 0 success, 1 refused or failed, 2 wrong usage, 130 interrupted."
+
+
+def _examples(*commands: str) -> str:
+    return (
+        "\b\nExamples:\n" + "".join(f"  {command}\n" for command in commands) + f"\n{_EXIT_CODES}"
+    )
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=_examples("hfx inspect my_data", "hfx migrate my_data", "hfx convert corpus/ out/"),
+)
+@click.version_option(package_name="hfx", message="hfx %(version)s")
+def main() -> None:
+    """Turn datasets into sharded Parquet that stock load_dataset reads."""
+
+
+@main.command(
+    epilog=_examples(
+        "hfx migrate my_data",
+        "hfx migrate --recursive --dry-run datasets/",
+        "hfx migrate my_data --to s3://bucket/my_data",
+    )
+)
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option("--to", metavar="DEST", help="Write there, and leave the source alone.")
+@click.option("-r", "--recursive", is_flag=True, help="Migrate every saved dataset under PATH.")
+@click.option("--keep-source", is_flag=True, help="Move the old files to .save_to_disk/.")
+@click.option("--remove-cache", is_flag=True, help="Also remove cache-*.arrow leftovers.")
+@flags.writing
+@flags.access
+def migrate(
+    paths: Sequence[str], to: str | None, recursive: bool, as_json: bool, **rest: Any
+) -> None:
+    """Convert save_to_disk directories, in place by default.
+
+    The old files are removed only after the new ones were read back and compared with them.
+    """
+    with output.reporting(as_json), _arguments(rest) as arguments:
+        if len(paths) == 1 and not recursive:
+            return _show(hfx.migrate(paths[0], to, **arguments), as_json)
+        from hfx.migrating import jobs_for
+
+        results: list[dict[str, Any]] = []
+        for shown, path, dest, problem in jobs_for(paths, to, recursive, pick(Access, arguments)):
+            try:
+                if problem:
+                    raise problem
+                export = hfx.migrate(path, dest, **arguments)
+            except HfxError as error:
+                output.show_error(error)
+                results.append({"source": shown, "error": str(error)})
+                continue
+            results.append({"source": shown, **export.to_dict()})
+            if not as_json:
+                output.show(f"{export}\n")
+        failed = [result["source"] for result in results if "error" in result]
+        if as_json:
+            output.show_json({"results": results, "failed": len(failed)})
+        else:
+            done = "planned" if arguments.get("dry_run") else "migrated"
+            total = size(sum(result.get("bytes", 0) for result in results))
+            count = counted(len(results) - len(failed), "dataset")
+            output.show("\n  ".join([f"{count} {done} ({total}), {len(failed)} failed.", *failed]))
+        return sys.exit(output.FAILED) if failed else None
+
+
+@main.command(
+    epilog=_examples(
+        "hfx convert oscar/ oscar-parquet/",
+        "hfx convert 'raw/*.jsonl.zst' s3://bucket/corpus --one-to-one",
+        "hfx convert ~/.minari/datasets/door-v2 door/",
+    )
+)
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@click.argument("dest")
+@flags.reading
+@click.option(
+    "--features",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A JSON file of Features.to_dict(), to set the schema.",
+)
+@click.option("--one-to-one", is_flag=True, help="Write one shard for each input file.")
+@click.option(
+    "--on-error",
+    type=click.Choice(["raise", "skip"]),
+    help="With skip, bad lines go to a rejects file. Default: raise.",
+)
+@flags.writing
+@flags.access
+def convert(sources: Sequence[str], dest: str, as_json: bool, **rest: Any) -> None:
+    """Convert JSON Lines, Parquet, HDF5, Zarr, safetensors or npz.
+
+    A SOURCE is a file, a folder or a glob, local or remote. It is never changed.
+    """
+    with output.reporting(as_json), _arguments(rest) as arguments:
+        if file := arguments.get("features"):
+            try:
+                arguments["features"] = json.loads(file.read_bytes())
+            except ValueError as error:
+                raise HfxError(f"{file} is not valid JSON. ({error})") from error
+        _show(hfx.convert(sources, dest, **arguments), as_json)
+
+
+@main.command(epilog=_examples("hfx verify my_data", "hfx verify s3://bucket/my_data --json"))
+@click.argument("path")
+@flags.access
+def verify(path: str, as_json: bool, **rest: Any) -> None:
+    """Check every shard of an export against its manifest."""
+    with output.reporting(as_json):
+        _show(hfx.verify(path, **flags.given(rest)), as_json)
+
+
+@main.command(epilog=_examples("hfx inspect my_data", "hfx inspect oscar/ --compare-compression"))
+@click.argument("path")
+@click.option(
+    "--compare-compression",
+    is_flag=True,
+    help="Project the size, write time and read time of several codecs, from samples.",
+)
+@flags.reading
+@click.option("--split", metavar="NAME", help="Take all files for this one split.")
+@flags.access
+def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) -> None:
+    """Say what a path is, whether load_dataset reads it, and what to run next."""
+    with output.reporting(as_json):
+        from hfx import comparing, inspecting
+        from hfx.sources.files import Request
+
+        access = pick(Access, rest)
+        request = Request(
+            **{name: flag for name, flag in rest.items() if not hasattr(access, name)}
+        )
+        report, source = inspecting.inspect(path, request, access)
+        cores, projections = Options().cores, []
+        if compare_compression:
+            if source is None:
+                raise HfxError(f"There is nothing to sample in a {report.kind}.")
+            projections = comparing.compare_compression(source, cores)
+        if as_json:
+            output.show_json({**asdict(report), "compression": list(map(asdict, projections))})
+            return
+        output.show_report(report)
+        if projections:
+            output.show_projections(projections, cores)
+
+
+def _show(export: hfx.Export, as_json: bool) -> None:
+    if as_json:
+        output.show_json(export.to_dict())
+    else:
+        output.show(export)
+
+
+@contextmanager
+def _arguments(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The flags as keyword arguments, with a client for --scheduler."""
+    arguments = flags.given(given)
+    if not (address := arguments.pop("scheduler", None)):
+        yield arguments
+        return
+    from hfx.extras import require
+
+    try:
+        client = require("distributed", "dask").Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise HfxError(f"No Dask scheduler answers at {address}. ({error})") from error
+    with client:
+        yield {**arguments, "executor": client}

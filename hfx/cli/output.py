@@ -1,0 +1,103 @@
+"""Results go to standard output; progress, warnings of libraries and errors to standard error."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hfx.errors import HfxError
+from hfx.render import table
+from hfx.text import printable, size
+
+if TYPE_CHECKING:
+    from hfx.comparing import Projection
+    from hfx.inspecting import Report
+
+FAILED, INTERRUPTED = 1, 130
+_MOST_SPLITS = 40
+
+
+@contextmanager
+def reporting(as_json: bool) -> Iterator[None]:
+    """Quiet the libraries, and turn a refusal into one message and an exit code."""
+    try:
+        if not sys.stderr.isatty():
+            os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):  # A console may not have every character.
+                stream.reconfigure(errors="backslashreplace")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # The summary holds them.
+            yield
+    except HfxError as error:
+        show_error(error)
+        if as_json:
+            show_json({"error": str(error)})
+        sys.exit(FAILED)
+    except KeyboardInterrupt:
+        click.echo("\nInterrupted. Nothing is lost; run the same command again to go on.", err=True)
+        sys.stdout.flush()
+        os._exit(INTERRUPTED)  # Exiting normally would wait for threads that wait for a network.
+
+
+def show(text: object) -> None:
+    click.echo(printable(str(text)))
+
+
+def show_error(error: HfxError) -> None:
+    click.echo(f"{click.style('Error:', fg='red', bold=True)} {printable(str(error))}", err=True)
+
+
+def show_json(content: Any) -> None:
+    click.echo(json.dumps(content, indent=2))
+
+
+def show_report(report: "Report") -> None:
+    show(f"{report.path}: {report.kind}")
+    splits = report.splits[:_MOST_SPLITS]
+    if splits:
+        rows = [
+            [s.name, "?" if s.rows is None else f"{s.rows:,}", f"{s.files:,}", size(s.bytes)]
+            for s in splits
+        ]
+        if more := len(report.splits) - len(splits):
+            rows.append([f"and {more:,} more", "", "", ""])
+        show("\n".join(table([["split", "rows", "files", "size"], *rows])))
+    sharing: dict[tuple[tuple[str, str], ...], list[str]] = {}
+    for split in splits:
+        sharing.setdefault(tuple(split.features.items()), []).append(split.name)
+    for features, names in sharing.items():
+        show("Features:" if len(sharing) == 1 else f"Features of {', '.join(names)}:")
+        for name, feature in features:
+            show(f"  {name}: {feature}".replace("\n", "\\n"))
+    answer = {True: "yes", False: "no", None: "perhaps"}[report.stock_reads_it]
+    show(f"Does stock load_dataset read it correctly? {answer.title()}. {report.stock_detail}")
+    for note in report.notes:
+        show(note)
+    show(f"Next: {report.next_command}")
+
+
+def show_projections(projections: Sequence["Projection"], cores: int) -> None:
+    show(f"\nProjected from samples, for the whole source on {cores} cores:")
+    rows = [
+        [
+            f"{each.compression} {each.compression_level or ''}",
+            size(each.bytes),
+            _duration(each.write_seconds),
+            _duration(each.read_seconds),
+        ]
+        for each in projections
+    ]
+    show("\n".join(table([["compression", "size", "write time", "read time"], *rows])))
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

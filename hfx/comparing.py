@@ -1,0 +1,72 @@
+"""`hfx inspect --compare-compression`: project each codec's cost from samples."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hfx.errors import HfxError
+from hfx.features.schema import Schema
+from hfx.options import Codec
+from hfx.parquet.encode import Encoder
+from hfx.sources.base import Reading, Source
+from hfx.sources.rows import Rows, first_rows
+
+CODECS = [Codec("snappy", None), *(Codec("zstd", level) for level in (1, 3, 6, 9, 15))]
+_SAMPLES, _SAMPLE_BYTES = 6, 4 << 20
+
+
+@dataclass(frozen=True)
+class Projection:
+    """For the whole source, with the times shared evenly among the cores."""
+
+    compression: str
+    compression_level: int | None
+    bytes: int
+    write_seconds: float
+    read_seconds: float
+
+
+def compare_compression(source: Source, cores: int) -> list[Projection]:
+    samples = list(_samples(source))
+    if not samples:
+        raise HfxError("There are no rows to compare the codecs on.")
+    total = sum(part.weight for split in source.splits for part in split.parts)
+    scale = total / sum(weight for _, weight, _ in samples)
+    projections = []
+    for codec in CODECS:
+        size, writing, reading = 0, sum(seconds for _, _, seconds in samples), 0.0
+        for rows, _, _ in samples:
+            start = time.perf_counter()
+            file = Encoder(codec).encode(rows.table, rows.schema)
+            middle = time.perf_counter()
+            pq.ParquetFile(pa.BufferReader(file)).read(use_threads=False)
+            writing, reading = writing + middle - start, reading + time.perf_counter() - middle
+            size += file.size
+        seconds = (scale * spent / cores for spent in (writing, reading))
+        projections.append(Projection(codec.name, codec.level, round(scale * size), *seconds))
+    return projections
+
+
+def _samples(source: Source) -> Iterator[tuple[Rows, int, float]]:
+    """Rows from places spread by weight, with the weight and the seconds that reading took."""
+    places = [(split, part) for split in source.splits for part in split.parts if part.weight]
+    ends = np.cumsum([part.weight for _, part in places])
+    wanted = (np.arange(_SAMPLES) + 0.5) / _SAMPLES * ends[-1] if places else []
+    seen = set()
+    for position in wanted:
+        split, part = places[index := int(np.searchsorted(ends, position))]
+        start = int((part.rows or 0) * (1 - (ends[index] - position) / part.weight))
+        if (index, start) in seen:
+            continue
+        seen.add((index, start))
+        part = part.slice(start, part.rows) if part.rows else part
+        reading = Reading(split.schema or Schema({}), split.shape, batch_bytes=_SAMPLE_BYTES)
+        first_rows(part.taster(), reading)  # Learn the shape, which a real run does only once.
+        began = time.perf_counter()
+        rows, weight = first_rows(part.taster(), reading)
+        if rows and weight:
+            yield rows, weight, time.perf_counter() - began

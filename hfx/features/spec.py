@@ -1,0 +1,141 @@
+"""Features as plain JSON, so that the same code serves every release of `datasets`.
+
+A spec is what `Features.to_dict()` gives from `datasets` 4 on: a struct maps field names to
+specs, and everything else has a string under "_type".
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Spec = dict[str, Any]
+
+MEDIA = {"Audio", "BioSequence", "BioStructure", "Image", "Mesh", "Nifti", "Pdf", "Video"}
+
+
+class ConflictError(Exception):
+    """No one type holds the values of a field."""
+
+    def __init__(self, path: str, earlier: Spec, later: Spec) -> None:
+        super().__init__(f"column {path!r} is {describe(later)}, not {describe(earlier)}")
+
+
+def value(dtype: str) -> Spec:
+    return {"dtype": dtype, "_type": "Value"}
+
+
+NULL = value("null")
+
+
+def list_of(item: Spec, length: int = -1) -> Spec:
+    return {"feature": item, **({"length": length} if length >= 0 else {}), "_type": "List"}
+
+
+def kind(spec: Spec) -> str:
+    name = spec.get("_type")  # A struct may have a field of that name.
+    return name if isinstance(name, str) else "struct"
+
+
+def is_struct(spec: Spec) -> bool:
+    return kind(spec) == "struct"
+
+
+def is_list(spec: Spec) -> bool:
+    return kind(spec) in ("List", "LargeList")
+
+
+def is_array(spec: Spec) -> bool:
+    return kind(spec) in ("Array2D", "Array3D", "Array4D", "Array5D")
+
+
+def has_media(spec: Spec) -> bool:
+    return any(kind(node) in MEDIA for _, node in walk(spec))
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def walk(spec: Spec, path: str = "") -> Iterator[tuple[str, Spec]]:
+    yield path, spec
+    if is_struct(spec):
+        for name, child in spec.items():
+            yield from walk(child, join(path, name))
+    elif is_list(spec):
+        yield from walk(spec["feature"], f"{path}[]")
+
+
+def transform(spec: Spec, change: Callable[[Spec], Spec]) -> Spec:
+    """Apply `change` to every node, the leaves first."""
+    if is_struct(spec):
+        return change({name: transform(child, change) for name, child in spec.items()})
+    if is_list(spec):
+        return change({**spec, "feature": transform(spec["feature"], change)})
+    return change(spec)
+
+
+def modernize(old: Any) -> Spec:
+    """Read the list notations of `datasets` 1 to 3."""
+    if isinstance(old, list):
+        return list_of(modernize(old[0]))
+    if is_struct(old):
+        return {name: modernize(child) for name, child in old.items()}
+    spec = {key: given for key, given in old.items() if (key, given) != ("id", None)}
+    if kind(spec) not in ("Sequence", "List", "LargeList"):
+        return spec
+    item = modernize(spec["feature"])
+    if spec.get("length") == -1:
+        del spec["length"]
+    if kind(spec) != "Sequence":
+        return {**spec, "feature": item}
+    if is_struct(item):  # A Sequence of a struct meant a struct of lists.
+        return {name: {**spec, "feature": child, "_type": "List"} for name, child in item.items()}
+    return {**spec, "feature": item, "_type": "List"}
+
+
+def widen(earlier: Spec, later: Spec, path: str = "") -> Spec:
+    """The type that holds both, where they differ only by nulls and absent keys."""
+    if NULL in (earlier, later):
+        return later if earlier == NULL else earlier
+    if is_struct(earlier) and is_struct(later):
+        return {
+            name: widen(earlier.get(name, NULL), later.get(name, NULL), join(path, name))
+            for name in earlier | later
+        }
+    if _same_list(earlier, later):
+        return {**earlier, "feature": widen(earlier["feature"], later["feature"], f"{path}[]")}
+    if earlier != later:
+        raise ConflictError(path, earlier, later)
+    return earlier
+
+
+def misfit(new: Spec, kept: Spec, path: str = "") -> str | None:
+    """Why rows of type `new` cannot be stored as `kept`, if they cannot."""
+    if new in (NULL, kept):
+        return None
+    if _same_list(new, kept):
+        return misfit(new["feature"], kept["feature"], f"{path}[]")
+    if not (is_struct(new) and is_struct(kept)):
+        return str(ConflictError(path, kept, new))
+    for name in new | kept:
+        where = join(path, name)
+        if name not in new or name not in kept:
+            return f"column {where!r} is {'new' if name in new else 'missing'}"
+        if reason := misfit(new[name], kept[name], where):
+            return reason
+    return None
+
+
+def describe(spec: Spec) -> str:
+    if is_struct(spec):
+        return "{" + ", ".join(f"{name}: {describe(child)}" for name, child in spec.items()) + "}"
+    if is_list(spec):
+        length = f", length={spec['length']}" if "length" in spec else ""
+        return f"{kind(spec)}({describe(spec['feature'])}{length})"
+    if kind(spec) == "Value":
+        return str(spec["dtype"])
+    settings = ", ".join(f"{key}={given}" for key, given in spec.items() if key != "_type")
+    return f"{kind(spec)}({settings if len(settings) <= 80 else settings[:77] + '...'})"
+
+
+def _same_list(one: Spec, other: Spec) -> bool:
+    return is_list(one) and kind(one) == kind(other) and one.get("length") == other.get("length")

@@ -1,0 +1,164 @@
+"""The two cards that an export writes: one that hides it, and one that commits it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hfx.features import notation
+from hfx.format import names
+from hfx.format.layout import NOTHING, Entry, Layout
+from hfx.format.manifest import FORMAT, SplitRecord
+from hfx.format.patterns import literal_prefix, pinned
+
+# Options for the reader describe the old files, and would misread or hide the new ones.
+_LASTING_CONFIG_KEYS = ("default", "description", "version")
+# The Hub rejects a card whose top-level licence it does not know.
+_HUB_LICENSES = {
+    *("afl-3.0", "agpl-3.0", "apache-2.0", "bsd-2-clause", "bsd-3-clause", "cc0-1.0", "gpl-2.0"),
+    *("gpl-3.0", "lgpl-3.0", "mit", "mpl-2.0", "odbl", "odc-by", "pddl", "unlicense"),
+    *("cc-by-4.0", "cc-by-sa-3.0", "cc-by-sa-4.0", "cc-by-nc-4.0", "cc-by-nc-sa-4.0"),
+}
+
+
+def guard_card(layout: Layout, prefixes: Collection[str]) -> bytes | None:
+    """A card that gives what the present one gives, and matches no new name under `prefixes`.
+
+    None if the present card does that already.
+    """
+    configs = dict(layout.configs)
+    for config, splits in _by_card_config(layout.splits).items():
+        safe = [_pinned(layout, split, prefixes) for split in splits]
+        if safe != splits or "data_files" not in configs.get(config, {}):
+            configs[config] = _config_entry(config, configs.get(config, {}), safe)
+    if layout.marker and configs == layout.configs and not layout.is_inferred:
+        return None
+    values: dict[str, Any] = {"hfx": _marker(layout, layout.manifest_path)}
+    if configs != layout.configs or layout.is_inferred:
+        values["configs"] = _config_list(configs)
+    return layout.card.edited(values)
+
+
+def final_card(
+    layout: Layout,
+    splits: Sequence[SplitRecord],
+    export_id: str,
+    touched: Collection[str],
+    about_configs: Mapping[str, Mapping[str, str]],
+) -> bytes:
+    """The card for `splits`. Only the entries of the `touched` configs are written anew."""
+    configs, infos = dict(layout.configs), dict(layout.infos)
+    grouped = _by_card_config(splits)
+    for config in dict.fromkeys([*grouped, *touched]):
+        if config not in touched:
+            continue
+        if members := grouped.get(config):
+            fresh = all(split.export == export_id for split in members)
+            entry = configs.get(config, {})
+            entry = {key: entry[key] for key in entry if not fresh or key in _LASTING_CONFIG_KEYS}
+            configs[config] = _config_entry(config, entry, members)
+            about = about_configs.get(members[0].config, {})
+            infos[config] = _info_entry(layout, config, members, export_id, about)
+        else:
+            configs.pop(config, None)
+            infos.pop(config, None)
+    _settle_default(configs, splits)
+    described = list(infos.values())
+    values: dict[str, Any] = {
+        "configs": _config_list(configs),
+        "dataset_info": described[0] if len(described) == 1 else described or None,
+        "hfx": _marker(layout, names.manifest_of(export_id)),
+    }
+    about = next(filter(None, about_configs.values()), {})
+    licence = about.get("license", "").strip().lower()
+    if licence in _HUB_LICENSES and "license" not in layout.card.data:
+        values["license"] = licence
+    return layout.card.edited(values, about)
+
+
+def _by_card_config(splits: Sequence[SplitRecord]) -> dict[str, list[SplitRecord]]:
+    grouped: dict[str, list[SplitRecord]] = {}
+    for split in splits:
+        if split.patterns:
+            grouped.setdefault(split.card_config, []).append(split)
+    return grouped
+
+
+def _pinned(layout: Layout, split: SplitRecord, prefixes: Collection[str]) -> SplitRecord:
+    def could_match(pattern: str) -> bool:
+        start = literal_prefix(pattern)
+        if start == pattern or names.is_own_pattern(pattern) or not split.foreign:
+            return False
+        return any(start.startswith(prefix) or prefix.startswith(start) for prefix in prefixes)
+
+    patterns = [
+        exact
+        for pattern in split.patterns
+        for exact in (
+            pinned(layout.resolver.data_files([pattern])) if could_match(pattern) else [pattern]
+        )
+    ]
+    return replace(split, patterns=patterns or [NOTHING])
+
+
+def _marker(layout: Layout, manifest: str | None) -> Entry:
+    marker: Entry = {"format": FORMAT}
+    if manifest:
+        marker["manifest"] = manifest
+    if layout.marker.get("inferred") or (layout.is_inferred and layout.splits):
+        marker["inferred"] = True
+    return marker
+
+
+def _config_list(configs: Mapping[str, Entry]) -> list[Entry]:
+    return list(configs.values()) or [{"config_name": names.DEFAULT_CONFIG, "data_files": NOTHING}]
+
+
+def _config_entry(config: str, old: Entry, splits: Sequence[SplitRecord]) -> Entry:
+    files = [
+        {"split": split.card_name, "path": one[0] if len(one := split.patterns) == 1 else one}
+        for split in splits
+    ]
+    # The patterns already hold the folder that `data_dir` gave.
+    kept = {key: given for key, given in old.items() if key != "data_dir"}
+    return {"config_name": config, **kept, "data_files": files}
+
+
+def _info_entry(
+    layout: Layout,
+    config: str,
+    splits: Sequence[SplitRecord],
+    export_id: str,
+    about: Mapping[str, str],
+) -> Entry:
+    sizes = [
+        {
+            "name": split.card_name,
+            "num_bytes": sum(shard.arrow_bytes for shard in split.shards)
+            or layout.card_sizes(split).get("num_bytes", 0),
+            "num_examples": layout.rows_of(split),
+        }
+        for split in splits
+    ]
+    written = next((split for split in splits if split.export == export_id), None)
+    features = written.features if written else layout.features_of(splits[0])
+    return {
+        **layout.infos.get(config, {}),
+        "config_name": config,
+        **about,
+        "features": notation.for_card(features or {}),
+        "splits": sizes,
+        "download_size": sum(shard.bytes for split in splits for shard in split.shards),
+        "dataset_size": sum(entry["num_bytes"] for entry in sizes),
+    }
+
+
+def _settle_default(configs: dict[str, Entry], splits: Sequence[SplitRecord]) -> None:
+    """Stock fails on two defaults, and on none where one config was spread over several."""
+    if names.DEFAULT_CONFIG in configs:
+        for name, entry in configs.items():
+            if name != names.DEFAULT_CONFIG and entry.get("default"):
+                configs[name] = {key: given for key, given in entry.items() if key != "default"}
+    elif len(configs) > 1 and len(owners := {split.config for split in splits}) == 1:
+        (main,) = owners
+        if main in configs and not any(entry.get("default") for entry in configs.values()):
+            configs[main] = {**configs[main], "default": True}

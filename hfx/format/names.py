@@ -1,0 +1,140 @@
+"""The names of splits, configs, folders and shards, and the patterns that find them."""
+
+import posixpath
+import re
+import secrets
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from hfx.errors import HfxError
+
+DEFAULT_CONFIG = "default"
+DEFAULT_SPLIT = "train"
+DEFAULT_FOLDER = "data"
+PRIVATE = ".hfx"
+
+# The Hub takes 10,000 entries a folder, and old and new shards share one until the commit.
+SHARDS_PER_FOLDER = 1000
+
+_TOKEN = r"[0-9a-f]{12}(?:r\d+)?"
+_SHARD = re.compile(rf"(?P<stem>[\w.]+)-z*\d{{5,}}[^/]*-(?P<token>{_TOKEN})\.parquet")
+_PATTERN = re.compile(rf"[^*?\[]*-\*-{_TOKEN}\.parquet")
+_WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+def manifest_of(export_id: str) -> str:
+    return f"{PRIVATE}/{export_id}.json"
+
+
+def intent_of(export_id: str) -> str:
+    return f"{PRIVATE}/{export_id}.intent"
+
+
+def workspace_of(export_id: str) -> str:
+    """Drafts and resume notes. Nothing here outlives the export's commit."""
+    return f"{PRIVATE}/{export_id}.work"
+
+
+def was_written_by(name: str, export_id: str) -> bool:
+    if name.startswith(f"{PRIVATE}/"):
+        return name.startswith(f"{PRIVATE}/{export_id}")
+    match = _SHARD.fullmatch(posixpath.basename(name))
+    return bool(match and match["token"].startswith(export_id))
+
+
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.fullmatch(posixpath.basename(name)))
+
+
+def is_own_pattern(pattern: str) -> bool:
+    return bool(_PATTERN.fullmatch(pattern))
+
+
+def patterns_for(shards: Iterable[str]) -> list[str]:
+    """One pattern for each run of shards that share a folder and a token."""
+    patterns = []
+    for name in shards:
+        folder, base = posixpath.split(name)
+        match = _SHARD.fullmatch(base)
+        assert match, name
+        patterns.append(f"{folder}/{match['stem']}-*-{match['token']}.parquet")
+    return list(dict.fromkeys(patterns))
+
+
+@dataclass(frozen=True)
+class ShardNames:
+    """Names the shards of one task, without knowing how many the other tasks will write."""
+
+    folder: str
+    stem: str
+    token: str
+    # The task's place among those of its split; None if it is the only one.
+    task: int | None = None
+    tasks_per_folder: int = SHARDS_PER_FOLDER
+    crowded: bool = False
+    label: str = ""
+
+    def shard(self, index: int) -> str:
+        if self.task is None:
+            number, overflow = _sortable(index), index // SHARDS_PER_FOLDER
+        else:
+            number = _sortable(self.task) + (f"_{_sortable(index)}" if index else "")
+            overflow = self.task // self.tasks_per_folder
+        folder = self.folder
+        if overflow or self.crowded:
+            folder = f"{folder}/{self.stem}-{self.token}-{_sortable(overflow)}"
+        label = f"-{self.label}" if self.label else ""
+        return f"{folder}/{self.stem}-{number}{label}-{self.token}.parquet"
+
+    def attachment(self, name: str) -> str:
+        return f"{PRIVATE}/{self.token}/{self.folder}/{self.stem}/{name}"
+
+    @property
+    def rejects(self) -> str:
+        return self.attachment(f"rejects-{_sortable(self.task or 0)}.jsonl")
+
+
+def _sortable(number: int) -> str:
+    """Text that sorts as the number does: each digit past the fifth adds a leading z."""
+    digits = f"{number:05d}"
+    return "z" * (len(digits) - 5) + digits
+
+
+def file_safe(name: str, keep: str = "") -> str:
+    """A name that every file system takes and no glob misreads."""
+    safe = re.sub(rf"[^A-Za-z0-9.{keep}]+", "_", name)[:80].strip("._-") or "x"
+    return f"{safe}_" if _WINDOWS_DEVICES.fullmatch(safe) else safe
+
+
+def unique(name: str, taken: Collection[str]) -> str:
+    """`name`, with a number if another differs from it by letter case at most."""
+    folded = {other.casefold() for other in taken}
+    numbered = (f"{name}_{number}" for number in range(2, len(folded) + 2))
+    return next(each for each in (name, *numbered) if each.casefold() not in folded)
+
+
+def is_loadable_split(name: str) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*", name)) and name != "all"
+
+
+def loadable_split(name: str) -> str:
+    if is_loadable_split(name):
+        return name
+    return "all_" if name == "all" else re.sub(r"\W+", "_", name) or "_"
+
+
+def own_split(name: object) -> str:
+    """The split that a dataset says it is, unless that is a slice such as `train[2:6]`."""
+    return str(name) if name is not None and is_loadable_split(str(name)) else DEFAULT_SPLIT
+
+
+def require_config_name(name: str) -> None:
+    if not isinstance(name, str) or not name.strip(". ") or re.search(r"[<>:/\\|?*\0-\x1f]", name):
+        raise HfxError(
+            f"load_dataset cannot open a config named {name!r}. Choose a name without any of "
+            "< > : / \\ | ? *"
+        )

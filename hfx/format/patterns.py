@@ -1,0 +1,74 @@
+"""Resolve a card's patterns against a listing, the way stock `load_dataset` does."""
+
+import glob
+import posixpath
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice, takewhile
+
+from fsspec.utils import glob_translate
+
+from hfx import compat
+
+
+class Resolver:
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = sorted(names)
+
+    def resolve(self, pattern: str) -> list[str]:
+        prefix = literal_prefix(pattern)
+        start = bisect_left(self._names, prefix)
+        if prefix == pattern:
+            return [name for name in self._names[start : start + 1] if name == pattern]
+        expression = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
+        nearby = takewhile(lambda name: name.startswith(prefix), islice(self._names, start, None))
+        return [name for name in nearby if expression.match(name) and _is_wanted(name, pattern)]
+
+    def data_files(self, patterns: Iterable[str]) -> list[str]:
+        return [name for pattern in patterns for name in self.resolve(pattern) if suffix_of(name)]
+
+    def infer(self, folder: str = "") -> dict[str, list[str]]:
+        """The files of each split, where no card names any."""
+        base = f"{glob.escape(folder)}/" if folder else ""
+        splits = compat.infer_patterns(lambda pattern: self.resolve(base + pattern))
+        found = {
+            split: list(dict.fromkeys(self.data_files(base + pattern for pattern in patterns)))
+            for split, patterns in splits.items()
+        }
+        return {split: names for split, names in found.items() if names}
+
+
+def literal_prefix(pattern: str) -> str:
+    return re.split(r"[*?\[]", pattern, maxsplit=1)[0]
+
+
+def pinned(names: Iterable[str]) -> list[str]:
+    """Patterns that match these files and no others."""
+    return [glob.escape(name) for name in names]
+
+
+def suffix_of(name: str) -> str | None:
+    """The suffix by which stock `load_dataset` picks a reader, if it knows one."""
+    suffixes = (f".{piece}" for piece in reversed(posixpath.basename(name).split(".")[1:]))
+    return next((suffix.lower() for suffix in suffixes if suffix in compat.DATA_SUFFIXES), None)
+
+
+def are_parquet(names: Iterable[str]) -> bool:
+    """Whether stock would read these as Parquet. The majority decides, and Parquet wins a tie."""
+    counts = Counter(map(suffix_of, names))
+    return counts[".parquet"] >= max(counts.values(), default=0)
+
+
+def _is_wanted(name: str, pattern: str) -> bool:
+    """Hidden files and a few well-known ones match only a pattern that asks for them."""
+    base = posixpath.basename(name)
+    if base in compat.IGNORED_FILES and base != posixpath.basename(pattern):
+        return False
+    return _hidden_pieces(name) == _hidden_pieces(pattern)
+
+
+def _hidden_pieces(path: str) -> int:
+    *folders, base = path.split("/")
+    return sum(folder.startswith((".", "__")) for folder in folders) + base.startswith(".")

@@ -1,0 +1,102 @@
+"""`hfx.migrate`: choose between migrating in place and to another destination."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from hfx import pipeline
+from hfx.errors import HfxError
+from hfx.export import Export
+from hfx.format.layout import Layout
+from hfx.options import Access, Options
+from hfx.sources.base import Source
+from hfx.sources.saved import SavedDirectory, find_saved, name_in_parent
+from hfx.targets import open_target
+from hfx.targets.base import Listing, Target
+from hfx.targets.secrets import without_credentials
+from hfx.text import listed, natural_order
+
+_MANIFEST = re.compile(r"((?:.*/)?)\.hfx/\w+\.json")
+
+
+def in_place(folder: Target, config: str, split: str | None, options: Options) -> Export:
+    """Saving nothing to a saved directory migrates all that it holds."""
+    layout = Layout.read(folder)
+    if not (SavedDirectory.find(folder, layout.files) or layout.manifest):
+        raise _not_saved(folder, layout.files)
+    return pipeline.run(Source(migrate_as=(config, split)), folder, options)
+
+
+def elsewhere(
+    folder: Target, dest: Target, config: str, split: str | None, options: Options
+) -> Export:
+    if options.keep_source or options.remove_cache:
+        raise HfxError(
+            "keep_source and remove_cache are for migrating in place. With a destination, the "
+            "source is left alone."
+        )
+    files = folder.files()
+    if (saved := SavedDirectory.find(folder, files)) is None:
+        raise _not_saved(folder, files)
+    if not saved.is_dict:
+        split = split or name_in_parent(folder)
+    return pipeline.run(replace(saved.source(config, split), inputs=saved.files), dest, options)
+
+
+class Job(NamedTuple):
+    """One directory of several. A problem in finding it must not stop the others."""
+
+    shown: str
+    path: str
+    dest: str | None
+    problem: HfxError | None = None
+
+
+def jobs_for(paths: Sequence[str], dest: str | None, recursive: bool, access: Access) -> list[Job]:
+    """Under `dest`, each directory keeps its own name and its place below the path given."""
+    jobs = []
+    for path in paths:
+        try:
+            folder = open_target(path, access.for_reading())
+            inside = _migratable(folder, in_place=not dest) if recursive else [""]
+        except HfxError as error:
+            jobs.append(Job(without_credentials(path), path, None, error))
+            continue
+        top = posixpath.basename(folder.address) if len(paths) > 1 else ""
+        for name in inside:
+            to = dest and _joined(dest, top, name)
+            jobs.append(Job(folder.locate(name), _joined(path, name), to))
+    if len(dests := [job.dest for job in jobs if job.dest]) > len(set(dests)):
+        raise HfxError("Two of the paths have the same name, and would share one destination.")
+    if dest and dest.startswith("hf://datasets/") and len(jobs) > 1:
+        raise HfxError("A Hub repository takes one directory at a time. Give each a --config-name.")
+    return jobs
+
+
+def _migratable(folder: Target, in_place: bool) -> list[str]:
+    """The saved directories, and in place the exports, whose clean-up may be unfinished."""
+    files = folder.files()
+    exports = {match[1].rstrip("/") for name in files if (match := _MANIFEST.fullmatch(name))}
+    found = {*find_saved(files, folder), *(exports if in_place else ())}
+    if not found:
+        raise HfxError(f"There is no save_to_disk directory under {folder}.")
+    return sorted(found, key=natural_order)
+
+
+def _joined(path: str, *names: str) -> str:
+    return "/".join([path.rstrip("/"), *filter(None, names)]) if any(names) else path
+
+
+def _not_saved(folder: Target, files: Listing) -> HfxError:
+    if not files:
+        return HfxError(f"{folder} does not exist, is empty or is not a folder.")
+    problem = (
+        f"{folder} is not a save_to_disk directory: it has no state.json or dataset_dict.json."
+    )
+    if inside := find_saved(files, folder):
+        return HfxError(
+            f"{problem} Name one of those inside it, or use --recursive: {listed(inside)}."
+        )
+    return HfxError(f"{problem} For JSON Lines, Parquet or arrays, use `hfx convert`.")

@@ -1,0 +1,116 @@
+"""Encode one row group, with the encodings that pay for its values."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from hfx.arrow.reshape import conform_table, is_list_type, storage_of
+from hfx.arrow.sizes import is_bytes_type
+from hfx.features.schema import Schema
+from hfx.features.spec import MEDIA, Spec, is_list, is_struct, kind
+from hfx.options import Codec
+
+_PROBE_VALUES = 4096
+_PROBE_BYTES = 128 << 10
+_LONG_VALUE = 256  # Bytes. Nobody filters by the range of longer values.
+_SMALL_CHUNK = 32 << 10
+
+
+class _Leaf(NamedTuple):
+    """A column as Parquet sees it, with some of its values."""
+
+    path: str
+    values: pa.Array
+    repeated: bool
+    media: bool
+
+    @property
+    def value_size(self) -> float:
+        return float(self.values.nbytes / max(1, len(self.values)))
+
+
+@dataclass(frozen=True)
+class Encoder:
+    codec: Codec
+    # Cut pages by content, so that a store which deduplicates finds the unchanged ones.
+    content_defined: bool = False
+
+    def encode(self, table: pa.Table, schema: Schema) -> pa.Buffer:
+        """A Parquet file that holds `table` as its one row group."""
+        schema.require_storable()
+        stored = conform_table(table, schema.stored)
+        if stored.nbytes < _SMALL_CHUNK * stored.column(0).num_chunks:
+            stored = stored.combine_chunks()
+        leaves = [
+            leaf
+            for (name, spec), column in zip(schema.stored_spec.items(), stored.columns, strict=True)
+            for leaf in _leaves(max(column.chunks, key=len), spec, name, False, False)
+        ]
+        sink = pa.BufferOutputStream()
+        with pq.ParquetWriter(sink, schema.stored, **self._settings(leaves)) as writer:
+            writer.write_table(stored, row_group_size=stored.num_rows)
+        return sink.getvalue()
+
+    def _settings(self, leaves: list[_Leaf]) -> dict[str, Any]:
+        dictionary = {leaf.path for leaf in leaves if _dictionary_pays(leaf)}
+        compressed = [leaf.path for leaf in leaves if not leaf.media]
+        # Dots in names can give two columns one path; an encoding must then suit both.
+        uses = Counter(leaf.path for leaf in leaves)
+        level = self.codec.level
+        return {
+            "compression": dict.fromkeys(compressed, self.codec.name),
+            "compression_level": None if level is None else dict.fromkeys(compressed, level),
+            "use_dictionary": sorted(dictionary),
+            "column_encoding": {
+                leaf.path: "DELTA_LENGTH_BYTE_ARRAY"
+                for leaf in leaves
+                if is_bytes_type(leaf.values.type)
+                and not leaf.media
+                and leaf.path not in dictionary
+                and uses[leaf.path] == 1
+            },
+            "write_statistics": [
+                leaf.path
+                for leaf in leaves
+                if not (leaf.repeated or leaf.media) and leaf.value_size < _LONG_VALUE
+            ],
+            # A page ends only between batches, so large values need small batches.
+            "write_batch_size": 64 if max(leaf.value_size for leaf in leaves) > 16384 else 1024,
+            "write_page_index": True,
+            "data_page_version": "1.0",
+            "use_content_defined_chunking": self.content_defined,
+        }
+
+
+def _leaves(array: pa.Array, spec: Spec, path: str, repeated: bool, media: bool) -> Iterator[_Leaf]:
+    array = storage_of(array).slice(0, _PROBE_VALUES)
+    if pa.types.is_struct(array.type):
+        for index, member in enumerate(array.type):
+            yield from _leaves(
+                array.field(index),
+                spec.get(member.name, {}) if is_struct(spec) else {},
+                f"{path}.{member.name}",
+                repeated,
+                kind(spec) in MEDIA and member.name == "bytes",
+            )
+    elif is_list_type(array.type):
+        item = spec["feature"] if is_list(spec) else {}
+        yield from _leaves(array.flatten(), item, f"{path}.list.element", True, media)
+    else:
+        yield _Leaf(path, array, repeated, media)
+
+
+def _dictionary_pays(leaf: _Leaf) -> bool:
+    """Whether the values repeat. Floats never get one: it could merge NaNs that differ."""
+    arrow_type = leaf.values.type
+    if leaf.media or not (pa.types.is_integer(arrow_type) or is_bytes_type(arrow_type)):
+        return False
+    probe = leaf.values.slice(0, max(16, int(_PROBE_BYTES / max(1, leaf.value_size))))
+    distinct = int(pc.count_distinct(probe).as_py())
+    is_mask = arrow_type == pa.int8() and distinct <= 2  # The codec alone does as well, sooner.
+    return not is_mask and distinct < 0.7 * (len(probe) - probe.null_count)

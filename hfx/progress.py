@@ -1,0 +1,20 @@
+"""Progress bars in bytes. `datasets.disable_progress_bars()` turns them off."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Lock
+
+from datasets.utils import tqdm
+
+
+@contextmanager
+def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    lock = Lock()
+    with tqdm(desc=title, total=total or None, unit="B", unit_scale=True) as bar:
+
+        def advance(count: int) -> None:
+            with lock:  # The total is an estimate, which the bar must not pass.
+                bar.update(min(count, total - bar.n) if total else count)
+
+        yield advance
+        advance(total or 0)

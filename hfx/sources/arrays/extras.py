@@ -1,0 +1,121 @@
+"""Keep what is not row data, as two attachments. docs/episodes.md describes them."""
+
+import io
+import json
+import math
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from hfx.errors import HfxError
+from hfx.sources.arrays.columns import arrow_dtype, as_json
+from hfx.sources.arrays.layouts import Layout
+from hfx.sources.arrays.part import Opener
+from hfx.sources.arrays.tree import Leaf, Tree
+from hfx.sources.base import Attachment
+
+METADATA_FILE, ARRAYS_FILE = "metadata.json", "arrays.npz"
+_VALUES_AT_ONCE = 1 << 22
+
+
+class Container(NamedTuple):
+    name: str
+    opener: Opener
+    layout: Layout
+    # Minari's own metadata.json.
+    minari: Mapping[str, Any] | None
+
+
+def attachments_for(containers: Sequence[Container]) -> list[Attachment]:
+    described = [_described(index, container) for index, container in enumerate(containers)]
+    text = json.dumps({"sources": described}, indent=1).encode()
+    found = [Attachment(METADATA_FILE, lambda: [text])]
+    if any(container.layout.other_arrays for container in containers):
+        found.append(Attachment(ARRAYS_FILE, partial(_archive, containers)))
+    return found
+
+
+def _described(index: int, container: Container) -> dict[str, Any]:
+    layout = container.layout
+    for path, leaf in layout.other_arrays.items():
+        arrow_dtype(leaf.dtype, path)
+        if leaf.ragged or leaf.dtype == "jpeg":
+            raise HfxError(
+                f"The array {path!r} has items of varying length, which only rows can hold."
+            )
+    return {
+        "source": container.name,
+        "layout": layout.name,
+        "rows": "step" if layout.by_step else "episode",
+        "minari": container.minari,
+        "attributes": {
+            path: {name: as_json(given, name) for name, given in attributes.items()}
+            for path, attributes in layout.attributes.items()
+        },
+        "attribute_dtypes": {
+            path: dtypes
+            for path, attributes in layout.attributes.items()
+            if (dtypes := _dtypes(attributes))
+        },
+        "arrays": {path: f"{index}/{path}" for path in layout.other_arrays},
+    }
+
+
+def _dtypes(attributes: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: given.dtype.str
+        for name, given in attributes.items()
+        if isinstance(given, np.ndarray | np.generic) and given.dtype.kind != "O"
+    }
+
+
+class _Pipe(io.RawIOBase):
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+
+    def write(self, data: Any) -> int:
+        self.pieces.append(bytes(data))
+        return len(self.pieces[-1])
+
+    def drain(self) -> bytes:
+        data, self.pieces = b"".join(self.pieces), []
+        return data
+
+
+def _archive(containers: Sequence[Container]) -> Iterator[bytes]:
+    """An npz file, in pieces, so that no large array is held whole."""
+    pipe = _Pipe()
+    with zipfile.ZipFile(pipe, "w") as archive:
+        for index, container in enumerate(containers):
+            if not container.layout.other_arrays:
+                continue
+            with container.opener() as tree:
+                for path, leaf in container.layout.other_arrays.items():
+                    entry = zipfile.ZipInfo(f"{index}/{path}.npy")
+                    with archive.open(entry, "w", force_zip64=True) as member:
+                        for _ in _write_array(member, tree, path, leaf):
+                            yield pipe.drain()
+    yield pipe.drain()
+
+
+def _write_array(member: Any, tree: Tree, path: str, leaf: Leaf) -> Iterator[None]:
+    if leaf.dtype in ("string", "binary") or math.prod(leaf.shape) <= _VALUES_AT_ONCE:
+        array = tree.read(path)
+        if array.dtype.kind in "OT":  # Fixed widths need no pickle.
+            array = np.array(array.tolist(), str if leaf.dtype == "string" else bytes)
+        npy.write_array(member, array, allow_pickle=False)
+        yield
+        return
+    dtype = np.dtype(leaf.dtype)
+    npy.write_array_header_2_0(
+        member, {"descr": dtype.str, "fortran_order": False, "shape": leaf.shape}
+    )
+    step = max(1, _VALUES_AT_ONCE // math.prod(leaf.shape[1:]))
+    for start in range(0, leaf.shape[0], step):
+        rows = tree.read(path, slice(start, min(start + step, leaf.shape[0])))
+        member.write(rows.astype(dtype, copy=False).tobytes())
+        yield

@@ -1,0 +1,66 @@
+"""HDF5 files, through h5py."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from hfx.extras import require
+from hfx.sources.arrays.tree import Array, Leaf, Tree, dtype_name
+from hfx.targets.base import File
+
+_CHUNK_CACHE = 32 << 20
+
+
+@contextmanager
+def open_hdf5(file: File) -> Iterator[Tree]:
+    h5py = require("h5py", "hdf5")
+    with ExitStack() as stack:
+        where = file.folder.local_path(file.name) or stack.enter_context(file.open())
+        root = stack.enter_context(h5py.File(where, "r", rdcc_nbytes=_CHUNK_CACHE))
+        yield _Hdf5Tree(h5py, root)
+
+
+class _Hdf5Tree(Tree):
+    def __init__(self, h5py: Any, root: Any) -> None:
+        self._h5py, self._root = h5py, root
+        self._sliced: dict[str, Any] = {}
+
+    def children(self, path: str) -> list[str]:
+        node = self._root[path or "/"]
+        return list(node) if isinstance(node, self._h5py.Group) else []
+
+    def leaf(self, path: str) -> Leaf | None:
+        node = self._root[path]
+        if not isinstance(node, self._h5py.Dataset):
+            return None
+        shape = (0,) if node.shape is None else node.shape
+        if text := self._h5py.check_string_dtype(node.dtype):
+            return Leaf(shape, "string" if text.encoding == "utf-8" else "binary")
+        if item := self._h5py.check_vlen_dtype(node.dtype):
+            return Leaf(shape, dtype_name(np.dtype(item)), ragged=True)
+        return Leaf(shape + node.dtype.shape, dtype_name(node.dtype.base))
+
+    def read(self, path: str, rows: slice | None = None) -> Array:
+        node = self._sliced.get(path) or self._root[path]
+        if node.shape is None:
+            return np.empty(0, node.dtype)
+        if rows is not None:  # An open dataset keeps its chunk cache.
+            self._sliced = {**dict(list(self._sliced.items())[-64:]), path: node}
+        if (text := self._h5py.check_string_dtype(node.dtype)) and text.encoding == "utf-8":
+            node = node.asstr()
+        found = node[() if rows is None else rows]
+        return np.asarray(found, object if isinstance(found, str | bytes) else None)
+
+    def attributes(self, path: str) -> dict[str, Any]:
+        node = self._root[path or "/"]
+        found = {
+            name: None if isinstance(given, self._h5py.Empty) else given
+            for name, given in node.attrs.items()
+        }
+        if isinstance(node, self._h5py.Dataset) and (
+            names := self._h5py.check_enum_dtype(node.dtype)
+        ):
+            found.setdefault("enum", {name: int(number) for name, number in names.items()})
+        return found

@@ -1,0 +1,141 @@
+"""Zarr stores of version 2 or 3, as a folder or a zip file."""
+
+import json
+import posixpath
+import zipfile
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hfx.errors import HfxError
+from hfx.extras import require
+from hfx.sources.arrays.tree import Array, FlatTree, Leaf, Tree, dtype_name, join
+from hfx.targets.base import File, Target
+
+NODE_FILES = ("zarr.json", ".zgroup", ".zarray")
+_TEXT_CODECS = {"vlen-utf8": "string", "vlen-bytes": "binary"}
+
+Read = Callable[[str], bytes | None]
+
+
+@contextmanager
+def open_zarr_folder(folder: Target, node_files: list[str]) -> Iterator[Tree]:
+    yield _ZarrTree(folder.read, node_files)
+
+
+@contextmanager
+def open_zarr_zip(file: File) -> Iterator[Tree]:
+    with file.open() as stream, zipfile.ZipFile(stream) as archive:
+        names = set(archive.namelist())
+        nodes = [name for name in names if posixpath.basename(name) in NODE_FILES]
+        if not nodes:
+            raise HfxError(f"{file} is a zip file without a Zarr store in it. Unpack it.")
+        root = posixpath.dirname(min(nodes, key=lambda name: name.count("/")))
+
+        def read(key: str) -> bytes | None:
+            return archive.read(join(root, key)) if join(root, key) in names else None
+
+        if not all(name.startswith(join(root, "")) for name in nodes):
+            raise HfxError(f"{file} holds several Zarr stores. Unpack it.")
+        yield _ZarrTree(read, [name.removeprefix(join(root, "")) for name in nodes])
+
+
+class _ZarrTree(FlatTree):
+    def __init__(self, read: Read, node_files: list[str]) -> None:
+        self._zarr = require("zarr", "zarr")
+        self._is_zarr3 = int(self._zarr.__version__.partition(".")[0]) >= 3
+        self._read = read
+        # A store that is a single array shows it under a name.
+        self._alias = "array" if self._describe("", node_files)[0] else ""
+        self._node_files = set(node_files)
+        super().__init__(
+            [self._alias] if self._alias else sorted(map(posixpath.dirname, node_files))
+        )
+        self._array = cache(self._open)
+        self._held: dict[str, tuple[int, Array]] = {}
+
+    def leaf(self, path: str) -> Leaf | None:
+        is_array, meta = self._describe(self._key(path), self._node_files)
+        if not is_array:
+            return None
+        codecs = {
+            codec.get("id")
+            for codec in [*(meta.get("filters") or []), meta.get("compressor") or {}]
+        }
+        if "pickle" in codecs:
+            return Leaf(tuple(meta["shape"]), "pickled objects")
+        codecs |= {codec.get("name") for codec in meta.get("codecs", [])}
+        text = next((_TEXT_CODECS[name] for name in codecs if name in _TEXT_CODECS), None)
+        return Leaf(tuple(meta["shape"]), text or dtype_name(self._array(path).dtype))
+
+    def read(self, path: str, rows: slice | None = None) -> Array:
+        array = self._array(path)
+        if rows is None:
+            return np.asarray(array[...])
+        # Episodes are often shorter than a chunk, which would be inflated once for each.
+        start, held = self._held.get(path, (0, np.empty(0)))
+        if not (start <= rows.start and rows.stop <= start + len(held)) or not len(held):
+            step = array.chunks[0]
+            start = rows.start
+            held = np.asarray(array[start : min(-(-rows.stop // step) * step, array.shape[0])])
+            self._held = {**dict(list(self._held.items())[-64:]), path: (start, held)}
+        return held[rows.start - start : rows.stop - start]
+
+    def attributes(self, path: str) -> dict[str, Any]:
+        if self._alias and not path:
+            return {}
+        key = self._key(path)
+        if join(key, "zarr.json") in self._node_files:
+            return dict(self._json(join(key, "zarr.json")).get("attributes") or {})
+        return self._json(join(key, ".zattrs"))
+
+    def _key(self, path: str) -> str:
+        return "" if self._alias else path
+
+    def _describe(self, key: str, node_files: Any) -> tuple[bool, dict[str, Any]]:
+        if join(key, "zarr.json") in node_files:
+            if not self._is_zarr3:
+                raise HfxError(
+                    "Version 3 of Zarr needs zarr 3, and that needs Python 3.11 or later."
+                )
+            meta = self._json(join(key, "zarr.json"))
+            return meta.get("node_type") == "array", meta
+        is_array = join(key, ".zarray") in node_files
+        return is_array, self._json(join(key, ".zarray")) if is_array else {}
+
+    def _json(self, key: str) -> dict[str, Any]:
+        return dict(json.loads(self._read(key) or b"{}"))
+
+    def _open(self, path: str) -> Any:
+        if not self._is_zarr3:
+            return self._zarr.open_array(_Keys(self._read, bytes), mode="r", path=self._key(path))
+        wrap = self._zarr.core.buffer.default_buffer_prototype().buffer.from_bytes
+        store = self._zarr.storage.MemoryStore(_Keys(self._read, wrap), read_only=True)
+        return self._zarr.open_array(store, mode="r", path=self._key(path))
+
+
+class _Keys(MutableMapping[str, Any]):
+    """Shows a folder or archive as the mapping that both generations of zarr can read from."""
+
+    def __init__(self, read: Read, wrap: Callable[[bytes], Any]) -> None:
+        self._read, self._wrap = read, wrap
+
+    def __getitem__(self, key: str) -> Any:
+        if (data := self._read(key)) is None:
+            raise KeyError(key)
+        return self._wrap(data)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        raise PermissionError("A source is never changed.")
+
+    def __delitem__(self, key: str) -> None:
+        raise PermissionError("A source is never changed.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(())  # Arrays are opened by path, so nothing is ever listed.
+
+    def __len__(self) -> int:
+        return 0

@@ -1,0 +1,210 @@
+"""Turn paths, folders and globs into a list of inputs, each with its format."""
+
+import json
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from fsspec.utils import glob_translate
+
+from hfx.errors import HfxError
+from hfx.options import Access
+from hfx.sources.arrays.zarr import NODE_FILES
+from hfx.sources.json.inflate import COMPRESSED
+from hfx.sources.saved import DICT, INFO, STATE
+from hfx.targets import PathLike, is_url, open_target
+from hfx.targets.base import File, Listing, Target
+from hfx.text import natural_order
+
+_SUFFIXES = {
+    "json": rf"\.(json|jsonl|ndjson)({COMPRESSED})?",
+    "parquet": r"\.(parquet|parq|pq)",
+    "hdf5": r"\.(h5|hdf5|hdf|he5)",
+    "zarr": r"\.zarr\.zip",
+    "safetensors": r"\.safetensors",
+    "npz": r"\.npz",
+}
+FORMATS = (*_SUFFIXES, "minari")
+_DESCRIPTIONS = {INFO, "dataset_infos.json", "config.json", "metadata.json"}
+_SMALL = 1 << 20
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file, or a folder that is one dataset."""
+
+    format: str | None
+    folder: Target
+    # Relative to `folder`; empty for the folder itself.
+    path: str
+    files: list[File]
+    # Relative to what all inputs share.
+    name: str = ""
+
+    @property
+    def address(self) -> str:
+        return f"{self.folder.address.rstrip('/')}/{self.path}".rstrip("/")
+
+    def __str__(self) -> str:
+        return self.folder.locate(self.path)
+
+
+@dataclass
+class Found:
+    inputs: list[Input] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    # The one folder that was given, with all that it holds.
+    only_folder: tuple[Target, Listing] | None = None
+    root: str = ""
+
+
+def find(
+    paths: Sequence[PathLike], wanted: str | None, access: Access, dest: Target | None
+) -> Found:
+    found, roots = Found(), []
+    for path in paths:
+        folder, files, is_folder = _expand(os.fspath(path), access)
+        roots.append(folder.address)
+        if dest:
+            files = _outside(dest, folder, files, is_folder)
+        if not files:
+            raise HfxError(f"There are no files at {open_target(path, access)}.")
+        if is_folder and len(paths) == 1:
+            found.only_folder = folder, files
+        inputs = list(_inputs(folder, files, is_folder))
+        if len(files) == 1 and not is_folder:
+            inputs = [
+                replace(each, format=wanted or each.format or _sniff(each)) for each in inputs
+            ]
+        elif wanted and not any(each.format == wanted for each in inputs):
+            inputs = [_as(wanted, each) for each in inputs]
+        found.inputs += inputs
+    found.root = posixpath.commonprefix([f"{root.rstrip('/')}/" for root in roots]).rpartition("/")[
+        0
+    ]
+    unique = {each.address: each for each in found.inputs}
+    named = [
+        replace(
+            each, name=address.removeprefix(found.root).lstrip("/") or posixpath.basename(address)
+        )
+        for address, each in unique.items()
+    ]
+    named.sort(key=lambda each: natural_order(each.name))
+    is_data = [each.format is not None and wanted in (None, each.format) for each in named]
+    found.inputs = [each for each, data in zip(named, is_data, strict=True) if data]
+    found.skipped = [each.name for each, data in zip(named, is_data, strict=True) if not data]
+    return found
+
+
+def _expand(text: str, access: Access) -> tuple[Target, Listing, bool]:
+    """A folder, the files in it that `text` means, and whether that is all of them.
+
+    A path that exists is never taken for a glob.
+    """
+    whole = open_target(text, access)
+    around, name = whole.at(".."), re.split(r"[/\\]", whole.url)[-1]
+    if around.url != whole.url and (info := around.info(name)):
+        return around, {name: info}, False
+    if (files := whole.files()) or not re.search(r"[*?\[]", text):
+        return whole, files, True
+    text = text if is_url(text) else text.replace(os.sep, "/")
+    start = text.rfind("/", 0, len(re.split(r"[*?\[]", text)[0])) + 1
+    folder, pattern = open_target(text[:start] or ".", access), text[start:].rstrip("/")
+    # What a matching folder holds is meant too.
+    expression = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}")
+    depth = pattern.count("/") + 1 if _format_of(pattern) and "**" not in pattern else None
+    return (
+        folder,
+        {n: info for n, info in folder.files(depth).items() if expression.match(n)},
+        False,
+    )
+
+
+def _outside(dest: Target, folder: Target, files: Listing, is_folder: bool) -> Listing:
+    root, output = folder.address.rstrip("/"), dest.address.rstrip("/")
+    if root == output or (not is_folder and any(f"{root}/{name}" == output for name in files)):
+        raise HfxError(
+            f"The destination {dest} is where the source is, and convert never changes a source. "
+            "Choose another folder; one inside it will do."
+        )
+    if not output.startswith(f"{root}/"):
+        return files
+    return {
+        name: info for name, info in files.items() if not f"{root}/{name}".startswith(f"{output}/")
+    }
+
+
+def _inputs(folder: Target, files: Listing, is_folder: bool) -> Iterator[Input]:
+    if is_folder and (DICT in files or {STATE, INFO} <= files.keys()):
+        raise HfxError(f"{folder} is a save_to_disk directory. Use `hfx migrate` for it.")
+    bundles = _bundles(files)
+    members: dict[str, list[File]] = {path: [] for path in bundles}
+    singles = []
+    for name, info in files.items():
+        pieces = name.split("/")
+        above = ("/".join(pieces[:count]) for count in range(len(pieces)))
+        if (owner := next((path for path in above if path in bundles), None)) is not None:
+            members[owner].append(File(folder, name, info))
+        elif not any(piece.startswith(".") or piece == "__MACOSX" for piece in pieces[:-1]):
+            singles.append(Input(_format_of(name), folder, name, [File(folder, name, info)]))
+    yield from (Input(bundles[path], folder, path, own) for path, own in members.items() if own)
+    has_others = bool(bundles) or any(
+        each.format and not each.path.lower().endswith(".json") for each in singles
+    )
+    for each in singles:
+        is_aside = len(files) > 1 and _is_description(each.files[0], has_others)
+        yield replace(each, format=None) if is_aside else each
+
+
+def _bundles(files: Listing) -> dict[str, str | None]:
+    """The folders that are one thing: Zarr stores, Minari datasets and earlier exports."""
+    bundles: dict[str, str | None] = {}
+    for name in files:
+        folder, base = posixpath.split(name)
+        if base in NODE_FILES:
+            bundles[folder] = "zarr"
+        elif posixpath.basename(folder) == ".hfx" and folder != ".hfx":
+            bundles[posixpath.dirname(folder)] = None
+        elif base == "metadata.json" and any(
+            posixpath.join(folder, first) in files
+            for first in ("main_data.hdf5", "0/part-0.arrow", "0/part-0.parquet")
+        ):
+            bundles[folder] = "minari"
+    return bundles
+
+
+def _is_description(file: File, has_others: bool) -> bool:
+    """Whether a file only sits beside the data: hidden, or one JSON object among other files."""
+    base = posixpath.basename(file.name)
+    if base.startswith("."):
+        return True
+    if not base.lower().endswith(".json") or not (has_others or base.lower() in _DESCRIPTIONS):
+        return False
+    try:
+        return file.info.size < _SMALL and isinstance(json.loads(file.head(_SMALL)), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _format_of(name: str) -> str | None:
+    return next((f for f, end in _SUFFIXES.items() if re.search(f"(?i){end}$", name)), None)
+
+
+def _as(wanted: str, each: Input) -> Input:
+    """With no file named for the wanted format, those without a known suffix are taken for it."""
+    base = posixpath.basename(each.path)
+    unknown = each.format is None and not re.match(r"(?i)[._]|readme|license|checksum", base)
+    return replace(each, format=wanted) if unknown and not _format_of(base) else each
+
+
+def _sniff(each: Input) -> str:
+    head = each.files[0].head(1024)
+    signs = {"parquet": rb"PAR1", "hdf5": rb"\x89HDF", "npz": rb"(?s)PK\3\4.{26}[^\0]*?\.npy"}
+    signs["zarr"] = rb"PK\3\4"
+    if found := next((name for name, sign in signs.items() if re.match(sign, head)), None):
+        return found
+    raise HfxError(
+        f"The name of {each} does not tell its format. Pass --format {'|'.join(FORMATS)}."
+    )

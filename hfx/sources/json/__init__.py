@@ -1,0 +1,1 @@
+"""JSON Lines and JSON arrays: bytes are inflated, cut into blocks of lines, and parsed."""

@@ -1,0 +1,98 @@
+"""Parse with Arrow's reader, only where it is sure to give what the exact parser would."""
+
+import re
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json as pj
+
+from hfx import compat
+from hfx.features.schema import Schema
+from hfx.features.shape import INEXACT, NEGATIVE, Shape
+from hfx.features.spec import is_struct, kind, walk
+
+_PLAIN_DTYPES = re.compile(r"null|bool|string|float(32|64)|u?int(8|16|32|64)")
+_NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
+_SCANNED_AT_ONCE = 256 << 10
+# The fewest digits of an integer that a float of this width may not hold.
+_LONG_INTEGERS = {
+    width: re.compile(rb"[:,\[\s-]\d{%d,}\s*[,\]}]" % digits)
+    for width, digits in ((32, 8), (64, 16))
+}
+
+
+def parse(data: memoryview, schema: Schema, shape: Shape | None) -> pa.Table | None:
+    """One row for each line, or None where the exact parser has to decide."""
+    if not _is_plain(schema) or (shape and shape.recipe != schema.spec):
+        return None
+    if not (lines := _lines_of_one_object(np.frombuffer(data, np.uint8))):
+        return None
+    try:
+        table = pj.read_json(
+            pa.BufferReader(pa.py_buffer(data)),
+            read_options=pj.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            parse_options=pj.ParseOptions(schema.arrow, unexpected_field_behavior="error"),
+        )
+        if not compat.JSON_READER_CHECKS_TEXT:
+            table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    exact = table.num_rows == lines and all(
+        _numbers_are_exact(chunk, shape and shape.fields[name], data)
+        for name, column in zip(table.column_names, table.columns, strict=True)
+        for chunk in column.chunks
+    )
+    return table if exact else None
+
+
+@lru_cache(64)
+def _is_plain(schema: Schema) -> bool:
+    return bool(schema.spec) and all(
+        is_struct(node)
+        or (kind(node) == "List" and "length" not in node)
+        or (kind(node) == "Value" and _PLAIN_DTYPES.fullmatch(node["dtype"]))
+        for _, node in walk(schema.spec)
+    )
+
+
+def _lines_of_one_object(text: "np.ndarray[tuple[int], np.dtype[np.uint8]]") -> int:
+    """The number of lines, if each starts with { and ends with }.
+
+    Arrow's reader ignores line ends. No JSON value holds "}", a line end and "{", so where the
+    counts agree too, each line is exactly one record.
+    """
+    ends = np.concatenate(
+        [
+            start + np.flatnonzero(text[start : start + _SCANNED_AT_ONCE] == _NEWLINE)
+            for start in range(0, len(text), _SCANNED_AT_ONCE)
+        ]
+    )
+    if text[-1] != _NEWLINE:
+        ends = np.append(ends, len(text))
+    firsts, lasts = np.append(0, ends[:-1] + 1), ends - 1
+    lasts -= text[lasts] == _RETURN
+    return len(ends) if np.all(text[firsts] == _OPEN) and np.all(text[lasts] == _CLOSE) else 0
+
+
+def _numbers_are_exact(array: pa.Array, shape: Shape | None, data: memoryview) -> bool:
+    """Whether no integer was rounded, and the shape knows all that matters of the integers."""
+    if pa.types.is_struct(array.type):
+        return all(
+            _numbers_are_exact(array.field(index), shape and shape.fields[member.name], data)
+            for index, member in enumerate(array.type)
+        )
+    if pa.types.is_list(array.type):
+        return _numbers_are_exact(array.values, shape and shape.item, data)
+    is_float = pa.types.is_floating(array.type)
+    if not (is_float or (shape and pa.types.is_integer(array.type))):
+        return True
+    low, high = (bound or 0 for bound in pc.min_max(array).as_py().values())
+    largest = max(-low, high)
+    if is_float:
+        width = array.type.bit_width
+        safe = 2 ** (np.finfo(f"float{width}").nmant + 1)
+        return largest < safe or (largest < np.inf and not _LONG_INTEGERS[width].search(data))
+    assert shape
+    return (low >= 0 or NEGATIVE in shape.facts) and (largest <= 2**53 or INEXACT in shape.facts)

@@ -1,0 +1,132 @@
+"""Put the bytes of media that is given by path into the rows."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from hfx import compat
+from hfx.arrow.reshape import Integers, conform_table, null_mask, relist
+from hfx.arrow.sizes import row_sizes, spans
+from hfx.errors import HfxError
+from hfx.features.schema import Schema
+from hfx.features.spec import MEDIA, Spec, has_media, is_struct, kind
+from hfx.sources.base import Reading
+from hfx.targets.base import Target
+from hfx.targets.secrets import scrub, without_credentials
+
+_MEDIA_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_ASSUMED_REMOTE_SIZE = 1 << 20
+
+
+@dataclass(frozen=True)
+class MediaFiles:
+    """Finds the files that rows name."""
+
+    # The folder that the rows came from, where a relative path is also looked for.
+    folder: Target | None = None
+    tokens: Mapping[str, str | bool | None] = field(default_factory=dict, repr=False)
+
+    def embedded(
+        self, tables: Iterable[tuple[pa.Table, int]], schema: Schema, reading: Reading
+    ) -> Iterator[pa.Table]:
+        """Yield each table with its media inside, and report its weight as read."""
+        if schema.has_media:
+            pieces = self._pieces(tables, schema, reading.batch_bytes)
+            tables = reading.crew.map(lambda piece: self._embed_piece(*piece, schema), pieces)
+        for table, weight in tables:
+            reading.advance(weight)
+            yield table
+
+    def _pieces(
+        self, tables: Iterable[tuple[pa.Table, int]], schema: Schema, budget: int
+    ) -> Iterator[tuple[pa.Table, int]]:
+        for table, weight in tables:
+            table = conform_table(table, schema.arrow)
+            for start, stop in spans(row_sizes(table, self._sizes), budget):
+                share = weight * stop // len(table) - weight * start // len(table)
+                yield table[start:stop], share
+
+    def _embed_piece(self, table: pa.Table, weight: int, schema: Schema) -> tuple[pa.Table, int]:
+        columns = [
+            pa.chunked_array(
+                [self._embed(chunk, spec, name) for chunk in table[name].chunks], table[name].type
+            )
+            for name, spec in schema.spec.items()
+        ]
+        return pa.Table.from_arrays(columns, schema=schema.arrow), weight
+
+    def _embed(self, array: pa.Array, spec: Spec, column: str) -> pa.Array:
+        if not has_media(spec):
+            return array
+        if kind(spec) in MEDIA:
+            return self._filled(array, column)
+        if not is_struct(spec):
+            return relist(array, self._embed(array.flatten(), spec["feature"], column), array.type)
+        children = [
+            self._embed(child, child_spec, column)
+            for child, child_spec in zip(array.flatten(), spec.values(), strict=True)
+        ]
+        return pa.StructArray.from_arrays(children, fields=list(array.type), mask=null_mask(array))
+
+    def _filled(self, array: pa.StructArray, column: str) -> pa.StructArray:
+        if not (wanted := _paths_to_read(array)):
+            return array
+        contents, names = (child.to_pylist() for child in array.flatten())
+        for row, path in wanted.items():
+            contents[row] = self._read(path, column)
+            # The folders are the author's business. Stock `datasets` drops them too.
+            names[row] = posixpath.basename(path.split("::")[0].replace("\\", "/")).split("?")[0]
+        children = [pa.array(contents, pa.binary()), pa.array(names, pa.string())]
+        return pa.StructArray.from_arrays(children, fields=list(array.type), mask=null_mask(array))
+
+    def _sizes(self, array: pa.StructArray) -> Integers | None:
+        if array.type != _MEDIA_TYPE or not (wanted := _paths_to_read(array)):
+            return None
+        sizes = np.zeros(len(array), np.int64)
+        for row, path in wanted.items():
+            try:
+                sizes[row] = os.stat(path).st_size
+            except (OSError, ValueError):
+                sizes[row] = _ASSUMED_REMOTE_SIZE
+        return sizes
+
+    def _read(self, path: str, column: str) -> bytes:
+        try:
+            return self._contents(path)
+        except Exception as error:
+            raise HfxError(
+                f"Column {column!r} names the media file {without_credentials(path)}, which "
+                "cannot be read. Put it back, or remove the rows that name it. "
+                f"({scrub(error, {'token': self._token(path)})})"
+            ) from None
+
+    def _contents(self, path: str) -> bytes:
+        if re.match(r"(https?|hf|s3|gs)://", path.split("::")[-1]):
+            return compat.read_url(path, self._token(path))
+        # Rows from elsewhere must not be able to pull this machine's files into an export.
+        if self.folder is None or self.folder.local_path(""):
+            if "://" in path:
+                return compat.read_url(path, None)
+            if self.folder is None or os.path.exists(path):
+                with open(path, "rb", buffering=0) as file:
+                    return file.read()
+        if os.path.isabs(path) or (data := self.folder.read(posixpath.normpath(path))) is None:
+            raise FileNotFoundError(f"it is not in {self.folder}")
+        return data
+
+    def _token(self, path: str) -> str | bool | None:
+        match = re.search(r"/datasets/([^/]+/[^/@]+)", path)
+        return self.tokens.get(match[1]) if match else None
+
+
+def _paths_to_read(array: pa.StructArray) -> dict[int, str]:
+    contents, paths = array.flatten()
+    if not contents.null_count:
+        return {}
+    rows = np.flatnonzero(np.asarray(contents.is_null()) & np.asarray(paths.is_valid()))
+    return dict(zip(rows.tolist(), paths.take(rows).to_pylist(), strict=True))

@@ -1,0 +1,88 @@
+"""Tell a file's config and split from its name."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+
+from hfx.errors import HfxError
+from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT
+from hfx.text import listed
+
+Key = tuple[str, str]
+
+_CORPORA = [
+    re.compile(r"(?:(?:.*/)?(?P<config>[^/]+)/)?c4-(?P<split>train|validation)\.\d+-of-\d+\..*"),
+    re.compile(r"(?:.*/)?c4-(?P<config>[\w-]+?)(?:-(?P<split>validation))?\.tfrecord-\d+-of-.*"),
+    re.compile(r"(?:.*/)?(?P<config>[A-Za-z]{2,5}(?:-[A-Za-z]+)?)_meta(?:_part_\d+)?\.jsonl.*"),
+]
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def by_pattern(pattern: str, paths: Sequence[str]) -> list[Key | None]:
+    """None for a path that does not match. The pattern may start at any folder of a path."""
+    expression, seen = "", set()
+    for piece in re.split(
+        r"(\{[^{}]*\}|\*\*/?|[*?])", pattern.replace("\\", "/").removeprefix("./")
+    ):
+        if piece in ("{config}", "{split}"):
+            name = piece[1:-1]
+            expression += f"(?P={name})" if name in seen else f"(?P<{name}>[^/]+?)"
+            seen.add(name)
+        elif piece.startswith("{") and piece.endswith("}"):
+            raise HfxError(f"A pattern takes {{config}}, {{split}}, * and ?, but not {piece}.")
+        else:
+            wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+            expression += wildcards.get(piece) or re.escape(piece)
+    matcher = re.compile(f"(?:.*/)?{expression}")
+    return [_key(match) if (match := matcher.fullmatch(path)) else None for path in paths]
+
+
+def by_convention(paths: Sequence[str], folder: str, split: str | None) -> list[Key]:
+    """Read the names of C4, mC4 and OSCAR, or else words such as train and test."""
+    known = [next(filter(None, (corpus.fullmatch(p) for corpus in _CORPORA)), None) for p in paths]
+    if all(known):
+        return [_key(match) for match in known if match]
+    if any(known):
+        raise _unclear([path for path, match in zip(paths, known, strict=True) if not match])
+    if split:
+        return [(DEFAULT_CONFIG, split)] * len(paths)
+    words = [_split_word(path) for path in paths]
+    if not any(words):
+        return [(DEFAULT_CONFIG, _SPLIT_WORDS.get(folder.lower(), DEFAULT_SPLIT))] * len(paths)
+    if not all(words):
+        raise _unclear([path for path, word in zip(paths, words, strict=True) if not word])
+    # Files named dev and files named validation are two splits, not one.
+    meanings = [_SPLIT_WORDS[word] for word in set(words)]
+    return [
+        (DEFAULT_CONFIG, _SPLIT_WORDS[word] if meanings.count(_SPLIT_WORDS[word]) == 1 else word)
+        for word in words
+    ]
+
+
+def _split_word(path: str) -> str:
+    """The innermost folder that is named for a split decides, and else the file's name."""
+    folder, base = posixpath.split(path.lower())
+    for name in reversed(folder.split("/")):
+        if (word := name.removeprefix("split=")) in _SPLIT_WORDS:
+            return word
+    words = {word for word in re.split(r"[-._ 0-9]+", base) if word in _SPLIT_WORDS}
+    if len(words) > 1:
+        raise _unclear([path])
+    return words.pop() if words else ""
+
+
+def _key(match: re.Match[str]) -> Key:
+    found = match.groupdict()
+    return found.get("config") or DEFAULT_CONFIG, found.get("split") or DEFAULT_SPLIT
+
+
+def _unclear(paths: Sequence[str]) -> HfxError:
+    return HfxError(
+        f"The names do not tell which split these files belong to: {listed(paths)}. Pass a "
+        "pattern such as --pattern '{config}/{split}-*.jsonl', name only the files that you "
+        "want, or put all in one split with --split train."
+    )

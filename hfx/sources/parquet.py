@@ -1,0 +1,96 @@
+"""Parquet files of any writer, hfx among them."""
+
+import copy
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+
+from hfx.errors import HfxError
+from hfx.features.from_arrow import schema_of
+from hfx.features.schema import Schema
+from hfx.features.spec import ConflictError, widen
+from hfx.parquet.read import open_parquet, read_group
+from hfx.sources.base import Part, Reading
+from hfx.sources.media import MediaFiles
+from hfx.targets.base import File
+
+_FOOTERS_AT_ONCE = 16
+
+
+class ParquetPart(Part):
+    def __init__(self, file: File, name: str) -> None:
+        self.name, self.files = name, [file]
+        with open_parquet(file) as parquet:
+            groups = [parquet.metadata.row_group(n) for n in range(parquet.num_row_groups)]
+            try:
+                self.schema = schema_of(parquet.schema_arrow)
+            except HfxError as error:
+                raise HfxError(f"{file}: {error}") from error
+        self.group_rows = [group.num_rows for group in groups]
+        self.largest_group = max((group.total_byte_size for group in groups), default=0)
+        self._starts = [0, *accumulate(self.group_rows)]
+        self._weights = [0, *accumulate(group.total_byte_size for group in groups)]
+        self._choose(0, self._starts[-1])
+
+    def slice(self, start: int, stop: int) -> "ParquetPart":
+        part = copy.copy(self)
+        part._choose(self._start + start, self._start + stop)
+        return part
+
+    def taster(self) -> "ParquetPart":
+        """From the start of the row group, which may be very long."""
+        return self.slice(self._starts[self._first_group] - self._start, self._stop - self._start)
+
+    def tables(self, reading: Reading) -> Iterator[pa.Table]:
+        media = MediaFiles(self.files[0].folder)
+        return media.embedded(self._tables(reading.batch_bytes), reading.schema, reading)
+
+    @property
+    def _first_group(self) -> int:
+        return bisect_right(self._starts, self._start) - 1
+
+    def _choose(self, start: int, stop: int) -> None:
+        self._start, self._stop, self.rows = start, stop, stop - start
+        self.weight = self._weight_between(start, stop)
+        version = self.files[0].identity
+        self.identity = None if self.schema.has_media else version and f"{version} {start} {stop}"
+
+    def _weight_between(self, start: int, stop: int) -> int:
+        low, high = np.interp([start, stop], self._starts, self._weights)
+        return int(high) - int(low)
+
+    def _tables(self, budget: int) -> Iterator[tuple[pa.Table, int]]:
+        with open_parquet(self.files[0]) as parquet:
+            for index in range(self._first_group, parquet.num_row_groups):
+                row = self._starts[index]
+                for table in read_group(parquet, index, budget):
+                    low, high = max(row, self._start), min(row + table.num_rows, self._stop)
+                    if low < high:
+                        yield table[low - row : high - row], self._weight_between(low, high)
+                    row += table.num_rows
+                    if row >= self._stop:
+                        return
+                if row != self._starts[index + 1]:
+                    raise pa.ArrowInvalid(f"row group {index} has fewer rows than its footer says")
+
+
+def parquet_parts(files: Sequence[tuple[File, str]]) -> list[ParquetPart]:
+    with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
+        return list(pool.map(lambda named: ParquetPart(*named), files))
+
+
+def shared_schema(parts: Sequence[ParquetPart]) -> Schema:
+    spec = parts[0].schema.spec
+    for part in parts:
+        try:
+            spec = widen(spec, part.schema.spec)
+        except ConflictError as conflict:
+            raise HfxError(
+                f"In {part.files[0]}, {conflict} as in the files before it. Pass features=, or "
+                "convert it on its own."
+            ) from None
+    return Schema(spec)

@@ -1,0 +1,1 @@
+"""Plan, write, verify, commit. `hfx.pipeline` runs them; none imports another."""

@@ -1,0 +1,214 @@
+"""Estimate a split's size from encoded samples, and cut it into tasks."""
+
+import math
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from hfx.features.schema import Schema
+from hfx.features.shape import Shape
+from hfx.format.names import SHARDS_PER_FOLDER, ShardNames, file_safe
+from hfx.options import DEFAULT_MAX_SHARD_SIZE, Options
+from hfx.parquet.join import RowGroup
+from hfx.runner import Context
+from hfx.sources.base import Part, Reading, Split
+from hfx.sources.rows import RowRanges, first_rows
+from hfx.tasks import Job, Task
+
+_SMALLEST_DEFAULT_SHARD = 64_000_000
+_WANTED_SHARDS = 32
+_HEADROOM = 0.9  # Aim below the cap, so that a low estimate seldom spills into a small shard.
+# Under a given cap, only a task's last shard is not full. Long tasks keep the average high.
+_SHARDS_PER_TASK, _SHARDS_PER_CLUSTER_TASK = 16, 8
+_MOST_SAMPLES = 32
+_SLICE_SAMPLE_BYTES, _FILE_SAMPLE_BYTES = 128 << 10, 1 << 20
+_SMALLEST_GROUP = 256 << 10
+
+Floats = npt.NDArray[np.float64]
+
+
+class Probe(NamedTuple):
+    job: Job
+    part: Part
+    schema: Schema
+    shape: Shape | None
+    size: int
+
+
+class Sample(NamedTuple):
+    """Encoded bytes, bytes in memory and rows, each for one unit of the part's weight."""
+
+    density: tuple[float, float, float] | None
+    shape: Shape | None
+
+
+def take_sample(probe: Probe, context: Context) -> Sample:
+    reading = Reading(probe.schema, probe.shape, batch_bytes=probe.size)
+    if probe.job.skip_bad_lines:
+        reading.reject = lambda line: None
+    with context.crew.core():
+        rows, weight = first_rows(probe.part, reading)
+        if not (rows and weight and rows.schema.spec):
+            return Sample(None, reading.shape)
+        encoded = RowGroup(probe.job.encoder.encode(rows.table, rows.schema)).pages.size
+    return Sample(
+        (encoded / weight, rows.table.nbytes / weight, rows.length / weight), reading.shape
+    )
+
+
+class Survey:
+    """A split as a row of stretches, some of which are sampled."""
+
+    def __init__(self, split: Split, job: Job, thorough: bool = False) -> None:
+        self.split, self._job = split, job
+        self._ranges = RowRanges(split.parts)
+        weight = sum(part.weight for part in split.parts)
+        if (rows := split.rows) is None:
+            stretches = [[part] for part in split.parts if not part.is_stream]
+            count, size = 2 + weight // (128 << 20), _FILE_SAMPLE_BYTES * (8 if thorough else 1)
+        else:  # The size of media that is given by path does not show in the weight.
+            hidden = thorough or (split.schema is not None and split.schema.has_media)
+            count = min(rows, _MOST_SAMPLES if hidden else 1 + weight // (1 << 20), _MOST_SAMPLES)
+            size = _SLICE_SAMPLE_BYTES * (8 if thorough else 1)
+            self._edges = _evenly(rows, count)
+            stretches = [self._ranges.between(*pair) for pair in pairwise(self._edges)]
+        self._weights = np.array([sum(part.weight for part in each) for each in stretches], float)
+        count = min(count, len(stretches), _MOST_SAMPLES)
+        self._sampled = np.linspace(0, len(stretches) - 1, count).round().astype(int).tolist()
+        schema = split.schema or Schema({})
+        self.probes = [
+            Probe(job, stretches[index][0].taster(), schema, split.shape, size)
+            for index in self._sampled
+        ]
+
+    def plan(self, samples: Sequence[Sample], names: ShardNames, options: Options) -> "Plan":
+        pairs = zip(self._sampled, samples, strict=True)
+        known = {index: sample.density for index, sample in pairs if sample.density} or {
+            0: (1, 1, 0)
+        }
+        encoded, raw, rows = (
+            self._weights * np.interp(range(len(self._weights)), list(known), densities)
+            for densities in zip(*known.values(), strict=True)
+        )
+        shape = self.split.shape
+        cap = options.size_cap
+        if not (cap or options.one_to_one or options.shards_for(self.split.name)):
+            cap = DEFAULT_MAX_SHARD_SIZE
+        # Eight row groups to a shard fill it well without being cut and encoded again.
+        fitting = (cap or math.inf) / 8 * raw.sum() / max(1, encoded.sum())
+        group_bytes = int(min(self.split.group_bytes, max(_SMALLEST_GROUP, fitting)))
+        schema = self.split.schema or Schema({})
+        blank = Task(self._job, self.split.key, (), schema, shape, names, cap, group_bytes)
+        tasks = self._tasks(blank, encoded, raw, options)
+        count = options.shards_for(self.split.name)
+        if options.dry_run and count and self.split.rows is None and not self.split.is_stream:
+            tasks = in_fixed_shards(tasks, round(rows.sum()), count)
+        return Plan(
+            tasks,
+            shape and reduce(Shape.merge, (sample.shape for sample in samples), shape),
+            float(encoded.sum()),
+            None if self.split.is_stream else self.split.rows or round(rows.sum()),
+        )
+
+    def _tasks(self, blank: Task, encoded: Floats, raw: Floats, options: Options) -> list[Task]:
+        split, total = self.split, float(encoded.sum())
+        if split.rows == 0:
+            return []
+        if split.is_stream:
+            return [replace(blank, parts=split.parts)]
+        if options.one_to_one:
+            runs = [[part] for part in split.parts if part.rows != 0]
+        elif split.rows is None:
+            runs = _grouped(split.parts, encoded, self._task_count(total, options))
+        elif wanted := options.shards_for(split.name):
+            edges = _evenly(split.rows, min(wanted, split.rows))
+            runs = [self._ranges.between(*pair) for pair in pairwise(edges)]
+        else:
+            shares = np.linspace(0, total, self._task_count(total, options) + 1)[1:-1]
+            cuts = np.interp(shares, np.cumsum([0, *encoded]), self._edges).round().astype(int)
+            edges = sorted({0, *cuts.tolist(), split.rows})
+            runs = [self._ranges.between(*pair) for pair in pairwise(edges)]
+        scale = raw.sum() / max(1, self._weights.sum())
+        per_folder = SHARDS_PER_FOLDER // (_SHARDS_PER_TASK if options.size_cap else 1)
+        return [
+            replace(
+                blank,
+                parts=parts,
+                size=int(scale * sum(part.weight for part in parts)),
+                names=replace(
+                    blank.names,
+                    task=index if len(runs) > 1 else None,
+                    tasks_per_folder=per_folder,
+                    label=_stem(parts[0].name) if options.one_to_one else "",
+                ),
+            )
+            for index, parts in enumerate(runs)
+        ]
+
+    def _task_count(self, total: float, options: Options) -> int:
+        """Depends on the data and the options alone, never on the number of cores."""
+        if cap := options.size_cap:
+            if self._job.detached:
+                return max(1, int(total / (cap * _SHARDS_PER_CLUSTER_TASK)))
+            # One task uses all cores too, unless its files must be inflated in order.
+            return max(1, int(total / (cap * _SHARDS_PER_TASK))) if self.split.rows is None else 1
+        small = min(_WANTED_SHARDS, int(total / _SMALLEST_DEFAULT_SHARD))
+        return max(1, small, math.ceil(total / (DEFAULT_MAX_SHARD_SIZE * _HEADROOM)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    tasks: list[Task]
+    shape: Shape | None
+    estimated_bytes: float
+    estimated_rows: int | None
+
+    @property
+    def shard_bytes(self) -> tuple[int, ...]:
+        """The estimated size of each shard."""
+        total = sum(task.size for task in self.tasks)
+        sizes = []
+        for task in self.tasks if total else ():
+            size = self.estimated_bytes * task.size / total
+            count = len(task.cuts) or math.ceil(size / (task.cap or math.inf)) or 1
+            sizes += [round(size / count)] * count
+        return tuple(sizes)
+
+
+def in_fixed_shards(tasks: Sequence[Task], rows: int, count: int) -> list[Task]:
+    """One task that cuts files which cannot be sliced into `count` shards of equal rows."""
+    edges = _evenly(rows, min(count, rows))
+    whole = replace(
+        tasks[0],
+        parts=[part for task in tasks for part in task.parts],
+        size=sum(task.size for task in tasks),
+        names=replace(tasks[0].names, task=None),
+        cuts=[stop - start for start, stop in pairwise(edges)],
+    )
+    return [whole]
+
+
+def _evenly(rows: int, count: int) -> list[int]:
+    """The edges of `count` runs, as `Dataset.shard` cuts them."""
+    size, longer = divmod(rows, max(1, count))
+    return [index * size + min(index, longer) for index in range(count + 1)]
+
+
+def _grouped(parts: Sequence[Part], sizes: Floats, count: int) -> list[list[Part]]:
+    """About `count` runs of whole parts, of about one size."""
+    middles = np.cumsum(sizes) - sizes / 2
+    owners = np.minimum(middles * count // max(1, sizes.sum()), count - 1)
+    pairs = groupby(zip(owners, parts, strict=True), key=lambda pair: pair[0])
+    return [[part for _, part in run] for _, run in pairs]
+
+
+def _stem(name: str) -> str:
+    stem = re.sub(r"(?i)\.\w+(\.(gz|gzip|zstd?|bz2|xz))?$", "", posixpath.basename(name))
+    return file_safe(stem, keep="_-")

@@ -1,0 +1,240 @@
+"""A folder on this machine."""
+
+import errno
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import Event
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+from hfx.errors import CardChangedError, DiskFullError, HfxError, MissingError
+from hfx.targets.base import CARD, CardSwap, Draft, Info, Listing, Removal, StepwiseTarget, Ticket
+
+_PRIVATE = ".hfx"
+_LOCK = f"{_PRIVATE}/lock"
+_PARTIAL = ".partial"
+_NEVER_LISTED = (".git", "lost+found")
+
+
+class LocalTarget(StepwiseTarget):
+    exclusive = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._root = Path(os.path.abspath(os.path.expanduser(path)))
+        self.url = str(self._root)
+
+    def files(self, depth: int | None = None) -> Listing:
+        with explained(self._root):
+            return dict(_walk(self._root, "", depth, frozenset()))
+
+    def info(self, name: str) -> Info | None:
+        with explained(self._root / name), suppress(FileNotFoundError, NotADirectoryError):
+            status = (self._root / name).stat()
+            return _info(status) if stat.S_ISREG(status.st_mode) else None
+        return None
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        with explained(self._root / name), (self._root / name).open("rb") as stream:
+            yield stream
+
+    def read(self, name: str) -> bytes | None:
+        with explained(self._root / name), suppress(FileNotFoundError, NotADirectoryError):
+            return (self._root / name).read_bytes()
+        return None
+
+    def at(self, name: str) -> "LocalTarget":
+        return LocalTarget(self._root / name)
+
+    def local_path(self, name: str) -> str:
+        return str(self._root / name)
+
+    def locate(self, name: str) -> str:
+        return self.local_path(name)
+
+    @property
+    def address(self) -> str:
+        return self._root.resolve().as_posix()
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        private = self._root / _PRIVATE
+        missing = [folder for folder in (private, *private.parents) if not folder.exists()]
+        lock = FileLock(self._root / _LOCK)
+        with explained(self._root):
+            private.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise HfxError(
+                    f"Another hfx call is writing to {self}. Wait for it to end, then run again."
+                ) from None
+        try:
+            with explained(self._root):
+                for leftover in private.glob(f"*{_PARTIAL}"):
+                    leftover.unlink()
+            yield
+        finally:
+            with suppress(OSError):  # Windows refuses, and there the release removes it.
+                (self._root / _LOCK).unlink()
+            lock.release()
+            with suppress(OSError):  # Only what this call made, and only if it stayed empty.
+                for folder in missing or [private]:
+                    folder.rmdir()
+
+    def create(self, name: str, workspace: str) -> Draft:
+        return _LocalDraft(self._root / workspace, self._root / name)
+
+    def copy(self, name: str, ticket: Ticket, new_name: str) -> Ticket:
+        old, new = self._root / name, self._root / new_name
+        with explained(new):
+            new.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(old, new)
+            except FileExistsError:  # The same task ran before.
+                pass
+            except OSError:  # No hard links here.
+                draft = _LocalDraft(self._root / _PRIVATE, new)
+                with old.open("rb") as stream:
+                    shutil.copyfileobj(stream, draft)
+                draft.finish(Event())
+            _flush_folder(new.parent)
+        return {}
+
+    def _write(self, name: str, data: bytes) -> None:
+        draft = _LocalDraft(self._root / _PRIVATE, self._root / name)
+        try:
+            draft.write(data)
+            draft.finish(Event())
+        except BaseException:
+            draft.discard()
+            raise
+
+    def _swap_card(self, swap: CardSwap) -> None:
+        if self.read(CARD) != swap.old:
+            raise CardChangedError(f"{self.locate(CARD)} was changed by another writer.")
+        if swap.new is None:
+            self._remove(Removal(CARD))
+        else:
+            self._write(CARD, swap.new)
+
+    def _remove(self, removal: Removal) -> None:
+        path = self._root / removal.path
+        with explained(path), suppress(FileNotFoundError):
+            if removal.move_to:
+                (self._root / removal.move_to).parent.mkdir(parents=True, exist_ok=True)
+                path.replace(self._root / removal.move_to)
+            else:
+                path.unlink()
+        with suppress(OSError):
+            for folder in Path(removal.path).parents[:-1]:
+                (self._root / folder).rmdir()
+
+
+class _LocalDraft(Draft):
+    def __init__(self, workspace: Path, final: Path) -> None:
+        self._final = final
+        self._path = workspace / f"{uuid.uuid4().hex}{_PARTIAL}"
+        with explained(final):
+            workspace.mkdir(parents=True, exist_ok=True)
+            self._file = self._path.open("xb")
+
+    def write(self, data: Any) -> None:
+        with explained(self._final):
+            start = self._file.tell()
+            self._file.write(data)
+            if hasattr(os, "posix_fadvise"):  # Start the disk now, so that the flush is short.
+                os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+
+    def finish(self, stop: Event) -> Ticket:
+        with explained(self._final):
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._file.close()
+            if not self._final.parent.is_dir():
+                self._final.parent.mkdir(parents=True, exist_ok=True)
+                _flush_folder(self._final.parent.parent)
+            with suppress(FileNotFoundError):
+                shutil.copymode(self._final, self._path)
+            self._move()
+            _flush_folder(self._final.parent)
+        return {}
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(OSError):
+            self._path.unlink()
+
+    def _move(self) -> None:
+        try:
+            self._path.replace(self._final)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # The shard's folder is a link to another disk. No card names the shard yet.
+            with self._path.open("rb") as source, self._final.open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+                copy.flush()
+                os.fsync(copy.fileno())
+            self._path.unlink()
+
+
+@contextmanager
+def explained(path: str | Path) -> Iterator[None]:
+    """Turn the errors of the operating system into ones that name the cure."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFullError(
+                f"The disk is full: cannot write {path}. Free some space or choose another "
+                "destination, then run again."
+            ) from error
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise HfxError(
+                f"No permission for {error.filename or path}: it is read-only or not yours. "
+                "Change its permissions or choose another destination."
+            ) from error
+        if error.errno in (errno.ENOTDIR, errno.EEXIST):
+            raise HfxError(f"{path} needs a folder where there is a file.") from error
+        if error.errno == errno.ENOENT:
+            raise MissingError(f"{error.filename or path} does not exist.") from error
+        raise HfxError(f"{path}: {error.strerror or error}") from error
+
+
+def _walk(
+    folder: Path, prefix: str, depth: int | None, above: frozenset[Path]
+) -> Iterator[tuple[str, Info]]:
+    if depth == 0 or not folder.is_dir() or (real := folder.resolve()) in above:
+        return
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            name = prefix + entry.name
+            if entry.name in _NEVER_LISTED or name == _LOCK:
+                continue
+            if entry.is_dir():
+                yield from _walk(Path(entry), f"{name}/", depth and depth - 1, above | {real})
+                continue
+            with suppress(FileNotFoundError):  # A broken link is listed, and fails when read.
+                yield name, _info(os.stat(entry, follow_symlinks=entry.is_file()))
+
+
+def _info(status: os.stat_result) -> Info:
+    stamp = f"{status.st_size}-{status.st_mtime_ns}"
+    return Info(status.st_size, stamp, f"{stamp}-{status.st_ctime_ns}-{status.st_ino}")
+
+
+def _flush_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
