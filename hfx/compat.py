@@ -131,6 +131,11 @@ def read_url(url: str, token: str | bool | None) -> bytes:
         return bytes(file.read())
 
 
+def direct_reader(stream: Any) -> Any:
+    """A gzip file's own `readinto` makes a copy. That of the reader inside it does not."""
+    return getattr(stream, "_buffer", stream)
+
+
 def infer_patterns(resolve: Callable[[str], list[str]]) -> dict[str, list[str]]:
     """The splits that stock `load_dataset` finds in a folder whose card names none."""
     try:

@@ -5,6 +5,7 @@ import posixpath
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import reduce
 from itertools import count, takewhile
 from threading import Lock
 from typing import Any
@@ -53,8 +54,9 @@ class Journal:
         return max(outcomes, key=lambda each: (each.complete, len(each.shards)), default=Outcome())
 
     def earlier_shape(self, key: str) -> Shape | None:
-        notes = next(iter(self._earlier.get(key, {}).values()), None)
-        return Shape.from_json(notes[_DONE]["shape"]) if notes else None
+        runs = self._earlier.get(key, {}).values()
+        shapes = [Shape.from_json(notes[_DONE]["shape"]) for notes in runs]
+        return reduce(Shape.merge, shapes) if shapes else None
 
     def note_shape(self, key: str, shape: Shape) -> None:
         self._write(key, _DONE, {"shape": shape.to_json()})

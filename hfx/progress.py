@@ -17,4 +17,7 @@ def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
                 bar.update(min(count, total - bar.n) if total else count)
 
         yield advance
-        advance(total or 0)
+        if total and bar.n < 0.8 * total:  # The pass was given up, and another bar follows.
+            bar.leave = False
+        elif total:
+            advance(total)

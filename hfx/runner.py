@@ -31,6 +31,8 @@ class Context:
     crew: Crew = field(default_factory=Crew)
     advance: Callable[[int], None] = _ignore
     report: Callable[..., None] = _ignore
+    # Whether another task has found that the features are too narrow.
+    is_stale: Callable[[], bool] = lambda: False
 
 
 class Runner:

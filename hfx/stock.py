@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from hfx import compat
 from hfx.features.schema import Schema
 from hfx.format import names
 from hfx.format.manifest import SplitRecord
 from hfx.targets.base import Target
 from hfx.targets.hub_reader import HubReader
+from hfx.targets.local import LocalTarget
 from hfx.targets.remote import FsspecTarget
 
 _GLOB = re.compile(r"[*?\[]")
@@ -58,6 +60,8 @@ def call_for(target: Target, splits: Sequence[SplitRecord]) -> str:
 
 
 def path_warnings(target: Target) -> Iterator[str]:
+    if isinstance(target, LocalTarget) and target.given in compat.BUILDER_NAMES:
+        yield f"load_dataset takes {target.given!r} for a builder. Write './{target.given}' there."
     if target.local_path("") and (problem := _path_problem(target)):
         yield (
             f"load_dataset misreads the path {target.url}, because {problem}. Rename the folder, "

@@ -46,7 +46,8 @@ class Outcome:
     shards: Sequence[Finished] = ()
     rejects: Sequence[Finished] = ()
     complete: bool = False
-    rows: int = 0
+    # None if it gave up before the end.
+    rows: int | None = None
     reused: int = 0
     shape: Shape | None = None
     schema: Schema | None = None
@@ -71,6 +72,8 @@ class Task:
     cuts: Sequence[int] = ()
     # Whether only to learn the number and shape of its rows.
     scan_only: bool = False
+    # Whether to go on as a scan, rather than give up, once rows do not fit `shape`.
+    scan_on_drift: bool = False
     earlier: Outcome = field(default_factory=Outcome, repr=False)
 
     @property

@@ -78,6 +78,17 @@ class Shape:
             merged = Shape(facts, item, fields)
         return self if merged == self else merged
 
+    def with_late_keys_sorted(self, early: "Shape") -> "Shape":
+        """The keys of `early` in its order, then the others by name."""
+        order = [*early.fields, *sorted(self.fields.keys() - early.fields.keys())]
+        fields = {
+            name: self.fields[name].with_late_keys_sorted(early.fields.get(name, Shape()))
+            for name in order
+            if name in self.fields
+        }
+        item = self.item and self.item.with_late_keys_sorted(early.item or Shape())
+        return Shape(self.facts, item, fields)
+
     @cached_property
     def recipe(self) -> Spec:
         """The columns, with JSON_TEXT where the values are kept as JSON text."""

@@ -1,6 +1,5 @@
 """Encode one row group, with the encodings that pay for its values."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from hfx.options import Codec
 _PROBE_VALUES = 4096
 _PROBE_BYTES = 128 << 10
 _LONG_VALUE = 256  # Bytes. Nobody filters by the range of longer values.
+_PAGE_BYTES = 1 << 20
 _SMALL_CHUNK = 32 << 10
 
 
@@ -57,30 +57,19 @@ class Encoder:
         return sink.getvalue()
 
     def _settings(self, leaves: list[_Leaf]) -> dict[str, Any]:
-        dictionary = {leaf.path for leaf in leaves if _dictionary_pays(leaf)}
         compressed = [leaf.path for leaf in leaves if not leaf.media]
-        # Dots in names can give two columns one path; an encoding must then suit both.
-        uses = Counter(leaf.path for leaf in leaves)
-        level = self.codec.level
+        level, widest = self.codec.level, max(1, *(leaf.value_size for leaf in leaves))
         return {
             "compression": dict.fromkeys(compressed, self.codec.name),
             "compression_level": None if level is None else dict.fromkeys(compressed, level),
-            "use_dictionary": sorted(dictionary),
-            "column_encoding": {
-                leaf.path: "DELTA_LENGTH_BYTE_ARRAY"
-                for leaf in leaves
-                if is_bytes_type(leaf.values.type)
-                and not leaf.media
-                and leaf.path not in dictionary
-                and uses[leaf.path] == 1
-            },
+            "use_dictionary": [leaf.path for leaf in leaves if _dictionary_pays(leaf)],
             "write_statistics": [
                 leaf.path
                 for leaf in leaves
                 if not (leaf.repeated or leaf.media) and leaf.value_size < _LONG_VALUE
             ],
-            # A page ends only between batches, so large values need small batches.
-            "write_batch_size": 64 if max(leaf.value_size for leaf in leaves) > 16384 else 1024,
+            # A page can end only between two batches of values.
+            "write_batch_size": int(min(16384, max(16, _PAGE_BYTES / widest))),
             "write_page_index": True,
             "data_page_version": "1.0",
             "use_content_defined_chunking": self.content_defined,

@@ -76,23 +76,24 @@ class MediaFiles:
     def _filled(self, array: pa.StructArray, column: str) -> pa.StructArray:
         if not (wanted := _paths_to_read(array)):
             return array
-        contents, names = (child.to_pylist() for child in array.flatten())
+        held, paths = array.flatten()
+        contents = (
+            self._read(wanted[row], column) if row in wanted else held[row].as_py()
+            for row in range(len(array))
+        )
+        expected = held.nbytes + sum(map(_size_of, wanted.values()))
+        names = paths.to_pylist()
         for row, path in wanted.items():
-            contents[row] = self._read(path, column)
             # The folders are the author's business. Stock `datasets` drops them too.
             names[row] = posixpath.basename(path.split("::")[0].replace("\\", "/")).split("?")[0]
-        children = [pa.array(contents, pa.binary()), pa.array(names, pa.string())]
+        children = [_binary_array(contents, expected), pa.array(names, pa.string())]
         return pa.StructArray.from_arrays(children, fields=list(array.type), mask=null_mask(array))
 
     def _sizes(self, array: pa.StructArray) -> Integers | None:
         if array.type != _MEDIA_TYPE or not (wanted := _paths_to_read(array)):
             return None
         sizes = np.zeros(len(array), np.int64)
-        for row, path in wanted.items():
-            try:
-                sizes[row] = os.stat(path).st_size
-            except (OSError, ValueError):
-                sizes[row] = _ASSUMED_REMOTE_SIZE
+        sizes[list(wanted)] = list(map(_size_of, wanted.values()))
         return sizes
 
     def _read(self, path: str, column: str) -> bytes:
@@ -130,3 +131,28 @@ def _paths_to_read(array: pa.StructArray) -> dict[int, str]:
         return {}
     rows = np.flatnonzero(np.asarray(contents.is_null()) & np.asarray(paths.is_valid()))
     return dict(zip(rows.tolist(), paths.take(rows).to_pylist(), strict=True))
+
+
+def _size_of(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except (OSError, ValueError):
+        return _ASSUMED_REMOTE_SIZE
+
+
+def _binary_array(contents: Iterable[bytes | None], expected: int) -> pa.Array:
+    """Copies each value once, as it comes. `pa.array` would hold all, and copy them twice."""
+    data = pa.allocate_buffer(expected, resizable=True)
+    offsets, valid = [0], []
+    for content in contents:
+        start, stop = offsets[-1], offsets[-1] + len(content or b"")
+        if stop > data.size:
+            data.resize(stop + stop // 2)
+        if content:
+            memoryview(data).cast("B")[start:stop] = content
+        offsets.append(stop)
+        valid.append(content is not None)
+    bits, ends = pa.array(valid, pa.bool_()), pa.array(offsets, pa.int32())
+    return pa.Array.from_buffers(
+        pa.binary(), len(valid), [bits.buffers()[1], ends.buffers()[1], data]
+    )

@@ -90,15 +90,7 @@ class SavedDirectory:
 
     @property
     def caches(self) -> list[File]:
-        """What `map` and `filter` left beside the rows."""
-        own = {file.name for file in self.files}
-        folders = {posixpath.dirname(split.state.name) for split in self.splits}
-        return [
-            self._file(name)
-            for name in sorted(self._listing.keys() - own)
-            if posixpath.dirname(name) in folders
-            and re.fullmatch(r"cache-.*\.arrow", posixpath.basename(name))
-        ]
+        return caches_beside([file.name for file in self.files], self._folder, self._listing)
 
     def source(self, config: str, split: str | None = None, skip: Collection[str] = ()) -> Source:
         if self.is_dict and split is not None:
@@ -151,6 +143,17 @@ class SavedDirectory:
 
     def _file(self, name: str) -> File:
         return File(self._folder, name, self._listing[name])
+
+
+def caches_beside(own: Collection[str], folder: Target, files: Listing) -> list[File]:
+    """What `map` and `filter` left in the folders of a saved directory's `own` files."""
+    folders = {posixpath.dirname(name) for name in own if posixpath.basename(name) == STATE}
+    return [
+        File(folder, name, files[name])
+        for name in sorted(files.keys() - own)
+        if posixpath.dirname(name) in folders
+        and re.fullmatch(r"cache-.*\.arrow", posixpath.basename(name))
+    ]
 
 
 def is_state(file: File) -> bool:

@@ -8,8 +8,8 @@ from hfx.format import names
 from hfx.format.layout import Layout
 from hfx.options import Options
 from hfx.sources.base import Source
-from hfx.sources.saved import SavedDirectory, name_in_parent
-from hfx.targets.base import Removal
+from hfx.sources.saved import SavedDirectory, caches_beside, name_in_parent
+from hfx.targets.base import File, Removal
 from hfx.text import counted, size
 
 KEPT_FOLDER = ".save_to_disk"
@@ -50,13 +50,9 @@ def take_over(source: Source, layout: Layout, options: Options) -> Takeover:
         Removal(file.name, file.info.stamp, kept_in and f"{kept_in}/{file.name}")
         for file in saved.files
     ]
-    if caches := saved.caches:
-        found = f"{counted(len(caches), 'cache file')} ({size(sum(c.info.size for c in caches))})"
-        if options.remove_cache:
-            removals += [Removal(file.name, file.info.stamp) for file in caches]
-            notes.append(f"{'Would remove' if options.dry_run else 'Removed'} {found}.")
-        else:
-            notes.append(f"Left {found} named cache-*.arrow. --remove-cache removes them.")
+    caches, note = _caches(saved.caches, options)
+    removals, notes = removals + caches, notes + note
+    layout.target.require_removable(removal.path for removal in removals)
     if source.splits and carried.splits:
         kept = ", ".join(repr(split.name) for split in carried.splits)
         notes.append(f"Migrated from the saved directory that was there: {kept}.")
@@ -73,6 +69,22 @@ def take_over(source: Source, layout: Layout, options: Options) -> Takeover:
         notes=notes,
     )
     return Takeover(merged, removals, previous_rows)
+
+
+def leftover_caches(layout: Layout, options: Options) -> tuple[list[Removal], list[str]]:
+    """The cache files that an earlier migration has left, if they are to go, and a note."""
+    migrated = [removal.path for removal in layout.manifest.migrated] if layout.manifest else []
+    return _caches(caches_beside(migrated, layout.target, layout.files), options)
+
+
+def _caches(caches: list[File], options: Options) -> tuple[list[Removal], list[str]]:
+    if not caches:
+        return [], []
+    found = f"{counted(len(caches), 'cache file')} ({size(sum(c.info.size for c in caches))})"
+    if not options.remove_cache:
+        return [], [f"Left {found} named cache-*.arrow. --remove-cache removes them."]
+    removals = [Removal(file.name, file.info.stamp) for file in caches]
+    return removals, [f"{'Would remove' if options.dry_run else 'Removed'} {found}."]
 
 
 def _require_replaceable(saved: SavedDirectory, source: Source, layout: Layout) -> None:

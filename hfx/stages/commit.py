@@ -62,11 +62,11 @@ def recover(target: Target) -> Layout:
     return Layout.read(target)
 
 
-def sweep(layout: Layout) -> None:
+def sweep(layout: Layout, also: Sequence[Removal] = ()) -> None:
     """Remove what is left of the exports that can no longer commit."""
     ended = [intent for intent in intents_in(layout) if not intent.can_commit(layout.splits)]
-    if ended:
-        removals = litter.of_exports(layout, ended, layout.in_use)
+    if ended or also:
+        removals = [also, *litter.of_exports(layout, ended, layout.in_use)]
         abandoned = [intent.id for intent in ended]
         layout.target.commit(Change("Clean up", removals=removals, abandoned=abandoned))
 

@@ -17,6 +17,8 @@ from hfx.tasks import Finished, Outcome, Task
 
 
 def write(task: Task, context: Context) -> Outcome:
+    if not task.parts:
+        return Outcome()
     if task.earlier.complete and task.is_provable and not task.scan_only:
         return _reuse_all(task, context)
     if task.scan_only:
@@ -31,11 +33,15 @@ def write(task: Task, context: Context) -> Outcome:
     with closing(ShardSeries(task, context, flow)) as series, closing(rejects):
         with context.crew.core():
             try:
-                groups = _after_reused(row_groups(flow, task.group_bytes), task, series)
+                groups = _after_reused(
+                    row_groups(_until_stale(flow, context), task.group_bytes), task, series
+                )
                 for rows, group in context.crew.map(lambda rows: _encode(rows, task), groups):
                     series.add(rows, group)
                     del rows, group  # Or they stay in memory while the next are read.
             except DriftError:
+                if not task.scan_on_drift:
+                    return Outcome(shape=reading.shape)
                 flow.drain()
                 return Outcome(rows=flow.rows, shape=reading.shape)
             except KeyboardInterrupt:  # Only a stream, on the calling thread, gets this.
@@ -51,6 +57,15 @@ def write(task: Task, context: Context) -> Outcome:
             schema=reading.schema,
             warnings=reading.warnings,
         )
+
+
+def _until_stale(flow: Flow, context: Context) -> Iterator[Rows]:
+    remaining = iter(flow)
+    while not context.is_stale():
+        if (rows := next(remaining, None)) is None:
+            return
+        yield rows
+    raise DriftError
 
 
 def _encode(rows: Rows, task: Task) -> tuple[Rows, RowGroup]:

@@ -1,7 +1,7 @@
 """What every place that holds files can do. A target knows bytes, not datasets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -133,6 +133,9 @@ class Target(ABC):
     @abstractmethod
     def commit(self, change: Change) -> None:
         """Raises CardChangedError, with nothing removed, if the card is not the expected one."""
+
+    def require_removable(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Fail before the work, where the store can tell that a removal would fail after it."""
 
     def publish(self, tickets: Mapping[str, Ticket]) -> None:  # noqa: B027
         """Make stored files readable, where storing them did not."""

@@ -69,6 +69,7 @@ class HubTarget(HubReader):
         except HfxError as error:
             if type(error) is HfxError:  # The Hub may have dropped the uploads of an old run.
                 shutil.rmtree(self.journal.local_path(""), ignore_errors=True)
+                raise HfxError(f"{error} Run again to upload the shards anew.") from None
             raise
 
     def commit(self, change: Change) -> None:

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event
@@ -28,6 +28,7 @@ class LocalTarget(StepwiseTarget):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(path)))
         self.url = str(self._root)
+        self.given = os.fspath(path)
 
     def files(self, depth: int | None = None) -> Listing:
         with explained(self._root):
@@ -88,6 +89,12 @@ class LocalTarget(StepwiseTarget):
                 for folder in missing or [private]:
                     folder.rmdir()
 
+    def require_removable(self, names: Iterable[str]) -> None:
+        for folder in {(self._root / name).parent for name in names}:
+            with explained(folder):
+                if not os.access(folder, os.W_OK):
+                    raise PermissionError(errno.EACCES, "read-only", str(folder))
+
     def create(self, name: str, workspace: str) -> Draft:
         return _LocalDraft(self._root / workspace, self._root / name)
 
@@ -147,10 +154,9 @@ class _LocalDraft(Draft):
 
     def write(self, data: Any) -> None:
         with explained(self._final):
-            start = self._file.tell()
             self._file.write(data)
             if hasattr(os, "posix_fadvise"):  # Start the disk now, so that the flush is short.
-                os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def finish(self, stop: Event) -> Ticket:
         with explained(self._final):

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from hfx.sources.json.inflate import ARCHIVE_ERRORS, inflated
 from hfx.targets.base import File
 
@@ -35,7 +37,7 @@ class BrokenFileError(Exception):
 
 
 def blocks(file: File, size: int) -> Iterator[Block]:
-    with inflated(file, max(16 << 10, size // 32)) as (stream, raw):
+    with inflated(file, max(16 << 10, size // 64)) as (stream, raw):
         used = 0
         for block in _cut(stream, size):
             yield block._replace(weight=raw.used - used)
@@ -60,20 +62,29 @@ def _cut(stream: Any, size: int) -> Iterator[Block]:
 
 def _lines(carried: bytes, read: ReadInto, size: int) -> Iterator[Block]:
     while True:
-        buffer = bytearray(min(max(size, 2 * len(carried)), MAX_LINE_BYTES + 2))
-        buffer[: len(carried)] = carried
-        view = memoryview(buffer)
+        # Arrow's pool hands back used memory, which is neither cleared nor faulted in again.
+        capacity = min(max(size, 2 * len(carried)), MAX_LINE_BYTES + 2)
+        view = memoryview(pa.allocate_buffer(capacity)).cast("B")
+        view[: len(carried)] = carried
         filled = _fill(read, view, len(carried))
-        if filled < len(buffer):
+        if filled < capacity:
             if filled:
                 yield Block(view[:filled])
             return
-        end = buffer.rfind(b"\n") + 1
+        end = _after_last_line(view)
         if not end and filled > MAX_LINE_BYTES:
             raise BrokenFileError(f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MB")
         carried = bytes(view[end:])
         if end:
             yield Block(view[:end])
+
+
+def _after_last_line(view: memoryview) -> int:
+    for stop in range(len(view), 0, -_HEAD_BYTES):
+        start = max(0, stop - _HEAD_BYTES)
+        if found := bytes(view[start:stop]).rfind(b"\n") + 1:
+            return start + found
+    return 0
 
 
 def _spans_lines(head: bytes) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from hfx import compat
 from hfx.errors import HfxError
 from hfx.targets.base import File
 
@@ -63,23 +64,26 @@ def inflated(file: File, step: int) -> Iterator[tuple[Any, Counted]]:
                 "right suffix."
             )
         with _decoder(magic, raw) as decoded:
-            yield decoded, raw
+            yield compat.direct_reader(decoded), raw
 
 
 def _decoder(magic: bytes, raw: Any) -> Any:
     if magic.startswith(b"\x1f\x8b"):
         return _GzipFile(fileobj=raw, mode="rb")
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):  # Or a skippable frame.
-        return zstd.ZstdFile(raw, options=_LARGEST_WINDOW)
+        return _Streams(raw, lambda: zstd.ZstdDecompressor(options=_LARGEST_WINDOW))
     if magic.startswith(b"BZh"):
-        return io.BufferedReader(_Streams(raw, bz2.BZ2Decompressor))
+        return _Streams(raw, bz2.BZ2Decompressor)
     if magic.startswith(b"\xfd7zXZ\0"):
-        return io.BufferedReader(_Streams(raw, lzma.LZMADecompressor))
+        return _Streams(raw, lzma.LZMADecompressor)
     return raw
 
 
 class _Streams(io.RawIOBase):
-    """Archives one after another. `BZ2File` and `LZMAFile` take a damaged one for the end."""
+    """Archives one after another.
+
+    `BZ2File` and `LZMAFile` take a damaged one for the end, and `ZstdFile` reads in tiny steps.
+    """
 
     def __init__(self, raw: Counted, decompressor: Any) -> None:
         self._raw, self._new = raw, decompressor
@@ -94,11 +98,11 @@ class _Streams(io.RawIOBase):
             if self._current.eof:
                 packed = self._current.unused_data
                 while not (packed := packed.lstrip(b"\0")):  # Padding is allowed between them.
-                    if not (packed := self._raw.read(1 << 16)):
+                    if not (packed := self._raw.read(self._raw.step)):
                         return 0
                 self._current = self._new()
-            elif self._current.needs_input and not (packed := self._raw.read(1 << 16)):
+            elif self._current.needs_input and not (packed := self._raw.read(self._raw.step)):
                 raise EOFError("it ends in the middle of its data")
-            if data := self._current.decompress(packed, min(len(buffer), 1 << 20)):
+            if data := self._current.decompress(packed, len(buffer)):
                 buffer[: len(data)] = data
                 return len(data)
