@@ -15,6 +15,7 @@ from datasets.features.features import (
     encode_nested_example,
     generate_from_arrow_type,
 )
+from datasets.iterable_dataset import BufferShuffledExamplesIterable
 from datasets.packaged_modules import _EXTENSION_TO_MODULE, _PACKAGED_DATASETS_MODULES
 from datasets.table import list_table_cache_files, table_cast
 from datasets.utils.file_utils import xopen
@@ -101,7 +102,10 @@ def mapped_files(table: Any) -> list[str]:
 
 def stream_tables(stream: Any, rows: int) -> Iterator[pa.Table] | None:
     """The stream's own Arrow tables, if it is made of them."""
-    if not stream._ex_iterable.iter_arrow:
+    rows_inside = stream._ex_iterable
+    is_formatted = stream._formatting or stream.features not in (None, rows_inside.features)
+    # A buffer shuffles tables into another order than the one that iterating the stream gives.
+    if not rows_inside.iter_arrow or (_is_shuffled(rows_inside) and not is_formatted):
         return None
     bare = _undecoded(stream)._prepare_ex_iterable_for_iteration(batch_size=rows)
     return (table for _, table in bare.iter_arrow()) if bare.iter_arrow else None
@@ -113,6 +117,14 @@ def stream_examples(stream: Any) -> Iterator[dict[str, Any]]:
 
 def stream_tokens(stream: Any) -> dict[str, Any]:
     return dict(stream._token_per_repo_id)
+
+
+def _is_shuffled(rows: Any) -> bool:
+    inner = [
+        *getattr(rows, "ex_iterables", ()),
+        *filter(None, [getattr(rows, "ex_iterable", None)]),
+    ]
+    return isinstance(rows, BufferShuffledExamplesIterable) or any(map(_is_shuffled, inner))
 
 
 def _undecoded(stream: Any) -> Any:

@@ -72,9 +72,9 @@ class ShardSeries:
         return self._finished
 
     def close(self) -> None:
+        self._uploader.shutdown()
         if self._open:
             self._open.draft.discard()
-        self._uploader.shutdown()
 
     def _add_by_count(self, rows: Rows) -> None:
         while rows.length:

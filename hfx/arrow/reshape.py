@@ -27,6 +27,11 @@ def list_lengths(array: pa.Array) -> Integers:
     return np.asarray(pc.list_value_length(array).fill_null(0), dtype=np.int64)
 
 
+def items_of(lists: pa.Array) -> pa.Array:
+    """The items of the lists that are not null. `flatten` fails to make an empty extension array."""
+    return lists.flatten() if list_lengths(lists).any() else lists.values.slice(0, 0)
+
+
 def conform_table(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Match columns and fields by name, and fill the absent ones with nulls."""
     if table.schema.equals(schema):
@@ -60,7 +65,7 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_map(array.type):
         array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
     if is_list_type(array.type) and is_list_type(target):
-        return relist(array, array.flatten(), target)
+        return relist(array, items_of(array), target)
     return array.cast(target)
 
 

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import xxhash
 
-from hfx.arrow.reshape import is_list_type, list_lengths, storage_of
+from hfx.arrow.reshape import is_list_type, items_of, list_lengths, storage_of
 from hfx.arrow.sizes import is_bytes_type, is_view_type, offsets_of
 
 Vector = npt.NDArray[Any]
@@ -90,7 +90,7 @@ def _channels(array: pa.Array, path: tuple[int, ...]) -> Iterator[Channel]:
             yield from _channels(child, (*path, index))
     elif is_list_type(array.type):
         yield channel._replace(lengths=list_lengths(array))
-        yield from _channels(array.flatten(), (*path, 0))
+        yield from _channels(items_of(array), (*path, 0))
     elif len(nulls) == len(array):
         yield channel
     else:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hfx.arrow.reshape import conform_table, is_list_type, storage_of
+from hfx.arrow.reshape import conform_table, is_list_type, items_of, storage_of
 from hfx.arrow.sizes import is_bytes_type
 from hfx.features.schema import Schema
 from hfx.features.spec import MEDIA, Spec, is_list, is_struct, kind
@@ -89,7 +89,7 @@ def _leaves(array: pa.Array, spec: Spec, path: str, repeated: bool, media: bool)
             )
     elif is_list_type(array.type):
         item = spec["feature"] if is_list(spec) else {}
-        yield from _leaves(array.flatten(), item, f"{path}.list.element", True, media)
+        yield from _leaves(items_of(array), item, f"{path}.list.element", True, media)
     else:
         yield _Leaf(path, array, repeated, media)
 

@@ -153,6 +153,8 @@ class Writing:
         )
 
     def _prepare_rewriting(self, work: Work, journal: Journal) -> None:
+        if work.rows and work.schema:
+            work.schema.require_storable()
         if work.split.is_stream:  # Its rows are now in its shards alone.
             journal.publish()
             stored = [shard.file for shard in work.shards]

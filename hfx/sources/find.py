@@ -13,6 +13,7 @@ from hfx.errors import HfxError
 from hfx.options import Access
 from hfx.sources.arrays.zarr import NODE_FILES
 from hfx.sources.json.inflate import COMPRESSED
+from hfx.sources.naming import SPLIT_WORDS
 from hfx.sources.saved import DICT, INFO, STATE
 from hfx.targets import PathLike, is_url, open_target
 from hfx.targets.base import File, Listing, Target
@@ -182,6 +183,8 @@ def _is_description(file: File, has_others: bool) -> bool:
         return True
     if not base.lower().endswith(".json") or not (has_others or base.lower() in _DESCRIPTIONS):
         return False
+    if posixpath.splitext(base)[0].lower() in SPLIT_WORDS:  # A split of one row.
+        return False
     try:
         return file.info.size < _SMALL and isinstance(json.loads(file.head(_SMALL)), dict)
     except (ValueError, RecursionError):
@@ -201,8 +204,8 @@ def _as(wanted: str, each: Input) -> Input:
 
 def _sniff(each: Input) -> str:
     head = each.files[0].head(1024)
-    signs = {"parquet": rb"PAR1", "hdf5": rb"\x89HDF", "npz": rb"(?s)PK\3\4.{26}[^\0]*?\.npy"}
-    signs["zarr"] = rb"PK\3\4"
+    signs = {"parquet": rb"PAR1", "hdf5": rb"\x89HDF", "npz": rb"(?s)PK\x03\x04.{26}[^\0]*?\.npy"}
+    signs["zarr"] = rb"PK\x03\x04"
     if found := next((name for name, sign in signs.items() if re.match(sign, head)), None):
         return found
     raise HfxError(

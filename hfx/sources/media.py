@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from hfx import compat
-from hfx.arrow.reshape import Integers, conform_table, null_mask, relist
+from hfx.arrow.reshape import Integers, conform_table, items_of, null_mask, relist
 from hfx.arrow.sizes import row_sizes, spans
 from hfx.errors import HfxError
 from hfx.features.schema import Schema
@@ -66,7 +66,7 @@ class MediaFiles:
         if kind(spec) in MEDIA:
             return self._filled(array, column)
         if not is_struct(spec):
-            return relist(array, self._embed(array.flatten(), spec["feature"], column), array.type)
+            return relist(array, self._embed(items_of(array), spec["feature"], column), array.type)
         children = [
             self._embed(child, child_spec, column)
             for child, child_spec in zip(array.flatten(), spec.values(), strict=True)

@@ -15,7 +15,7 @@ _CORPORA = [
     re.compile(r"(?:.*/)?c4-(?P<config>[\w-]+?)(?:-(?P<split>validation))?\.tfrecord-\d+-of-.*"),
     re.compile(r"(?:.*/)?(?P<config>[A-Za-z]{2,5}(?:-[A-Za-z]+)?)_meta(?:_part_\d+)?\.jsonl.*"),
 ]
-_SPLIT_WORDS = {
+SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
@@ -52,13 +52,13 @@ def by_convention(paths: Sequence[str], folder: str, split: str | None) -> list[
         return [(DEFAULT_CONFIG, split)] * len(paths)
     words = [_split_word(path) for path in paths]
     if not any(words):
-        return [(DEFAULT_CONFIG, _SPLIT_WORDS.get(folder.lower(), DEFAULT_SPLIT))] * len(paths)
+        return [(DEFAULT_CONFIG, SPLIT_WORDS.get(folder.lower(), DEFAULT_SPLIT))] * len(paths)
     if not all(words):
         raise _unclear([path for path, word in zip(paths, words, strict=True) if not word])
     # Files named dev and files named validation are two splits, not one.
-    meanings = [_SPLIT_WORDS[word] for word in set(words)]
+    meanings = [SPLIT_WORDS[word] for word in set(words)]
     return [
-        (DEFAULT_CONFIG, _SPLIT_WORDS[word] if meanings.count(_SPLIT_WORDS[word]) == 1 else word)
+        (DEFAULT_CONFIG, SPLIT_WORDS[word] if meanings.count(SPLIT_WORDS[word]) == 1 else word)
         for word in words
     ]
 
@@ -67,9 +67,9 @@ def _split_word(path: str) -> str:
     """The innermost folder that is named for a split decides, and else the file's name."""
     folder, base = posixpath.split(path.lower())
     for name in reversed(folder.split("/")):
-        if (word := name.removeprefix("split=")) in _SPLIT_WORDS:
+        if (word := name.removeprefix("split=")) in SPLIT_WORDS:
             return word
-    words = {word for word in re.split(r"[-._ 0-9]+", base) if word in _SPLIT_WORDS}
+    words = {word for word in re.split(r"[-._ 0-9]+", base) if word in SPLIT_WORDS}
     if len(words) > 1:
         raise _unclear([path])
     return words.pop() if words else ""

@@ -102,7 +102,7 @@ class Survey:
         if not (cap or options.one_to_one or options.shards_for(self.split.name)):
             cap = DEFAULT_MAX_SHARD_SIZE
         # Eight row groups to a shard fill it well without being cut and encoded again.
-        fitting = (cap or math.inf) / 8 * raw.sum() / max(1, encoded.sum())
+        fitting = (cap or math.inf) / 8 * max(1, raw.sum()) / max(1, encoded.sum())
         group_bytes = int(min(self.split.group_bytes, max(_SMALLEST_GROUP, fitting)))
         schema = self.split.schema or Schema({})
         blank = Task(self._job, self.split.key, (), schema, shape, names, cap, group_bytes)

@@ -107,7 +107,7 @@ def _write_array(member: Any, tree: Tree, path: str, leaf: Leaf) -> Iterator[Non
         array = tree.read(path)
         if array.dtype.kind in "OT":  # Fixed widths need no pickle.
             array = np.array(array.tolist(), str if leaf.dtype == "string" else bytes)
-        npy.write_array(member, array, allow_pickle=False)
+        npy.write_array(member, array.view(array.dtype.str), allow_pickle=False)
         yield
         return
     dtype = np.dtype(leaf.dtype)

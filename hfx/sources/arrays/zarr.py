@@ -5,7 +5,7 @@ import posixpath
 import zipfile
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -110,11 +110,24 @@ class _ZarrTree(FlatTree):
         return dict(json.loads(self._read(key) or b"{}"))
 
     def _open(self, path: str) -> Any:
+        key = self._key(path)
+        meta = self._describe(key, self._node_files)[1]
+        last = meta.get("compressor") or (meta.get("codecs") or [{}])[-1]
+        read = partial(_whole_blosc, self._read) if "blosc" in last.values() else self._read
         if not self._is_zarr3:
-            return self._zarr.open_array(_Keys(self._read, bytes), mode="r", path=self._key(path))
+            return self._zarr.open_array(_Keys(read, bytes), mode="r", path=key)
         wrap = self._zarr.core.buffer.default_buffer_prototype().buffer.from_bytes
-        store = self._zarr.storage.MemoryStore(_Keys(self._read, wrap), read_only=True)
-        return self._zarr.open_array(store, mode="r", path=self._key(path))
+        store = self._zarr.storage.MemoryStore(_Keys(read, wrap), read_only=True)
+        return self._zarr.open_array(store, mode="r", path=key)
+
+
+def _whole_blosc(read: Read, key: str) -> bytes | None:
+    """Blosc trusts the length in its header, and reads past the end of a cut chunk."""
+    data = read(key)
+    is_chunk = posixpath.basename(key) not in (*NODE_FILES, ".zattrs")
+    if data is not None and is_chunk and len(data) < max(16, int.from_bytes(data[12:16], "little")):
+        raise ValueError(f"the chunk {key} is not whole")
+    return data
 
 
 class _Keys(MutableMapping[str, Any]):

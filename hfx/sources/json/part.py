@@ -59,8 +59,12 @@ class JsonPart(Part):
                 before, reading.shape = reading.shape, reading.shape.merge(result.shape)
                 if reading.shape.recipe != before.recipe:
                     reading.schema = reading.shape.schema
-            if result.tables:
-                yield pa.concat_tables(result.tables), block.weight
+            if not (tables := result.tables):
+                continue
+            if tables[0].num_columns:
+                yield pa.concat_tables(tables), block.weight
+            else:  # Joining tables without columns would lose their number of rows.
+                yield from ((table, 0) for table in tables)
 
     def _blocks(self, size: int) -> Iterator[Block | BrokenFileError]:
         """A fault comes in its turn, when the lines before it have been counted."""

@@ -1,0 +1,82 @@
+"""Run one contender in a fresh process, and watch its memory. Linux only."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass
+class Measured:
+    seconds: float
+    # Anonymous memory, which leaves out mapped files and the page cache.
+    peak_bytes: int
+    written_bytes: int
+
+
+def measure(name, workload, data, scratch, *, keep_output=False):
+    """None if the contender fails on this workload."""
+    out = scratch / "out"
+    if not keep_output:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+    os.sync()  # No run pays for the pages that the one before it left unwritten.
+    _warm(out if keep_output else data / {"shuffled": "text"}.get(workload, workload))
+    command = [sys.executable, "-m", "tests.benchmarks.contenders", name, workload, data, out]
+    with tempfile.TemporaryFile() as errors:
+        process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors)
+        peak, family, polls = 0, [process], 0
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError, TypeError):
+                family = family if polls % 10 else [process, *process.children(recursive=True)]
+                peak = max(peak, sum(map(_anonymous_bytes, family)))
+            polls += 1
+            time.sleep(0.025)
+        if process.returncode:
+            errors.seek(0)
+            reason = errors.read().decode(errors="replace").strip().splitlines()[-1][:200]
+            print(f"{name} fails on {workload}: {reason}", file=sys.stderr)
+            return None
+    written = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+    return Measured(json.loads(process.stdout.read()), peak, written)
+
+
+def best_of(runs):
+    """The shortest time, with the highest memory peak of any run."""
+    if None in runs:
+        return None
+    peak = max(run.peak_bytes for run in runs)
+    return Measured(min(run.seconds for run in runs), peak, runs[0].written_bytes)
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()
+
+
+def megabytes(count):
+    return f"{count / 1e6:,.0f}"
+
+
+def _warm(folder):
+    """Every contender finds its input in the page cache."""
+    buffer = bytearray(1 << 20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def _anonymous_bytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024

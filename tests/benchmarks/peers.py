@@ -1,0 +1,75 @@
+"""hfx beside its peers, taking turns within one run."""
+
+from tests.benchmarks import workloads
+from tests.benchmarks.contenders import CONTENDERS
+from tests.benchmarks.measure import best_of, measure, megabytes, print_table
+
+WORKLOADS = ("text", "shuffled", "tokens", "images", "c4", "oscar")
+
+
+def run(arguments):
+    results, rows = {}, []
+    for workload in arguments.workloads or WORKLOADS:
+        workloads.ensure(
+            arguments.data, "text" if workload == "shuffled" else workload, arguments.mb
+        )
+        results[workload], loads = _contest(workload, arguments)
+        if (ours := results[workload]["hfx"]) is None:
+            raise SystemExit(1)
+        for name, best in results[workload].items():
+            if best is None:
+                rows.append([workload, name, "fails", "", "", "", ""])
+                continue
+            load = loads.get(name, "")
+            rows.append(
+                [
+                    workload,
+                    name,
+                    f"{best.seconds:.2f}",
+                    f"{best.seconds / ours.seconds:.2f}",
+                    megabytes(best.written_bytes) if best.written_bytes else "",
+                    megabytes(best.peak_bytes),
+                    load and f"{load.seconds:.2f}" if load is not None else "fails",
+                ]
+            )
+    header = ["Workload", "Tool", "Seconds", "Time / hfx's", "MB written", "Peak MB", "Load, s"]
+    print_table(header, rows)
+    if arguments.chart:
+        _draw(results, arguments.chart)
+
+
+def _contest(workload, arguments):
+    names = [
+        name
+        for name, (_, able) in CONTENDERS.items()
+        if workload in able and (name == "hfx" or name in (arguments.only or CONTENDERS))
+    ]
+    runs, loads = {name: [] for name in names}, {}
+    for turn in range(arguments.repeat):
+        for name in names:
+            if None in runs[name]:
+                continue
+            place = workload, arguments.data, arguments.data / "scratch"
+            runs[name].append(latest := measure(name, *place))
+            if turn == 0 and latest and latest.written_bytes and not arguments.only:
+                loads[name] = measure("stock load", *place, keep_output=True)
+    return {name: best_of(each) for name, each in runs.items()}, loads
+
+
+def _draw(results, path):
+    import matplotlib
+
+    matplotlib.use("svg")
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
+    figure, grid = plt.subplots(-(-len(results) // 3), 3, figsize=(10, 4.4), layout="constrained")
+    for axes, (workload, contest) in zip(grid.flat, results.items(), strict=False):
+        shown = {name: best.seconds for name, best in contest.items() if best}
+        colours = ["#2f6fde" if name.startswith("hfx") else "#a8adb5" for name in shown]
+        axes.bar_label(axes.barh(list(shown), shown.values(), color=colours), fmt="%.1f", padding=2)
+        axes.set(title=workload, xticks=[], xlim=(0, 1.18 * max(shown.values())))
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Seconds to write 1 GB, best of three (shorter is better)")
+    figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,79 @@
+import atexit
+import shutil
+import tempfile
+
+from tests.support import loopback
+
+# The clients read their settings when they are imported, so this comes first.
+_HOME = tempfile.mkdtemp(prefix="hfx-tests-")
+atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
+loopback.confine(_HOME)
+
+import datasets  # noqa: E402
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, Phase, settings  # noqa: E402
+
+from hfx.targets import hub_calls  # noqa: E402
+from tests.support import places, servers  # noqa: E402
+
+datasets.config.USE_PARQUET_EXPORT = False
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],  # Shrinking a failure takes minutes.
+    suppress_health_check=HealthCheck,
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(hub_calls, "FIRST_WAIT", 0.002)
+    # Stock sleeps for seconds after each Parquet stream, against a hang at exit.
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with servers.s3(tmp_path_factory.mktemp("s3")) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def hub_server(tmp_path_factory):
+    with servers.hub(tmp_path_factory.mktemp("hub")) as server:
+        yield server
+
+
+@pytest.fixture
+def local(tmp_path):
+    return places.Local(tmp_path / "place")
+
+
+@pytest.fixture
+def s3(s3_server, tmp_path):
+    return places.S3(s3_server, tmp_path)
+
+
+@pytest.fixture
+def hub(hub_server):
+    hub_server.faults.clear()
+    hub_server.requests.clear()
+    return places.Hub(hub_server)
+
+
+@pytest.fixture(params=["local", "s3", "hub"])
+def place(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["s3", "hub"])
+def remote(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,125 @@
+"""Stop a call at its nth operation on a store, as a kill would: nothing after it takes effect.
+
+Operations are caught below hfx: in the interpreter's file calls, and in the S3 and Hub clients.
+"""
+
+import os
+import sys
+import threading
+from contextlib import contextmanager
+from unittest import mock
+
+from aiobotocore.client import AioBaseClient
+from huggingface_hub import HfApi
+
+from tests.support.servers import until
+
+_FILE_EVENTS = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "open"}
+_S3_READS = ("Get", "Head", "List")
+_HUB_WRITES = ("create_repo", "create_commit", "preupload_lfs_files")
+_watching = []
+
+
+class Killed(BaseException):
+    pass
+
+
+class Fuse:
+    def __init__(self, budget, counts):
+        self.budget, self.counts, self.blown = budget, counts, False
+        self.operations = []
+        self._lock = threading.Lock()
+
+    def step(self, operation):
+        with self._lock:
+            if self.counts(operation):
+                self.blown |= len(self.operations) >= self.budget
+                self.operations += [] if self.blown else [operation]
+            if self.blown:
+                raise Killed
+
+
+def _audit(event, arguments):
+    if not (_watching and event in _FILE_EVENTS) or isinstance(arguments[0], int):
+        return
+    fuse, roots = _watching[0]
+    path = os.fsdecode(arguments[1] if event in ("os.rename", "os.link") else arguments[0])
+    writes = event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    # A dead process holds no lock, so this one must be allowed to let go of its own.
+    is_lock = "lock" in os.path.basename(path)
+    is_needless = event == "os.mkdir" and os.path.isdir(path)
+    if writes and path.startswith(roots) and not is_lock and not is_needless:
+        fuse.step(f"{event} {path}")
+
+
+sys.addaudithook(_audit)
+
+
+def before_s3_calls(hook):
+    call = AioBaseClient._make_api_call
+
+    async def hooked(self, operation, arguments):
+        hook(operation, arguments)
+        return await call(self, operation, arguments)
+
+    return mock.patch.object(AioBaseClient, "_make_api_call", hooked)
+
+
+@contextmanager
+def killed_after(budget, place, counts=lambda operation: True):
+    """Let `budget` of the operations that `counts` picks happen. `fuse.blown` tells if more came."""
+    fuse = Fuse(budget, counts)
+
+    def guarded_s3(operation, arguments):
+        if not operation.startswith(_S3_READS):
+            try:
+                fuse.step(f"{operation} {arguments.get('Key', '')}")
+            except Killed:  # Anything but an Exception would end the client's event loop.
+                raise RuntimeError("killed") from None
+
+    def guarded_hub(name):
+        original = getattr(HfApi, name)
+
+        def guarded(self, *more, **arguments):
+            if arguments.get("free_memory") is not False:  # Not as a part of a commit.
+                fuse.step(
+                    f"{name} {[each.path_in_repo for each in arguments.get('additions', [])]}"
+                )
+            return original(self, *more, **arguments)
+
+        return guarded
+
+    notes = os.path.join(os.environ["HF_HOME"], "hfx")
+    _watching.append((fuse, (place.url, notes)))
+    try:
+        with (
+            before_s3_calls(guarded_s3),
+            mock.patch.multiple(HfApi, **{name: guarded_hub(name) for name in _HUB_WRITES}),
+        ):
+            try:
+                yield fuse
+            except BaseException:
+                if not fuse.blown:
+                    raise
+            until(lambda: not any(t.name.startswith("hfx-") for t in threading.enumerate()))
+    finally:
+        _watching.clear()
+
+
+def stores_a_shard(operation):
+    """Whether an operation sends a shard's bytes. A copy on the server does not."""
+    sends = operation.startswith(("os.rename", "PutObject", "CompleteMultipart", "preupload"))
+    return sends and ".parquet" in operation
+
+
+def every_crash(place, prepare, call):
+    """Yield a fresh place after `call` was killed at its first operation, its second, and so on."""
+    for budget in range(1000):
+        fresh = place.fresh()
+        prepare(fresh)
+        with killed_after(budget, fresh) as fuse:
+            call(fresh)
+        if not fuse.blown:
+            assert budget >= 4, "the operations were not seen"
+            return
+        yield fresh

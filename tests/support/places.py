@@ -1,0 +1,119 @@
+"""A destination of each kind, seen through stock clients and never through hfx."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+from datasets import load_dataset
+from huggingface_hub import CommitOperationAdd, HfApi
+
+from tests.support.checks import contents
+
+
+class Place:
+    def upload(self, folder):
+        self.write(contents(folder))
+
+    def rows(self, *config, **arguments):
+        """Each split's `id` column, as stock `load_dataset` gives it."""
+        loaded = self.load(*config, **arguments)
+        return {name: [row["id"] for row in split] for name, split in loaded.items()}
+
+    def shards(self):
+        return sorted(name for name in self.names() if name.endswith(".parquet"))
+
+    def contents(self):
+        return {name: self.read(name) for name in self.names()}
+
+    def download(self, folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        Local(folder).write(self.contents())
+        return folder
+
+
+class Local(Place):
+    def __init__(self, root):
+        self.root, self.url = Path(root), str(root)
+
+    def fresh(self):
+        return Local(self.root.with_name(uuid.uuid4().hex))
+
+    def names(self):
+        files = (path for path in self.root.rglob("*") if path.is_file())
+        return {path.relative_to(self.root).as_posix() for path in files}
+
+    def read(self, name):
+        return (self.root / name).read_bytes()
+
+    def write(self, files):
+        for name, data in files.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_bytes(data)
+
+    def load(self, *config, **arguments):
+        return load_dataset(self.url, *config, **arguments)
+
+
+class S3(Place):
+    def __init__(self, client, scratch, bucket=None):
+        self.client, self.scratch = client, scratch
+        self.bucket = bucket or f"b{uuid.uuid4().hex}"
+        self.prefix = f"some/{uuid.uuid4().hex[:6]}/"
+        self.url = f"s3://{self.bucket}/{self.prefix[:-1]}"
+        if not bucket:
+            client.create_bucket(Bucket=self.bucket)
+
+    def fresh(self):
+        return S3(self.client, self.scratch, self.bucket)
+
+    def names(self):
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.bucket, Prefix=self.prefix
+        )
+        keys = (each["Key"] for page in pages for each in page.get("Contents", []))
+        return {key.removeprefix(self.prefix) for key in keys}
+
+    def read(self, name):
+        return self.client.get_object(Bucket=self.bucket, Key=self.prefix + name)["Body"].read()
+
+    def write(self, files):
+        for name, data in files.items():
+            self.client.put_object(Bucket=self.bucket, Key=self.prefix + name, Body=data)
+
+    def load(self, *config, **arguments):
+        """Stock cannot take an S3 folder, so it gets a downloaded copy."""
+        return load_dataset(str(self.download(self.scratch / "copy")), *config, **arguments)
+
+
+class Hub(Place):
+    def __init__(self, server):
+        self.server, self.api = server, HfApi(endpoint=os.environ["HF_ENDPOINT"])
+        self.repo = f"user/r{uuid.uuid4().hex[:12]}"
+        self.url = f"hf://datasets/{self.repo}"
+
+    def fresh(self):
+        return Hub(self.server)
+
+    def names(self):
+        if self.repo not in self.server.store.repos:
+            return set()
+        return set(self._head()["files"]) - {".gitattributes"}
+
+    def read(self, name):
+        return self.server.store.blob_path(self._head()["files"][name]["sha256"]).read_bytes()
+
+    def write(self, files):
+        self.api.create_repo(self.repo, repo_type="dataset", exist_ok=True)
+        additions = [CommitOperationAdd(name, data) for name, data in files.items()]
+        self.api.create_commit(self.repo, additions, repo_type="dataset", commit_message="Upload")
+
+    def load(self, *config, **arguments):
+        return load_dataset(self.repo, *config, **arguments)
+
+    def commits(self):
+        return self.api.list_repo_commits(self.repo, repo_type="dataset")
+
+    def _head(self):
+        return self.server.store.read_commit(self.server.store.repos[self.repo], "main")
