@@ -1,6 +1,5 @@
 """Every private name of our dependencies, and every difference between their releases."""
 
-import copy
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -41,10 +40,14 @@ def spec_of(features: Any) -> Spec:
     return modernize(json.loads(json.dumps(asdict(features), default=str)))
 
 
+def readable(spec: Spec) -> Any:
+    """The spec in the notation that `Features.from_dict` takes in the installed release."""
+    return spec if hasattr(datasets, "List") else notation.for_footer(spec)
+
+
 def features_of(spec: Spec) -> Any:
     try:
-        readable = spec if hasattr(datasets, "List") else notation.for_footer(spec)
-        return datasets.Features.from_dict(readable)
+        return datasets.Features.from_dict(readable(spec))
     except (ValueError, TypeError) as error:
         raise HfxError(
             f"datasets {datasets.__version__} cannot read these features. Upgrade it. ({error})"
@@ -128,7 +131,8 @@ def _is_shuffled(rows: Any) -> bool:
 
 
 def _undecoded(stream: Any) -> Any:
-    bare = copy.copy(stream)
+    bare = object.__new__(type(stream))  # `copy.copy` would share the stream's own attributes.
+    vars(bare).update(vars(stream))
     bare._info = datasets.DatasetInfo()
     bare._formatting = None
     return bare

@@ -61,6 +61,8 @@ class _Loader:
         if any(each.foreign for each in members) and not target.deduplicates:
             # Other tools reuse file names, and stock's caches go by names alone.
             arguments.setdefault("download_mode", "force_redownload")
+        if arguments.get("filters") is not None:  # Stock would compare with the card's row counts.
+            arguments.setdefault("verification_mode", "no_checks")
         call = stock.folder_call(target)
         if call and "state.json" not in layout.files:
             return datasets.load_dataset(call[0], config, **{**call[1], **arguments})

@@ -224,4 +224,4 @@ def _finish(job: Job, draft: Draft, stored: Stored, stop: Event) -> Finished:
 def _require_wanted(job: Job) -> None:
     """A task that outlives its export must not leave files that nothing accounts for."""
     if job.detached and job.target.info(names.intent_of(job.id)) is None:
-        raise StoppedError(f"The export to {job.target} was ended by another writer.")
+        raise StoppedError(f"Another writer has ended this export to {job.target}. Run again.")

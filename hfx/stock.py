@@ -53,7 +53,7 @@ def call_for(target: Target, splits: Sequence[SplitRecord]) -> str:
     }
     rest = []
     if (spec := members[0].features) and Schema(spec).stored_spec != spec:
-        rest.append(f"features=Features.from_dict({spec!r})")
+        rest.append(f"features=Features.from_dict({compat.readable(spec)!r})")
     if isinstance(target, FsspecTarget) and target.given_options:
         rest.append("storage_options=storage_options")
     return _source("load_dataset", ["parquet"], {"data_files": files}, rest)

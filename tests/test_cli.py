@@ -42,7 +42,8 @@ def tree(tmp_path):
 def test_help_and_import_do_not_load_the_libraries():
     code = (
         "import sys, hfx.cli\n"
-        "for command in hfx.cli.main.commands: hfx.cli.main([command, '--help'], standalone_mode=False)\n"
+        "for command in hfx.cli.main.commands:\n"
+        "    hfx.cli.main([command, '--help'], standalone_mode=False)\n"
         "assert not {'datasets', 'pyarrow', 'numpy', 'fsspec'} & set(sys.modules)"
     )
     result = subprocess.run(

@@ -156,7 +156,7 @@ def test_tasks_are_small_few_in_flight_and_safe_to_run_twice_or_late(place, tmp_
     assert max(map(len, executor.pickles)) < 20_000
     assert executor.most_in_flight <= 4
     hfx.save(numbered(0, 2), place.url)
-    with pytest.raises(hfx.HfxError, match="was ended"):
+    with pytest.raises(hfx.HfxError, match="has ended this export"):
         executor.run(executor.pickles[-1])
     assert_no_litter(place)
 

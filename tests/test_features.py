@@ -72,8 +72,23 @@ def dataset_of(features, rows):
             return pa.decimal128(arrow_type.scale, arrow_type.scale)
         return pa.int64() if arrow_type == pa.date64() else arrow_type
 
+    def typed(array, target):
+        if isinstance(target, pa.BaseExtensionType):
+            return target.wrap_array(typed(array, target.storage_type))
+        if array.type == target or not pa.types.is_nested(target):
+            return array.view(target)
+        inner = (
+            [array.field(n) for n in range(target.num_fields)]
+            if pa.types.is_struct(target)
+            else [array.values]
+        )
+        children = [typed(child, target.field(n).type) for n, child in enumerate(inner)]
+        return pa.Array.from_buffers(
+            target, len(array), array.buffers()[: target.num_buffers], children=children
+        )
+
     columns = [
-        pa.array([row[each.name] for row in rows], plain(each.type)).view(each.type)
+        typed(pa.array([row[each.name] for row in rows], plain(each.type)), each.type)
         for each in features.arrow_schema
     ]
     table = pa.Table.from_arrays(columns, schema=features.arrow_schema)
@@ -149,7 +164,10 @@ def _nested(inner):
         st.dictionaries(_NAMES, inner, min_size=1, max_size=3).map(_struct),
         inner.map(lambda pair: (list_of(pair[0]), some(pair, max_size=3))),
         inner.map(lambda pair: (list_of(pair[0], 2), some(pair, min_size=2, max_size=2))),
-        inner.map(lambda pair: (LargeList(pair[0]), some(pair, max_size=3))),
+        # Before release 4, stock fails to cast a large list that is null.
+        inner.map(
+            lambda pair: ((LargeList if HAS_LIST else list_of)(pair[0]), some(pair, max_size=3))
+        ),
     )
 
 

@@ -10,6 +10,7 @@ import random
 from pathlib import Path
 from unittest import mock
 
+import datasets
 import pytest
 from datasets import ClassLabel, Features, Sequence, Value, load_dataset
 from hypothesis import given, settings
@@ -77,7 +78,8 @@ def test_a_broken_line_commits_nothing(out):
     assert not out.exists()
 
 
-_KEYS = st.sampled_from(["a", "b", "c", "_type", "é.f"])
+# Before release 4, `datasets` has no notation for a list of objects under the key "_type".
+_KEYS = st.sampled_from(["a", "b", "c", "é.f", *["_type"] * hasattr(datasets, "List")])
 _SCALARS = [
     st.booleans(),
     st.integers(-9, 9),

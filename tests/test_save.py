@@ -39,6 +39,8 @@ VIEWS = {
     "concatenate": lambda data: concatenate_datasets([data.shuffle(seed=1), numbered(0, 5, 10)]),
     "rename": lambda data: data.rename_column("text", "body"),
     "iterable": lambda data: data.to_iterable_dataset(num_shards=3).shuffle(seed=0),
+    "cast iterable": lambda data: data.to_iterable_dataset().cast_column("id", Value("int16")),
+    "formatted iterable": lambda data: data.to_iterable_dataset().with_format("python").take(1500),
     "mapped iterable": lambda data: data.to_iterable_dataset().map(
         lambda row: {"next": row["id"] + 1}
     ),
@@ -49,8 +51,10 @@ VIEWS = {
 def test_views_of_a_dataset(out, tmp_path, view):
     numbered(0, 3000, 10).save_to_disk(tmp_path / "saved", num_shards=2)
     data = VIEWS[view](load_from_disk(tmp_path / "saved"))
+    rows, features = list(data), data.features
     hfx.save(data, out, num_shards=3, verify=True)
-    assert load_dataset(str(out), split="train").to_list() == list(data)
+    assert load_dataset(str(out), split="train").to_list() == rows
+    assert (list(data), data.features) == (rows, features)
     assert len(shards(out)) == 3
 
 

@@ -95,6 +95,12 @@ def test_default_cuts_depend_on_the_data_and_not_on_the_cores(tmp_path, monkeypa
     assert min(map(len, one)) > 180_000
 
 
+def test_rows_that_grow_when_they_are_encoded(out):
+    values = np.random.default_rng(0).integers(0, 2, 1_000_000).astype("int8")
+    data = Dataset(pa.table({"mask": values}), fingerprint="fixed")
+    assert hfx.save(data, out, compression="none", verify=True).bytes > 3 * values.nbytes
+
+
 def test_small_data_is_one_shard(out):
     assert hfx.save(numbered(0, 4000, 1000), out).shards == 1
 

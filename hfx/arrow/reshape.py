@@ -28,7 +28,7 @@ def list_lengths(array: pa.Array) -> Integers:
 
 
 def items_of(lists: pa.Array) -> pa.Array:
-    """The items of the lists that are not null. `flatten` fails to make an empty extension array."""
+    """The items of all lists but null ones. `flatten` cannot make an empty extension array."""
     return lists.flatten() if list_lengths(lists).any() else lists.values.slice(0, 0)
 
 

@@ -44,17 +44,26 @@ class Encoder:
         """A Parquet file that holds `table` as its one row group."""
         schema.require_storable()
         stored = conform_table(table, schema.stored)
-        if stored.nbytes < _SMALL_CHUNK * stored.column(0).num_chunks:
+        if (size := stored.nbytes) < _SMALL_CHUNK * stored.column(0).num_chunks:
             stored = stored.combine_chunks()
         leaves = [
             leaf
             for (name, spec), column in zip(schema.stored_spec.items(), stored.columns, strict=True)
             for leaf in _leaves(max(column.chunks, key=len), spec, name, False, False)
         ]
-        sink = pa.BufferOutputStream()
-        with pq.ParquetWriter(sink, schema.stored, **self._settings(leaves)) as writer:
-            writer.write_table(stored, row_group_size=stored.num_rows)
-        return sink.getvalue()
+
+        def write(sink: pa.NativeFile) -> None:
+            with pq.ParquetWriter(sink, schema.stored, **settings) as writer:
+                writer.write_table(stored, row_group_size=stored.num_rows)
+
+        settings = self._settings(leaves)
+        try:  # A buffer that grows is copied as it does, so try one that nearly always suffices.
+            room = pa.allocate_buffer(size + size // 8 + _PAGE_BYTES)
+            write(fixed := pa.FixedSizeBufferWriter(room))
+            return room.slice(0, fixed.tell())
+        except OSError:
+            write(growing := pa.BufferOutputStream())
+            return growing.getvalue()
 
     def _settings(self, leaves: list[_Leaf]) -> dict[str, Any]:
         compressed = [leaf.path for leaf in leaves if not leaf.media]

@@ -75,7 +75,8 @@ class Survey:
             count, size = 2 + weight // (128 << 20), _FILE_SAMPLE_BYTES * (8 if thorough else 1)
         else:  # The size of media that is given by path does not show in the weight.
             hidden = thorough or (split.schema is not None and split.schema.has_media)
-            count = min(rows, _MOST_SAMPLES if hidden else 1 + weight // (1 << 20), _MOST_SAMPLES)
+            by_size = max(min(8, 1 + weight // (1 << 20)), weight // (64 << 20))
+            count = min(rows, _MOST_SAMPLES if hidden else by_size, _MOST_SAMPLES)
             size = _SLICE_SAMPLE_BYTES * (8 if thorough else 1)
             self._edges = _evenly(rows, count)
             stretches = [self._ranges.between(*pair) for pair in pairwise(self._edges)]

@@ -81,7 +81,7 @@ def _read_back(
             table = parquet.read_row_group(index, use_threads=False)
             try:
                 table = compat.cast_as_stock_does(table, schema.features)
-            except (ValueError, TypeError) as error:
+            except (ValueError, TypeError, pa.ArrowException) as error:
                 raise HfxError(
                     f"load_dataset could not read {target.locate(shard.path)}, so nothing was "
                     f"committed. ({error})"

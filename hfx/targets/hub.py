@@ -105,7 +105,10 @@ class HubTarget(HubReader):
         self._refresh()
 
     def _upload(self, path: Path, name: str) -> Ticket:
-        operation = CommitOperationAdd(name, path)
+        if not path.exists():  # Removed as the litter of an export that can no longer commit.
+            raise StoppedError(f"Another writer has ended this export to {self}. Run again.")
+        with self._explained(name):
+            operation = CommitOperationAdd(name, path)
         self._call(self._api.preupload_lfs_files, additions=[operation], revision=self.revision)
         large, ignored = compat.upload_state(operation)
         if ignored:

@@ -30,7 +30,7 @@ def measure(name, workload, data, scratch, *, keep_output=False):
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
     os.sync()  # No run pays for the pages that the one before it left unwritten.
-    _warm(out if keep_output else data / {"shuffled": "text"}.get(workload, workload))
+    warm(out if keep_output else data / {"shuffled": "text"}.get(workload, workload))
     command = [sys.executable, "-m", "tests.benchmarks.contenders", name, workload, data, out]
     with tempfile.TemporaryFile() as errors:
         process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors)
@@ -58,6 +58,12 @@ def best_of(runs):
     return Measured(min(run.seconds for run in runs), peak, runs[0].written_bytes)
 
 
+def seconds(call):
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
 def print_table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)
@@ -68,10 +74,11 @@ def megabytes(count):
     return f"{count / 1e6:,.0f}"
 
 
-def _warm(folder):
+def warm(folder):
     """Every contender finds its input in the page cache."""
     buffer = bytearray(1 << 20)
-    for path in filter(Path.is_file, folder.rglob("*")):
+    files = {path.stat().st_ino: path for path in folder.rglob("*") if path.is_file()}
+    for path in files.values():
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass

@@ -67,7 +67,7 @@ def before_s3_calls(hook):
 
 @contextmanager
 def killed_after(budget, place, counts=lambda operation: True):
-    """Let `budget` of the operations that `counts` picks happen. `fuse.blown` tells if more came."""
+    """Allow `budget` of the operations that `counts` picks. `fuse.blown` tells if more came."""
     fuse = Fuse(budget, counts)
 
     def guarded_s3(operation, arguments):
