@@ -267,6 +267,7 @@ BAD = {
     "empty.json.gz": (b"", "is empty"),
     "zip.json.gz": (b"PK\3\4....", "Unpack it"),
     "pointer.json.gz": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    "blank.jsonl": (b"\n", "holds no records"),
     "nothing.jsonl": (b"{}\n{}\n", "no columns"),
 }
 

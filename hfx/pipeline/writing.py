@@ -82,6 +82,10 @@ class Writing:
                 self._prepare_rewriting(work, journal)
         else:
             raise HfxError("The source changed while it was being converted. Run again.")
+        if self._shapes and not any(
+            each.rows or each.rejects for w in self.works for each in w.outcomes
+        ):
+            raise HfxError(f"{self._source.inputs[0]} is empty: the source holds no records.")
         for work in self.works:
             for attachment in work.split.attachments:
                 names = self.namer.names(work.split.key)

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from fsspec.utils import glob_translate
@@ -106,8 +107,9 @@ def _expand(text: str, access: Access) -> tuple[Target, Listing, bool]:
     """
     whole = open_target(text, access)
     around, name = whole.at(".."), re.split(r"[/\\]", whole.url)[-1]
-    if around.url != whole.url and (info := around.info(name)):
-        return around, {name: info}, False
+    with suppress(HfxError):  # Rights may end at the folder. Other faults show again below.
+        if around.url != whole.url and (info := around.info(name)):
+            return around, {name: info}, False
     if (files := whole.files()) or not re.search(r"[*?\[]", text):
         return whole, files, True
     text = text if is_url(text) else text.replace(os.sep, "/")

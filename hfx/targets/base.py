@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from threading import Event
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
-from hfx.errors import HfxError
+from hfx.errors import CardChangedError, HfxError
 
 CARD = "README.md"
 LFS_POINTER = b"version https://git-lfs"
@@ -170,8 +170,14 @@ class StepwiseTarget(Target):
     @abstractmethod
     def _write(self, name: str, data: bytes) -> None: ...
 
-    @abstractmethod
-    def _swap_card(self, swap: CardSwap) -> None: ...
+    def _swap_card(self, swap: CardSwap) -> None:
+        """Safe under a lock. Without one, the best that a store without conditions allows."""
+        if self.read(CARD) != swap.old:
+            raise CardChangedError(f"{self.locate(CARD)} was changed by another writer.")
+        if swap.new is None:
+            self._remove(Removal(CARD))
+        else:
+            self._write(CARD, swap.new)
 
     @abstractmethod
     def _remove(self, removal: Removal) -> None:

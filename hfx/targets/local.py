@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from hfx.errors import CardChangedError, DiskFullError, HfxError, MissingError
-from hfx.targets.base import CARD, CardSwap, Draft, Info, Listing, Removal, StepwiseTarget, Ticket
+from hfx.errors import DiskFullError, HfxError, MissingError
+from hfx.targets.base import Draft, Info, Listing, Removal, StepwiseTarget, Ticket
 
 _PRIVATE = ".hfx"
 _LOCK = f"{_PRIVATE}/lock"
@@ -122,14 +122,6 @@ class LocalTarget(StepwiseTarget):
         except BaseException:
             draft.discard()
             raise
-
-    def _swap_card(self, swap: CardSwap) -> None:
-        if self.read(CARD) != swap.old:
-            raise CardChangedError(f"{self.locate(CARD)} was changed by another writer.")
-        if swap.new is None:
-            self._remove(Removal(CARD))
-        else:
-            self._write(CARD, swap.new)
 
     def _remove(self, removal: Removal) -> None:
         path = self._root / removal.path

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import fsspec
 
-from hfx.errors import CardChangedError, HfxError, MissingError, OutageError, StoppedError
-from hfx.targets.base import CARD, CardSwap, Draft, Info, Listing, Removal, StepwiseTarget, Ticket
+from hfx.errors import HfxError, MissingError, OutageError, StoppedError
+from hfx.targets.base import Draft, Info, Listing, Removal, StepwiseTarget, Ticket
 from hfx.targets.local import explained
 from hfx.targets.secrets import scrub, without_credentials
 
@@ -96,15 +96,6 @@ class FsspecTarget(StepwiseTarget):
         with self._explained(name):
             self._make_parent(name)
             self._fs.pipe_file(self._path(name), data)
-
-    def _swap_card(self, swap: CardSwap) -> None:
-        """The best that a store without conditional writes allows."""
-        if self.read(CARD) != swap.old:
-            raise CardChangedError(f"{self.locate(CARD)} was changed by another writer.")
-        if swap.new is None:
-            self._remove(Removal(CARD))
-        else:
-            self._write(CARD, swap.new)
 
     def _remove(self, removal: Removal) -> None:
         if removal.move_to and self.info(removal.path):

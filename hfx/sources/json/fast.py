@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
@@ -57,7 +58,7 @@ def _is_plain(schema: Schema) -> bool:
     )
 
 
-def _lines_of_one_object(text: "np.ndarray[tuple[int], np.dtype[np.uint8]]") -> int:
+def _lines_of_one_object(text: npt.NDArray[np.uint8]) -> int:
     """The number of lines, if each starts with { and ends with }.
 
     Arrow's reader ignores line ends. No JSON value holds "}", a line end and "{", so where the

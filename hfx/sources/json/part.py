@@ -1,7 +1,7 @@
 """One JSON file as a part."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -73,7 +73,7 @@ class JsonPart(Part):
         except BrokenFileError as error:
             yield error
 
-    def _report(self, result: Parsed, lines: "list[int] | range", reading: Reading) -> None:
+    def _report(self, result: Parsed, lines: Sequence[int], reading: Reading) -> None:
         for change, index in result.changes.items():
             reading.warn(change, f"{self._file}, line {lines[index]}: {change}. There may be more.")
         for index, reason, text in result.bad:
