@@ -116,8 +116,10 @@ def assert_equals_minari(folder, out):
     return dataset
 
 
-def test_minari_arrow_storage(out):
-    folder = FIXTURES / "minari/rich_arrow-v0"
+def test_minari_arrow_storage(tmp_path, out):
+    folder = shutil.copytree(FIXTURES / "minari/rich_arrow-v0", tmp_path / "rich")
+    described = folder / "data/metadata.json"  # Minari refuses what a later release has written.
+    described.write_text(described.read_text().replace("0.5.4", minari.__version__))
     dataset = assert_equals_minari(folder, out)
     infos = pa.ipc.open_file(folder / "data/10/part-0.arrow").read_all()["infos"].to_pylist()
     assert dataset[10]["infos/sim/qpos"] == [info["sim"]["qpos"] for info in infos]
