@@ -79,7 +79,15 @@ def _migratable(folder: Target, in_place: bool) -> list[str]:
     """The saved directories, and in place the exports, whose clean-up may be unfinished."""
     files = folder.files()
     exports = {match[1].rstrip("/") for name in files if (match := _MANIFEST.fullmatch(name))}
-    found = {*find_saved(files, folder), *(exports if in_place else ())}
+    saved = set(find_saved(files, folder))
+    # A stopped clean-up leaves a DatasetDict's splits looking like datasets of their own.
+    for export in exports & {posixpath.dirname(name) for name in saved}:
+        manifest = Layout.read(folder.at(export)).manifest
+        for removal in manifest.migrated[1:] if manifest else ():
+            path = posixpath.join(export, removal.path)
+            if removal._replace(path=path).applies_to(files) and "/" in removal.path:
+                saved.discard(posixpath.dirname(path))
+    found = saved | (exports if in_place else set())
     if not found:
         raise HfxError(f"There is no save_to_disk directory under {folder}.")
     return sorted(found, key=natural_order)

@@ -11,6 +11,7 @@ from hfx.cli import main
 from tests.support import loopback
 from tests.support.checks import (
     FIXTURES,
+    assert_no_litter,
     contents,
     hfx_command,
     ids,
@@ -19,6 +20,7 @@ from tests.support.checks import (
     shards,
     splits,
 )
+from tests.support.crashes import killed_after
 
 
 def run(*arguments):
@@ -68,6 +70,14 @@ def test_recursive_carries_on_past_failures_and_can_run_again(tree):
         assert "2 datasets migrated" in result.stdout
     assert (ids(tree / "a"), ids(tree / "deep/b")["test"]) == ({"train": [0, 1, 2]}, [5])
     assert load_from_disk(tree / "deep/b/.save_to_disk")["test"]["id"] == [5]
+
+
+def test_recursive_finishes_a_clean_up_that_was_stopped(local):
+    splits(train=(0, 2), test=(2, 3)).save_to_disk(local.url)
+    with killed_after(0, local, lambda operation: operation.endswith("state.json")):
+        hfx.migrate(local.url)
+    assert as_json("migrate", "--recursive", local.url)["failed"] == 0
+    assert_no_litter(local)
 
 
 def test_several_paths_to_one_folder(tree, out):

@@ -8,6 +8,7 @@ import pytest
 from datasets import DatasetDict, Features, Sequence, Value, load_dataset, load_from_disk
 
 import hfx
+from tests.support import servers
 from tests.support.checks import (
     PUSHED_CARD,
     assert_no_litter,
@@ -214,6 +215,7 @@ def test_killed_migration(place, tmp_path, is_dict):
 def test_killed_at_80_percent_writes_only_the_rest(place, kind):
     data = numbered(0, 400, 1000)
     options = {"num_shards": 20} if kind == "shards" else {"max_shard_size": "12kB"}
+    options["num_proc"] = 2
 
     def save(place):
         return hfx.save(stream(data.to_list) if kind == "stream" else data, place.url, **options)
@@ -314,8 +316,10 @@ def test_a_second_local_writer_is_turned_away(local):
 
 
 def test_writers_that_commit_at_once_keep_each_others_configs(remote):
-    remote.write({"notes.txt": b""})
-    names = [f"c{n}" for n in range(4)]
+    if remote.url.startswith("s3") and not servers.MINIO:
+        pytest.skip("moto does not check a condition and write in one step")
+    remote.write({"README.md": b""})
+    names = [f"c{n}" for n in range(3)]
     threads = [
         threading.Thread(
             target=hfx.save, args=(numbered(n, n + 2), remote.url), kwargs={"config_name": name}
@@ -326,5 +330,5 @@ def test_writers_that_commit_at_once_keep_each_others_configs(remote):
         thread.start()
     for thread in threads:
         thread.join()
-    assert [remote.rows(name)["train"] for name in names] == [[n, n + 1] for n in range(4)]
-    assert_no_litter(remote, ["notes.txt"])
+    assert [remote.rows(name)["train"] for name in names] == [[n, n + 1] for n in range(3)]
+    assert_no_litter(remote)

@@ -95,6 +95,13 @@ def test_a_pattern_and_its_dry_run(corpus, out):
     assert "other.jsonl" in str(export)
 
 
+def test_folders_that_are_joined_into_one_split_are_named(corpus, out):
+    source = corpus("de/train.jsonl", "fr/train.jsonl")
+    assert "joins the folders de, fr" in str(hfx.convert(source, out, dry_run=True))
+    export = hfx.convert(source, out, pattern="{config}/{split}.*")
+    assert mapping(export) == {"de": {"train": [0]}, "fr": {"train": [1]}}
+
+
 def test_a_file_of_no_split_among_others_is_not_guessed(corpus, out):
     source = corpus("train.jsonl", "extra.jsonl")
     with pytest.raises(hfx.HfxError, match=r"extra\.jsonl.*--pattern"):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -305,7 +306,9 @@ def test_a_real_signal_midway(local, how):
         "--num-shards=400",
         "--num-proc=1",
     ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A test run in the background has inherited an ignored SIGINT.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         until(lambda: len(list(local.root.glob("data/*"))) >= 20)
         process.send_signal(how)
         errors = process.communicate()[1]

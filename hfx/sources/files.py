@@ -69,6 +69,8 @@ def source_of(found: Found, request: Request) -> Source:
         splits, warnings = array_splits(groups, request.rows, request.arrays)
     files = [file for each in inputs for file in each.files]
     notes = [f"Skipped {counted(len(skipped), 'file')}: {listed(skipped, 20)}."] if skipped else []
+    if not (request.pattern or request.split or request.config):
+        notes += _merged_folders(groups)
     size = sum(file.info.size for file in files)
     return Source(splits, stored_bytes=size, inputs=files, notes=notes, warnings=warnings)
 
@@ -103,6 +105,17 @@ def _grouped(found: Found, request: Request) -> tuple[dict[naming.Key, list[Inpu
         problem = f"matches {request.pattern!r}" if inputs else "is JSON Lines, Parquet or arrays"
         raise HfxError(f"None of these files {problem}: {listed(skipped)}.")
     return {key: groups[key] for key in sorted(groups, key=_order)}, skipped
+
+
+def _merged_folders(groups: dict[naming.Key, list[Input]]) -> Iterator[str]:
+    """Files such as de/train.jsonl and fr/train.jsonl are often meant as configs."""
+    for (_, split), inputs in groups.items():
+        named = [each.name for each in inputs if posixpath.basename(each.name).startswith(split)]
+        if len(folders := dict.fromkeys(filter(None, map(posixpath.dirname, named)))) > 1:
+            yield (
+                f"Split {split!r} joins the folders {listed(folders)}. For a config each, pass "
+                "a pattern such as '{config}/{split}.*'."
+            )
 
 
 def _order(key: naming.Key) -> tuple[Any, ...]:
