@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
@@ -35,7 +36,7 @@ class Finished:
     file: Stored
     ticket: Ticket
     schema: Schema | None = None
-    # The hash of its rows, where nothing else can prove what they were.
+    # The hash of its rows, if its task `needs_digests`.
     digest: str = ""
 
 
@@ -54,6 +55,17 @@ class Outcome:
     warnings: dict[str, str] = field(default_factory=dict)
 
 
+class Mode(Enum):
+    # Give up once rows do not fit the task's shape.
+    WRITE = auto()
+    # Go on as a scan once they do not.
+    WRITE_OR_SCAN = auto()
+    # Only learn the number and shape of the rows.
+    SCAN = auto()
+    # Another task has given up, so this one would be written again anyway.
+    SKIP = auto()
+
+
 @dataclass(frozen=True)
 class Task:
     """A run of rows that becomes one or more shards. Running it twice writes the same files."""
@@ -70,10 +82,7 @@ class Task:
     size: int = 0
     # The number of rows of each shard, where that is fixed.
     cuts: Sequence[int] = ()
-    # Whether only to learn the number and shape of its rows.
-    scan_only: bool = False
-    # Whether to go on as a scan, rather than give up, once rows do not fit `shape`.
-    scan_on_drift: bool = False
+    mode: Mode = Mode.WRITE
     earlier: Outcome = field(default_factory=Outcome, repr=False)
 
     @property
@@ -84,6 +93,11 @@ class Task:
     def is_provable(self) -> bool:
         """Whether its key alone proves that an earlier run had the same rows."""
         return all(part.identity for part in self.parts)
+
+    @property
+    def needs_digests(self) -> bool:
+        """Whether to hash rows on the way: a stream's are gone then, and a remote's far away."""
+        return self.is_stream or not (self.is_provable or self.job.target.local_path(""))
 
     @cached_property
     def key(self) -> str:

@@ -6,11 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hfx.arrow.reshape import Integers
 from hfx.arrow.sizes import row_sizes
 
 _INDICES_AT_ONCE = 1 << 22
+_TAKE = pc.get_function("take")  # Without the wrappers, which cost more than taking a few rows.
 
 
 class Batches:
@@ -47,20 +49,25 @@ class Batches:
 
     def take(self, rows: Integers) -> pa.Table:
         order = np.argsort(rows, kind="stable")
-        ascending = rows[order]
-        owners = np.searchsorted(self._starts, ascending, side="right") - 1
-        inside = pa.array(ascending - self._starts[owners])
-        edges = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(rows)]
         try:
-            pieces = [
-                self._batches[owners[start]].take(inside[start:stop])
-                for start, stop in pairwise(edges)
-            ]
-            table = pa.Table.from_batches(pieces, self.schema)
-            return table if np.array_equal(rows, ascending) else table.take(np.argsort(order))
+            table = self._take_ascending(rows[order])
         except pa.ArrowNotImplementedError:  # String and binary views have no `take`.
             singles = [next(self.between(row, row + 1)) for row in rows.tolist()]
             return pa.Table.from_batches(singles, self.schema)
+        if np.array_equal(rows, rows[order]):
+            return table
+        table = table.combine_chunks()  # `take` would too, but while the pieces are still held.
+        return table.take(np.argsort(order))
+
+    def _take_ascending(self, rows: Integers) -> pa.Table:
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        inside = pa.array(rows - self._starts[owners])
+        edges = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(rows)]
+        pieces = [
+            _TAKE.call([self._batches[owners[start]], inside.slice(start, stop - start)])
+            for start, stop in pairwise(edges)
+        ]
+        return pa.Table.from_batches(pieces, self.schema)
 
     @cached_property
     def _sizes(self) -> Integers:

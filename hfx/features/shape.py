@@ -184,3 +184,8 @@ def _too_many(keys: int, root: bool) -> bool:
             "many columns. Nest them under one key."
         )
     return not root and keys > MAX_KEYS
+
+
+def has_drifted(guess: Shape | None, seen: Shape | None) -> bool:
+    """Whether rows that were written by `guess` have to be written again."""
+    return bool(guess and seen and guess.recipe != seen.recipe)

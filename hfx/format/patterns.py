@@ -22,8 +22,10 @@ class Resolver:
         start = bisect_left(self._names, prefix)
         if prefix == pattern:
             return [name for name in self._names[start : start + 1] if name == pattern]
+        onward = islice(self._names, start, None)
+        if not (nearby := list(takewhile(lambda name: name.startswith(prefix), onward))):
+            return []
         expression = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
-        nearby = takewhile(lambda name: name.startswith(prefix), islice(self._names, start, None))
         return [name for name in nearby if expression.match(name) and _is_wanted(name, pattern)]
 
     def data_files(self, patterns: Iterable[str]) -> list[str]:

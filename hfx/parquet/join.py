@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import pyarrow as pa
-import xxhash
 
 from hfx.parquet import thrift
 from hfx.parquet.thrift import I32, I64, LIST, STRUCT, Struct
@@ -72,7 +71,6 @@ class JoinedFile:
 
     def __init__(self, write: Callable[[bytes | pa.Buffer], None]) -> None:
         self._sink = write
-        self._hash = xxhash.xxh3_128()
         self._groups: list[RowGroup] = []
         # At most what the groups so far will take in the finished file.
         self.promised = 0
@@ -89,8 +87,7 @@ class JoinedFile:
         self.promised += group.size
         self.rows += group.rows
 
-    def finish(self) -> str:
-        """Write the end of the file and return the checksum of all of it."""
+    def finish(self) -> None:
         tail = bytearray()
 
         def place(chunk: Struct, field: int, index: bytes) -> None:
@@ -112,11 +109,9 @@ class JoinedFile:
             }
         )
         self._write(bytes(tail) + footer + len(footer).to_bytes(4, "little") + _MAGIC)
-        return self._hash.hexdigest()
 
     def _write(self, data: bytes | pa.Buffer) -> None:
         self._sink(data)
-        self._hash.update(data)
         self.size += len(data)
 
 

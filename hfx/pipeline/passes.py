@@ -7,12 +7,13 @@ from itertools import islice
 from typing import Any
 
 from hfx.crew import Result
+from hfx.features.shape import has_drifted
 from hfx.journal import Journal
 from hfx.pipeline.work import Work
 from hfx.progress import progress
 from hfx.runner import Context, Runner
 from hfx.stages import verify, write
-from hfx.tasks import Outcome, Task
+from hfx.tasks import Mode, Outcome, Task
 
 
 class Passes:
@@ -21,18 +22,20 @@ class Passes:
         # The configs whose rows, in this pass, have not fit the features guessed for them.
         self._drifted: set[str] = set()
 
-    def write(self, works: Sequence[Work], title: str, *, scan_on_drift: bool) -> None:
+    def write(self, works: Sequence[Work], title: str, mode: Mode) -> None:
         """After a drift, a config's tasks give up; or they read on, to find every other drift."""
         self._drifted = set()
 
         def prepared(task: Task) -> Task:
-            if task.split[0] in self._drifted and not task.scan_only:
-                return replace(task, scan_only=True) if scan_on_drift else replace(task, parts=())
-            return replace(task, scan_on_drift=scan_on_drift, earlier=self._journal.earlier(task))
+            if task.mode is Mode.SCAN:
+                return task
+            if task.split[0] in self._drifted:
+                return replace(task, mode=Mode.SKIP if mode is Mode.WRITE else Mode.SCAN)
+            return replace(task, mode=mode, earlier=self._journal.earlier(task))
 
         def done(task: Task, outcome: Outcome) -> None:
             self._journal.note_outcome(task, outcome)
-            if task.shape and outcome.shape and outcome.shape.recipe != task.shape.recipe:
+            if has_drifted(task.shape, outcome.shape):
                 self._drifted.add(task.split[0])
 
         tasks = [task for work in works for task in work.tasks]
@@ -69,7 +72,7 @@ class Passes:
 
             def ended(task: Task, result: Result) -> None:
                 done(task, result)
-                if self._runner.is_remote and task.parts and not task.is_stream:
+                if self._runner.is_remote and task.mode is not Mode.SKIP and not task.is_stream:
                     advance(task.size)
 
             results = {}

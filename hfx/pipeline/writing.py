@@ -8,7 +8,7 @@ from itertools import islice
 
 from hfx.errors import HfxError
 from hfx.features.schema import Schema
-from hfx.features.shape import Shape
+from hfx.features.shape import Shape, has_drifted
 from hfx.features.spec import ConflictError, widen
 from hfx.format.arrange import Arrangement
 from hfx.format.layout import Layout
@@ -18,12 +18,12 @@ from hfx.options import Options
 from hfx.pipeline.passes import Passes
 from hfx.pipeline.work import Work
 from hfx.runner import Runner
-from hfx.shards import store_attachment
+from hfx.shards.outgoing import store_attachment
 from hfx.sources.base import Source
 from hfx.sources.parquet import parquet_parts
 from hfx.stages import plan
 from hfx.targets.base import File, Info
-from hfx.tasks import Job
+from hfx.tasks import Job, Mode
 from hfx.text import fingerprint
 
 # A rare key usually shows early, when starting over is cheap. After this many restarts, all that
@@ -70,7 +70,7 @@ class Writing:
         guesses, pending = dict(self._shapes), self.works
         for attempt in range(_RESTARTS + 2):
             title = "Rewriting" if attempt else "Writing"
-            passes.write(pending, title, scan_on_drift=attempt >= _RESTARTS)
+            passes.write(pending, title, Mode.WRITE if attempt < _RESTARTS else Mode.WRITE_OR_SCAN)
             self._learn(((w, each.shape) for w in pending for each in w.outcomes), guesses)
             self._unify_streams()
             self._settle_guesses()
@@ -99,13 +99,13 @@ class Writing:
         self.plan(self.works)
         for config, guess in self._shapes.items():
             self._shapes[config] = journal.earlier_shape(self._inputs_key(config)) or guess
-        self._learn(())
+        self._adopt_shapes()
         self._settle_guesses()
         for work in self.works:
             shape = self._shape_of(work)
             must_count = self._shard_count(work) and work.split.rows is None
-            must_scan = must_count or (shape and not shape.fields)
-            work.retask(shape=shape, scan_only=bool(must_scan) and not work.split.is_stream)
+            must_scan = (must_count or (shape and not shape.fields)) and not work.split.is_stream
+            work.retask(shape=shape, mode=Mode.SCAN if must_scan else Mode.WRITE)
 
     def _learn(
         self, seen: Iterable[tuple[Work, Shape | None]], guesses: dict[str, Shape] | None = None
@@ -117,6 +117,9 @@ class Writing:
         for config, guess in (guesses or {}).items():
             if guess.fields:  # Which task meets a late key first depends on timing.
                 self._shapes[config] = self._shapes[config].with_late_keys_sorted(guess)
+        self._adopt_shapes()
+
+    def _adopt_shapes(self) -> None:
         for work in self.works:
             if shape := self._shape_of(work):
                 work.own = shape.schema
@@ -151,9 +154,7 @@ class Writing:
         return (
             not is_written
             or any(shard.schema != work.schema for shard in work.shards)
-            or any(
-                shape and task.shape and task.shape.recipe != shape.recipe for task in work.tasks
-            )
+            or any(has_drifted(task.shape, shape) for task in work.tasks)
         )
 
     def _prepare_rewriting(self, work: Work, journal: Journal) -> None:
@@ -166,13 +167,13 @@ class Writing:
             work.split = replace(work.split, parts=parquet_parts([(file, "") for file in files]))
             self.plan([work])
             return
-        if (count := self._shard_count(work)) and work.tasks[0].scan_only and work.rows:
+        if (count := self._shard_count(work)) and work.tasks[0].mode is Mode.SCAN and work.rows:
             work.tasks = plan.in_fixed_shards(work.tasks, work.rows, count)
         if shape := self._shape_of(work):
             journal.note_shape(self._inputs_key(work.split.config), shape)
         token = self.namer.names(work.split.key).token
         work.tasks = [replace(task, names=replace(task.names, token=token)) for task in work.tasks]
-        work.retask(shape=shape, scan_only=False)
+        work.retask(shape=shape, mode=Mode.WRITE)
 
     def _shape_of(self, work: Work) -> Shape | None:
         return self._shapes.get(work.split.config) if work.split.shape else None

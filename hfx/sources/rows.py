@@ -12,6 +12,7 @@ import pyarrow as pa
 from hfx.arrow.reshape import conform_table
 from hfx.arrow.sizes import row_sizes
 from hfx.features.schema import Schema
+from hfx.features.shape import has_drifted
 from hfx.sources.base import Part, Reading
 
 _MAX_GROUP_ROWS = 1 << 20
@@ -45,7 +46,7 @@ class Flow:
     def __iter__(self) -> Iterator[Rows]:
         reading, guess = self._reading, self._reading.shape
         for table in self._tables:
-            if guess and reading.shape and reading.shape.recipe != guess.recipe:
+            if has_drifted(guess, reading.shape):
                 raise DriftError
             yield Rows(reading.schema, conform_table(table, reading.schema.arrow))
 

@@ -10,37 +10,45 @@ import pyarrow as pa
 from hfx.arrow.values import Digest
 from hfx.parquet.join import RowGroup
 from hfx.runner import Context
-from hfx.shards import AttachmentFile, ShardSeries, renamed
+from hfx.shards.outgoing import RejectsFile, renamed
+from hfx.shards.readback import digest_of
+from hfx.shards.series import ShardSeries
 from hfx.sources.rows import Cursor, DriftError, Flow, Rows, row_groups
 from hfx.targets.local import explained
-from hfx.tasks import Finished, Outcome, Task
+from hfx.tasks import Finished, Mode, Outcome, Task
 
 
 def write(task: Task, context: Context) -> Outcome:
-    if not task.parts:
+    if task.mode is Mode.SKIP:
         return Outcome()
-    if task.earlier.complete and task.is_provable and not task.scan_only:
+    if task.mode is Mode.SCAN:
+        return _scan(task, context)
+    if task.earlier.complete and task.is_provable:
         return _reuse_all(task, context)
-    if task.scan_only:
-        reading = task.reading(context)
-        with context.crew.core():
-            (flow := Flow(task.parts, reading)).drain()
-        return Outcome(rows=flow.rows, shape=reading.shape)
+    return _write(task, context)
 
-    rejects = AttachmentFile(task.job, task.names.rejects, context.crew.stop)
+
+def _scan(task: Task, context: Context) -> Outcome:
+    reading = task.reading(context)
+    with context.crew.core():
+        (flow := Flow(task.parts, reading)).drain()
+    return Outcome(rows=flow.rows, shape=reading.shape)
+
+
+def _write(task: Task, context: Context) -> Outcome:
+    rejects = RejectsFile(task.job, task.names.rejects)
     reading = task.reading(context, **({"reject": rejects.add} if task.job.skip_bad_lines else {}))
     flow = Flow(task.parts, reading)
     with closing(ShardSeries(task, context, flow)) as series, closing(rejects):
         with context.crew.core():
             try:
-                groups = _after_reused(
-                    row_groups(_until_stale(flow, context), task.group_bytes), task, series
-                )
-                for rows, group in context.crew.map(lambda rows: _encode(rows, task), groups):
+                groups = row_groups(_until_stale(flow, context), task.group_bytes)
+                fresh = _after_reused(groups, task, context, series)
+                for rows, group in context.crew.map(lambda rows: _encode(rows, task), fresh):
                     series.add(rows, group)
                     del rows, group  # Or they stay in memory while the next are read.
             except DriftError:
-                if not task.scan_on_drift:
+                if task.mode is Mode.WRITE:
                     return Outcome(shape=reading.shape)
                 flow.drain()
                 return Outcome(rows=flow.rows, shape=reading.shape)
@@ -49,7 +57,7 @@ def write(task: Task, context: Context) -> Outcome:
                 raise
         return Outcome(
             series.finish(),
-            rejects.finish(),
+            rejects.finish(context.crew.stop),
             complete=True,
             rows=flow.rows,
             reused=series.reused,
@@ -82,7 +90,9 @@ def _reuse_all(task: Task, context: Context) -> Outcome:
     return replace(earlier, shards=shards, rejects=rejects, reused=len(shards), schema=task.schema)
 
 
-def _after_reused(groups: Iterable[Rows], task: Task, series: ShardSeries) -> Iterator[Rows]:
+def _after_reused(
+    groups: Iterable[Rows], task: Task, context: Context, series: ShardSeries
+) -> Iterator[Rows]:
     """Reuse an earlier run's shards while their rows are the same; yield the rows after them."""
     cursor = Cursor(groups)
     for old in task.earlier.shards:
@@ -90,9 +100,11 @@ def _after_reused(groups: Iterable[Rows], task: Task, series: ShardSeries) -> It
         if task.is_provable:
             for _ in cursor.take(count):
                 pass
-        elif (differing := _unless_same(cursor.take(count), old)) is not None:
-            yield from differing
-            break
+        else:
+            digest = old.digest or digest_of(task.job.target, old, context)
+            if differing := _unless_same(cursor.take(count), replace(old, digest=digest)):
+                yield from differing
+                break
         series.reuse(old)
     yield from cursor
 

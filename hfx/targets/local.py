@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from hfx.errors import DiskFullError, HfxError, MissingError
 from hfx.targets.base import Draft, Info, Listing, Removal, StepwiseTarget, Ticket
+from hfx.targets.durable import DurableFile, flush_folder
 
 _PRIVATE = ".hfx"
 _LOCK = f"{_PRIVATE}/lock"
@@ -111,7 +112,7 @@ class LocalTarget(StepwiseTarget):
                 with old.open("rb") as stream:
                     shutil.copyfileobj(stream, draft)
                 draft.finish(Event())
-            _flush_folder(new.parent)
+            flush_folder(new.parent)
         return {}
 
     def _write(self, name: str, data: bytes) -> None:
@@ -142,26 +143,23 @@ class _LocalDraft(Draft):
         self._path = workspace / f"{uuid.uuid4().hex}{_PARTIAL}"
         with explained(final):
             workspace.mkdir(parents=True, exist_ok=True)
-            self._file = self._path.open("xb")
+            self._file = DurableFile(self._path)
 
     def write(self, data: Any) -> None:
         with explained(self._final):
             self._file.write(data)
-            if hasattr(os, "posix_fadvise"):  # Start the disk now, so that the flush is short.
-                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def finish(self, stop: Event) -> Ticket:
         with explained(self._final):
             self._file.flush()
-            os.fsync(self._file.fileno())
             self._file.close()
             if not self._final.parent.is_dir():
                 self._final.parent.mkdir(parents=True, exist_ok=True)
-                _flush_folder(self._final.parent.parent)
+                flush_folder(self._final.parent.parent)
             with suppress(FileNotFoundError):
                 shutil.copymode(self._final, self._path)
             self._move()
-            _flush_folder(self._final.parent)
+            flush_folder(self._final.parent)
         return {}
 
     def discard(self) -> None:
@@ -227,12 +225,3 @@ def _walk(
 def _info(status: os.stat_result) -> Info:
     stamp = f"{status.st_size}-{status.st_mtime_ns}"
     return Info(status.st_size, stamp, f"{stamp}-{status.st_ctime_ns}-{status.st_ino}")
-
-
-def _flush_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

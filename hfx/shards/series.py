@@ -3,41 +3,47 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain
 from threading import Event
 
 import numpy as np
-import xxhash
 
 from hfx.arrow.sizes import row_sizes
 from hfx.arrow.values import Digest
-from hfx.errors import HfxError, StoppedError
+from hfx.errors import HfxError
 from hfx.features.schema import Schema
-from hfx.format import names
-from hfx.format.manifest import Stored
 from hfx.parquet.join import JoinedFile, RowGroup
 from hfx.runner import Context
-from hfx.sources.base import Attachment
+from hfx.shards.outgoing import OutgoingFile, renamed
 from hfx.sources.rows import Flow, Rows
-from hfx.targets.base import Draft
-from hfx.tasks import Finished, Job, Task
+from hfx.tasks import Finished, Task
 
 _FULL_ENOUGH = 0.87
 
 
 class _OpenShard:
     def __init__(self, task: Task, name: str, schema: Schema) -> None:
-        self.name, self.schema = name, schema
-        self.draft = task.job.target.create(name, names.workspace_of(task.job.id))
-        self.file = JoinedFile(self.draft.write)
-        self.digest = None if task.is_provable else Digest()
-        self.arrow_bytes = 0
+        self.schema = schema
+        self._out = OutgoingFile(task.job, name)
+        self.file = JoinedFile(self._out.write)
+        self._digest = Digest() if task.needs_digests else None
+        self._arrow_bytes = 0
 
     def add(self, rows: Rows, group: RowGroup) -> None:
         self.file.add(group)
-        self.arrow_bytes += rows.table.nbytes
-        if self.digest:
-            self.digest.update(rows.table)
+        self._arrow_bytes += rows.table.nbytes
+        if self._digest:
+            self._digest.update(rows.table)
+
+    def store(self, sources: list[str], stop: Event) -> Finished:
+        with closing(self):
+            self.file.finish()
+            facts = {"rows": self.file.rows, "arrow_bytes": self._arrow_bytes, "sources": sources}
+            finished = self._out.finish(stop, **facts)
+        digest = self._digest.hexdigest() if self._digest else ""
+        return replace(finished, schema=self.schema, digest=digest)
+
+    def close(self) -> None:
+        self._out.close()
 
 
 class ShardSeries:
@@ -74,7 +80,7 @@ class ShardSeries:
     def close(self) -> None:
         self._uploader.shutdown()
         if self._open:
-            self._open.draft.discard()
+            self._open.close()
 
     def _add_by_count(self, rows: Rows) -> None:
         while rows.length:
@@ -146,17 +152,13 @@ class ShardSeries:
     def _seal(self, last: bool = False) -> None:
         if (shard := self._open) is None:
             return
-        checksum, file = shard.file.finish(), shard.file
-        sources = self._flow.origins(self._rows, self._rows + file.rows)
-        stored = Stored(shard.name, file.size, checksum, file.rows, shard.arrow_bytes, sources)
+        start, stop = self._rows, self._rows + shard.file.rows
         self._wait()  # One at a time bounds the scratch space.
-        self._open, self._count, self._rows = None, self._count + 1, self._rows + file.rows
-        self._storing = self._uploader.submit(self._store, shard, stored, last)
-
-    def _store(self, shard: _OpenShard, stored: Stored, last: bool) -> None:
-        finished = _finish(self._task.job, shard.draft, stored, self._context.crew.stop)
-        digest = shard.digest.hexdigest() if shard.digest else ""
-        self._record(replace(finished, schema=shard.schema, digest=digest), last)
+        self._open, self._count, self._rows = None, self._count + 1, stop
+        sources = self._flow.origins(start, stop)
+        self._storing = self._uploader.submit(
+            lambda: self._record(shard.store(sources, self._context.crew.stop), last)
+        )
 
     def _record(self, shard: Finished, last: bool) -> None:
         self._finished.append(shard)
@@ -166,62 +168,3 @@ class ShardSeries:
     def _wait(self) -> None:
         if self._storing:
             self._storing.result()
-
-
-class AttachmentFile:
-    """A file beside the shards, which exists only if something is added to it."""
-
-    def __init__(self, job: Job, name: str, stop: Event) -> None:
-        self._job, self._name, self._stop = job, name, stop
-        self._draft: Draft | None = None
-        self._hash = xxhash.xxh3_128()
-        self._size = self._pieces = 0
-
-    def add(self, data: bytes) -> None:
-        workspace = names.workspace_of(self._job.id)
-        self._draft = self._draft or self._job.target.create(self._name, workspace)
-        self._draft.write(data)
-        self._hash.update(data)
-        self._size, self._pieces = self._size + len(data), self._pieces + 1
-
-    def finish(self) -> list[Finished]:
-        """Each piece that was added counts as a row."""
-        if self._draft is None:
-            return []
-        draft, self._draft = self._draft, None
-        stored = Stored(self._name, self._size, self._hash.hexdigest(), self._pieces)
-        return [_finish(self._job, draft, stored, self._stop)]
-
-    def close(self) -> None:
-        if self._draft:
-            self._draft.discard()
-
-
-def store_attachment(job: Job, shard_names: names.ShardNames, attachment: Attachment) -> Finished:
-    with closing(AttachmentFile(job, shard_names.attachment(attachment.name), Event())) as file:
-        for chunk in chain([b""], attachment.chunks()):
-            file.add(chunk)
-        (finished,) = file.finish()
-    return replace(finished, file=replace(finished.file, rows=None))
-
-
-def renamed(job: Job, old: Finished, name: str) -> Finished:
-    """An earlier run's file under this run's name. That run may be alive, and keeps its own."""
-    _require_wanted(job)
-    ticket = job.target.copy(old.file.path, old.ticket, name)
-    return replace(old, file=replace(old.file, path=name), ticket=ticket)
-
-
-def _finish(job: Job, draft: Draft, stored: Stored, stop: Event) -> Finished:
-    try:
-        _require_wanted(job)
-        return Finished(stored, draft.finish(stop))
-    except BaseException:
-        draft.discard()
-        raise
-
-
-def _require_wanted(job: Job) -> None:
-    """A task that outlives its export must not leave files that nothing accounts for."""
-    if job.detached and job.target.info(names.intent_of(job.id)) is None:
-        raise StoppedError(f"Another writer has ended this export to {job.target}. Run again.")

@@ -1,0 +1,1 @@
+"""Fill shards, send them to the destination, and read them back."""

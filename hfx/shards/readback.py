@@ -1,0 +1,36 @@
+"""The rows of a stored shard, as stock `load_dataset` will give them."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from hfx import compat
+from hfx.arrow.values import Digest
+from hfx.errors import HfxError
+from hfx.parquet.read import open_parquet
+from hfx.runner import Context
+from hfx.targets.base import File, Info, Target
+from hfx.tasks import Finished
+
+
+def read_back(target: Target, shard: Finished, context: Context) -> Iterator[pa.Table]:
+    assert shard.schema
+    file = File(target, shard.file.path, Info(shard.file.bytes, "", ""))
+    with open_parquet(file) as parquet:
+        for index in range(parquet.num_row_groups):
+            context.crew.check()
+            table = parquet.read_row_group(index, use_threads=False)
+            try:
+                table = compat.cast_as_stock_does(table, shard.schema.features)
+            except (ValueError, TypeError, pa.ArrowException) as error:
+                raise HfxError(
+                    f"load_dataset could not read {file}, so nothing was committed. ({error})"
+                ) from error
+            yield table
+
+
+def digest_of(target: Target, shard: Finished, context: Context) -> str:
+    digest = Digest()
+    for table in read_back(target, shard, context):
+        digest.update(table)
+    return digest.hexdigest()

@@ -1,0 +1,47 @@
+"""Large local files go past the page cache where they can, with the same bytes either way."""
+
+import errno
+import random
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from hfx.targets.durable import DurableFile
+
+MB = 1 << 20
+
+
+@pytest.mark.parametrize("direct", ["allowed", "refused"])
+@pytest.mark.parametrize("sizes", [[], [4 * MB], [4, 9 * MB + 1, 0, 3 * MB - 5, 7], [MB - 1] * 9])
+def test_the_bytes_are_the_same_however_they_arrive(tmp_path, monkeypatch, sizes, direct):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    if direct == "refused" and sys.platform == "linux":
+        monkeypatch.setattr("fcntl.fcntl", refuse)
+    pieces = [random.Random(index).randbytes(size) for index, size in enumerate(sizes)]
+    with closing(DurableFile(tmp_path / "file")) as file:
+        for piece in pieces:
+            file.write(piece)
+        file.flush()
+    assert (tmp_path / "file").read_bytes() == b"".join(pieces)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets a limit on file sizes")
+@pytest.mark.parametrize("limit", [6 * MB, 6 * MB + 1, 11 * MB])
+def test_a_write_that_stops_inside_a_shard_fails_the_save_and_keeps_the_old_rows(local, limit):
+    script = f"""
+import os, resource, datasets, hfx
+hfx.save(datasets.Dataset.from_dict({{"id": [1]}}), {local.url!r})
+large = datasets.Dataset.from_dict({{"id": [os.urandom({MB}) for _ in range(11)]}})
+resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+hfx.save(large, {local.url!r})
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1].startswith("hfx.errors.HfxError")
+    assert done.stderr.endswith("File too large\n")
+    assert local.rows() == {"train": [1]}
+    assert len(local.shards()) == 1
+    assert not [name for name in local.names() if name.endswith(".partial")]
