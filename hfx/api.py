@@ -1,15 +1,12 @@
 """The public functions. They import the rest on first use, so that `import hfx` is quick."""
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from hfx.export import Export
-from hfx.options import Access, Options, pick
+from hfx.options import Access, Options, PathLike, pick
 from hfx.text import printable
-
-PathLike = str | os.PathLike[str]
 
 
 def save(

@@ -6,7 +6,7 @@ from contextlib import closing
 from hfx import compat, summary
 from hfx.errors import HfxError
 from hfx.export import Export
-from hfx.format.layout import SAVED_MARKERS, Layout
+from hfx.format.layout import Layout
 from hfx.format.manifest import Manifest, SplitRecord
 from hfx.options import Options
 from hfx.progress import progress
@@ -39,7 +39,7 @@ def check(target: Target) -> Export:
         for split in layout.splits
         if split.foreign
     ]
-    if any(marker in layout.files for marker in SAVED_MARKERS):
+    if layout.looks_saved:
         warnings.append("A save_to_disk directory lies beside the export. Run `hfx migrate`.")
     return summary.of_layout(layout, ["Every shard matches the manifest."], warnings)
 

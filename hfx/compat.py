@@ -1,4 +1,4 @@
-"""Every private name of our dependencies, and every difference between their releases."""
+"""Every private name of our dependencies, and the differences between releases of `datasets`."""
 
 import json
 from collections.abc import Callable, Iterator

@@ -18,10 +18,10 @@ from hfx.features.schema import Schema
 from hfx.features.spec import Spec, is_array, is_list, kind
 from hfx.format.layout import Layout
 from hfx.format.manifest import SplitRecord
-from hfx.options import Access
+from hfx.options import Access, PathLike
 from hfx.parquet.read import open_parquet
 from hfx.sources.arrays.extras import ARRAYS_FILE, METADATA_FILE
-from hfx.targets import PathLike, open_target
+from hfx.targets import open_target
 from hfx.text import listed
 
 __all__ = ["metadata", "nest", "read"]

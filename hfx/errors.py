@@ -1,5 +1,10 @@
 """The errors that hfx raises."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class HfxError(Exception):
     """A refusal or failure. The message names the cause and, where there is one, the cure."""
@@ -23,3 +28,26 @@ class CardChangedError(HfxError):
 
 class StoppedError(HfxError):
     """A task gave up because the call was interrupted or another task failed."""
+
+
+@contextmanager
+def explained(path: str | Path) -> Iterator[None]:
+    """Turn the errors of the operating system into ones that name the cure."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFullError(
+                f"The disk is full: cannot write {path}. Free some space or choose another "
+                "destination, then run again."
+            ) from error
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise HfxError(
+                f"No permission for {error.filename or path}: it is read-only or not yours. "
+                "Change its permissions or choose another destination."
+            ) from error
+        if error.errno in (errno.ENOTDIR, errno.EEXIST):
+            raise HfxError(f"{path} needs a folder where there is a file.") from error
+        if error.errno == errno.ENOENT:
+            raise MissingError(f"{error.filename or path} does not exist.") from error
+        raise HfxError(f"{path}: {error.strerror or error}") from error

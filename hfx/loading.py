@@ -15,7 +15,7 @@ from hfx.errors import HfxError
 from hfx.features.schema import Schema
 from hfx.format import names
 from hfx.format.arrange import difference_to_stock
-from hfx.format.layout import SAVED_MARKERS, Layout
+from hfx.format.layout import Layout
 from hfx.format.manifest import SplitRecord
 from hfx.targets.base import Target
 from hfx.targets.local import LocalTarget
@@ -64,7 +64,7 @@ class _Loader:
         if arguments.get("filters") is not None:  # Stock would compare with the card's row counts.
             arguments.setdefault("verification_mode", "no_checks")
         call = stock.folder_call(target)
-        if call and "state.json" not in layout.files:
+        if call and names.STATE not in layout.files:
             return datasets.load_dataset(call[0], config, **{**call[1], **arguments})
         arguments.setdefault("features", Schema(layout.features_of(members[0])).features)
         files = stock.data_files(_plainly_named(target), members)
@@ -97,7 +97,7 @@ def _no_rows() -> Iterator[dict[str, Any]]:
 def _require_export(layout: Layout) -> None:
     target, manifest = layout.target, layout.manifest
     migrated = manifest and any(each.applies_to(layout.files) for each in manifest.migrated[:1])
-    if not migrated and any(marker in layout.files for marker in SAVED_MARKERS):
+    if not migrated and layout.looks_saved:
         raise HfxError(f"{target} holds a save_to_disk directory. Run `hfx migrate` on it first.")
     if not layout.files:
         raise HfxError(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hfx import pipeline
 from hfx.errors import HfxError
 from hfx.export import Export
+from hfx.format import litter, names
 from hfx.format.layout import Layout
 from hfx.options import Access, Options
 from hfx.sources.base import Source
@@ -18,7 +19,7 @@ from hfx.targets.base import Listing, Target
 from hfx.targets.secrets import without_credentials
 from hfx.text import listed, natural_order
 
-_MANIFEST = re.compile(r"((?:.*/)?)\.hfx/\w+\.json")
+_MANIFEST = re.compile(rf"((?:.*/)?){re.escape(names.PRIVATE)}/\w+\.json")
 
 
 def in_place(folder: Target, config: str, split: str | None, options: Options) -> Export:
@@ -82,19 +83,18 @@ def _migratable(folder: Target, in_place: bool) -> list[str]:
     saved = set(find_saved(files, folder))
     # A stopped clean-up leaves a DatasetDict's splits looking like datasets of their own.
     for export in exports & {posixpath.dirname(name) for name in saved}:
-        manifest = Layout.read(folder.at(export)).manifest
-        for removal in manifest.migrated[1:] if manifest else ():
-            path = posixpath.join(export, removal.path)
-            if removal._replace(path=path).applies_to(files) and "/" in removal.path:
-                saved.discard(posixpath.dirname(path))
+        layout = Layout.read(folder.at(export))
+        left = litter.left_of_source(layout, layout.manifest) if layout.manifest else []
+        inner = filter(None, (posixpath.dirname(removal.path) for removal in left))
+        saved -= {posixpath.join(export, name) for name in inner}
     found = saved | (exports if in_place else set())
     if not found:
         raise HfxError(f"There is no save_to_disk directory under {folder}.")
     return sorted(found, key=natural_order)
 
 
-def _joined(path: str, *names: str) -> str:
-    return "/".join([path.rstrip("/"), *filter(None, names)]) if any(names) else path
+def _joined(path: str, *inner: str) -> str:
+    return "/".join([path.rstrip("/"), *filter(None, inner)]) if any(inner) else path
 
 
 def _not_saved(folder: Target, files: Listing) -> HfxError:

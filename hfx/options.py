@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
+from hfx.crew import usable_cores
 from hfx.errors import HfxError
+
+PathLike = str | os.PathLike[str]
 
 DEFAULT_MAX_SHARD_SIZE = 500_000_000
 CODEC_LEVELS = {
@@ -81,11 +84,7 @@ class Options:
 
     @property
     def cores(self) -> int:
-        if self.num_proc:
-            return self.num_proc
-        if hasattr(os, "sched_getaffinity"):
-            return len(os.sched_getaffinity(0))
-        return os.cpu_count() or 1
+        return self.num_proc or usable_cores()
 
     def shards_for(self, split: str) -> int | None:
         counts = self.num_shards

@@ -12,6 +12,7 @@ from hfx.format import names
 from hfx.format.arrange import Arrangement
 from hfx.format.layout import Layout
 from hfx.format.manifest import SplitRecord
+from hfx.format.names import Key
 from hfx.format.patterns import are_parquet
 from hfx.options import Options
 from hfx.sources.base import Split
@@ -20,8 +21,6 @@ from hfx.stages.commit import Committed
 from hfx.stages.plan import Plan
 from hfx.tasks import Outcome
 from hfx.text import counted, listed, size
-
-Key = tuple[str, str]
 
 
 def of_layout(layout: Layout, notes: Sequence[str] = (), warnings: Sequence[str] = ()) -> Export:

@@ -9,7 +9,7 @@ from typing import Any
 from hfx.features.schema import Schema
 from hfx.features.shape import Shape
 from hfx.format.manifest import Stored
-from hfx.format.names import ShardNames
+from hfx.format.names import Key, ShardNames
 from hfx.parquet.encode import Encoder
 from hfx.runner import Context
 from hfx.sources.base import Part, Reading
@@ -71,7 +71,7 @@ class Task:
     """A run of rows that becomes one or more shards. Running it twice writes the same files."""
 
     job: Job = field(repr=False)
-    split: tuple[str, str]
+    split: Key
     parts: Sequence[Part] = field(repr=False)
     schema: Schema = field(repr=False)
     shape: Shape | None = field(repr=False)

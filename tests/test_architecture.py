@@ -1,6 +1,7 @@
 """Data flows one way. docs/architecture.md gives the reasons."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,17 @@ def test_private_names_of_dependencies_stay_in_compat():
     for name, path in MODULES.items():
         private = [each for each in imports(path) if "._" in each and not each.startswith("hfx.")]
         assert not private or name == "compat"
+
+
+def test_private_attributes_of_dependencies_stay_in_compat():
+    trees = {name: ast.parse(path.read_text("utf-8")) for name, path in MODULES.items()}
+    del trees["compat"]
+    nodes = [node for tree in trees.values() for node in ast.walk(tree)]
+    used = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in used if getattr(node.value, "id", "") in ("self", "cls")}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    private = {node.attr for node in used if re.match("_[a-z]", node.attr)}
+    assert private - own == {"_asdict", "_replace", "_exit"}  # Public, despite their names.
 
 
 def test_the_public_surface():

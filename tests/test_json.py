@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hfx
-from hfx.sources.json import blocks, exact, fast
+from hfx.sources.json import blocks, exact, fast, faults
 from hfx.sources.json.inflate import zstd
 from tests.support.checks import FIXTURES, assert_no_litter, contents, jsonl, manifest, span
 from tests.support.crashes import killed_after, stores_a_shard
@@ -283,7 +283,7 @@ def test_bad_input_names_the_file_and_line(convert, out, name):
 
 def test_the_deepest_nesting_that_is_allowed_loads(convert):
     lists, objects = 1, 1
-    for _ in range(blocks.MAX_DEPTH - 1):
+    for _ in range(faults.MAX_DEPTH - 1):
         lists, objects = [lists], {"a": objects}
     assert convert(jsonl([record := {"lists": lists, "objects": objects}])).to_list() == [record]
 

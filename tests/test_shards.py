@@ -13,6 +13,7 @@ from datasets import Dataset, Image, load_dataset
 
 import hfx
 from hfx.format.names import ShardNames
+from hfx.options import Options
 from hfx.parquet import thrift
 from hfx.stages import plan
 from tests.support.checks import ids, numbered, shards, span, splits, stream
@@ -156,3 +157,24 @@ def test_the_page_index_points_at_the_pages_of_each_joined_group(out):
             start, length = chunk[4][1], chunk[5][1]
             first_page = thrift.load(data[start : start + length])[1][1][1][0][1][1]
             assert first_page == metadata.row_group(number).column(column).data_page_offset
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "50000 100000\n"}, 1),
+        ({"cpu.max": "9900000 100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+    ],
+)
+def test_a_container_uses_the_cores_of_its_quota(tmp_path, monkeypatch, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("hfx.crew._CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert Options().cores == cores

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +15,9 @@ from hfx.cli import flags, output
 from hfx.errors import HfxError
 from hfx.options import Access, Options, pick
 from hfx.text import counted, size
+
+if TYPE_CHECKING:
+    from hfx.migrating import Job
 
 _EXIT_CODES = "Exit codes: 0 success, 1 refused or failed, 2 wrong usage, 130 interrupted."
 
@@ -57,22 +60,12 @@ def migrate(
     """
     with output.reporting(as_json), _arguments(rest) as arguments:
         if len(paths) == 1 and not recursive:
-            return _show(hfx.migrate(paths[0], to, **arguments), as_json)
+            _show(hfx.migrate(paths[0], to, **arguments), as_json)
+            return
         from hfx.migrating import jobs_for
 
-        results: list[dict[str, Any]] = []
-        for shown, path, dest, problem in jobs_for(paths, to, recursive, pick(Access, arguments)):
-            try:
-                if problem:
-                    raise problem
-                export = hfx.migrate(path, dest, **arguments)
-            except HfxError as error:
-                output.show_error(error)
-                results.append({"source": shown, "error": str(error)})
-                continue
-            results.append({"source": shown, **export.to_dict()})
-            if not as_json:
-                output.show(f"{export}\n")
+        jobs = jobs_for(paths, to, recursive, pick(Access, arguments))
+        results = [_migrate_one(job, arguments, as_json) for job in jobs]
         failed = [result["source"] for result in results if "error" in result]
         if as_json:
             output.show_json({"results": results, "failed": len(failed)})
@@ -81,7 +74,21 @@ def migrate(
             total = size(sum(result.get("bytes", 0) for result in results))
             count = counted(len(results) - len(failed), "dataset")
             output.show("\n  ".join([f"{count} {done} ({total}), {len(failed)} failed.", *failed]))
-        return sys.exit(output.FAILED) if failed else None
+        if failed:
+            sys.exit(output.FAILED)
+
+
+def _migrate_one(job: "Job", arguments: dict[str, Any], as_json: bool) -> dict[str, Any]:
+    try:
+        if job.problem:
+            raise job.problem
+        export = hfx.migrate(job.path, job.dest, **arguments)
+    except HfxError as error:
+        output.show_error(error)
+        return {"source": job.shown, "error": str(error)}
+    if not as_json:
+        output.show(f"{export}\n")
+    return {"source": job.shown, **export.to_dict()}
 
 
 @main.command(

@@ -8,6 +8,7 @@ from hfx.features.spec import Spec, misfit
 from hfx.format import names
 from hfx.format.layout import Layout
 from hfx.format.manifest import SplitRecord, Stored
+from hfx.format.names import Key
 from hfx.format.patterns import pinned
 
 
@@ -24,7 +25,7 @@ class Arrival:
     attachments: list[Stored] = field(default_factory=list)
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         return self.config, self.name
 
 

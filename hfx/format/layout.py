@@ -17,7 +17,6 @@ from hfx.format.patterns import Resolver, are_parquet, pinned, suffix_of
 from hfx.parquet.read import open_parquet
 from hfx.targets.base import CARD, File, Listing, Target
 
-SAVED_MARKERS = ("dataset_dict.json", "state.json")
 # A card that names only this file makes a load fail, where stock would go looking for data.
 NOTHING = "hfx-has-no-finished-rows-here.parquet"
 
@@ -78,11 +77,15 @@ class Layout:
         """Whether stock chooses the files by their names, for want of a card that does."""
         return not self.card.data.get("configs")
 
+    @property
+    def looks_saved(self) -> bool:
+        """Whether `load_from_disk` would take the folder for its own."""
+        return names.DICT in self.files or names.STATE in self.files
+
     @cached_property
     def loose(self) -> dict[str, list[str]]:
         """The files that stock loads although no card names them."""
-        saved = any(marker in self.files for marker in SAVED_MARKERS)
-        return self.resolver.infer() if self.is_inferred and not saved else {}
+        return self.resolver.infer() if self.is_inferred and not self.looks_saved else {}
 
     @cached_property
     def splits(self) -> list[SplitRecord]:

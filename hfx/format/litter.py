@@ -31,18 +31,22 @@ def replaced_files(
     return sorted(removed.values()), sorted(left)
 
 
+def left_of_source(layout: Layout, manifest: Manifest) -> list[Removal]:
+    """The files of the migrated directory that are still there, as they were read."""
+    left = [removal for removal in manifest.migrated if removal.applies_to(layout.files)]
+    still_loadable = any(marker.path in layout.files for marker in manifest.migrated[:1])
+    is_saved_again = still_loadable and left != manifest.migrated  # Newer data, if only in part.
+    return [] if is_saved_again else left
+
+
 def after_commit(layout: Layout, manifest: Manifest, needed: Collection[str]) -> Removals:
-    """What a committed export has yet to remove."""
-    migrated = manifest.migrated
-    still_loadable = bool(migrated) and migrated[0].path in layout.files
-    if still_loadable and not all(removal.applies_to(layout.files) for removal in migrated):
-        migrated = []  # Saved again since, perhaps in part. That is newer data.
-    states = [removal for removal in migrated[1:] if removal.path.endswith("/state.json")]
-    rest = [removal for removal in migrated[1:] if removal not in states]
-    return [
-        [each for each in group if each.applies_to(layout.files) and each.path not in needed]
-        for group in (migrated[:1], states, rest + manifest.replaced)
-    ]
+    """What a committed export has yet to remove, first all that makes a source look loadable."""
+    left = left_of_source(layout, manifest)
+    marker = [removal for removal in left[:1] if removal == manifest.migrated[0]]
+    states = [each for each in left[len(marker) :] if each.path.endswith(f"/{names.STATE}")]
+    rest = [each for each in left[len(marker) :] if each not in states]
+    rest += [removal for removal in manifest.replaced if removal.applies_to(layout.files)]
+    return [[each for each in group if each.path not in needed] for group in (marker, states, rest)]
 
 
 def of_exports(layout: Layout, ended: Sequence[Intent], needed: Collection[str]) -> Removals:

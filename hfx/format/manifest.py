@@ -9,6 +9,7 @@ import xxhash
 
 from hfx.errors import HfxError
 from hfx.features.spec import Spec
+from hfx.format.names import Key
 from hfx.targets.base import Removal
 
 FORMAT = 1
@@ -41,11 +42,11 @@ class SplitRecord:
     export: str | None = None
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         return self.config, self.name
 
     @property
-    def card_key(self) -> tuple[str, str]:
+    def card_key(self) -> Key:
         return self.card_config, self.card_name
 
     @property

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from hfx.format import names
 from hfx.format.layout import Layout
+from hfx.format.names import Key
+from hfx.targets.base import CARD
 
 _CROWDED = 4000  # Entries in a folder, beyond which new shards go into folders of their own.
-
-Key = tuple[str, str]
 
 
 class Namer:
@@ -53,6 +53,6 @@ def _folders(layout: Layout, configs: Sequence[str]) -> dict[str, str]:
             default = config == names.DEFAULT_CONFIG
             wanted = names.DEFAULT_FOLDER if default else names.file_safe(config, keep="-")
             taken = {name for name in top if name != wanted or name in layout.files}
-            taken |= {*folders.values(), "README.md"} | (set() if default else {"data"})
+            taken |= {*folders.values(), CARD} | (set() if default else {names.DEFAULT_FOLDER})
             folders[config] = names.unique(wanted, taken)
     return {config: folders[config] for config in configs}

@@ -12,6 +12,11 @@ DEFAULT_CONFIG = "default"
 DEFAULT_SPLIT = "train"
 DEFAULT_FOLDER = "data"
 PRIVATE = ".hfx"
+# The files by which `save_to_disk` describes a DatasetDict, and each dataset.
+DICT, STATE, INFO = "dataset_dict.json", "state.json", "dataset_info.json"
+
+# A config, and one of its splits.
+Key = tuple[str, str]
 
 # The Hub takes 10,000 entries a folder, and old and new shards share one until the commit.
 SHARDS_PER_FOLDER = 1000

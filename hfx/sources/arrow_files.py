@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from hfx.errors import HfxError
+from hfx.errors import HfxError, explained
 from hfx.features.schema import Schema
 from hfx.sources.base import Part, Reading
 from hfx.sources.media import MediaFiles
 from hfx.sources.table import Opened, TablePart, as_indices, require_valid
 from hfx.targets.base import File, Info
-from hfx.targets.local import LocalTarget, explained
+from hfx.targets.local import LocalTarget
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from hfx.crew import Crew
 from hfx.features.schema import Schema
 from hfx.features.shape import Shape
+from hfx.format.names import Key
 from hfx.targets.base import File
 
 ROW_GROUP_BYTES = 32 << 20
@@ -88,7 +89,7 @@ class Split:
     group_bytes: int = ROW_GROUP_BYTES
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         return self.config, self.name
 
     @property

@@ -12,15 +12,15 @@ from hfx.errors import HfxError
 from hfx.features.schema import Schema
 from hfx.features.shape import Shape
 from hfx.format.layout import Layout
-from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT
-from hfx.options import Access
+from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
+from hfx.options import Access, PathLike
 from hfx.sources import naming
 from hfx.sources.arrays.source import array_splits
 from hfx.sources.base import Attachment, Source, Split, about_of
-from hfx.sources.find import FORMATS, Found, Input, find
+from hfx.sources.find import Found, Input, find
+from hfx.sources.formats import FORMATS
 from hfx.sources.json.part import JsonPart
 from hfx.sources.parquet import parquet_parts, shared_schema
-from hfx.targets import PathLike
 from hfx.targets.base import CARD, File, Target
 from hfx.text import counted, listed, natural_order
 
@@ -82,9 +82,9 @@ def _schema(features: Any) -> Schema:
         raise HfxError("features= takes a datasets.Features.") from error
 
 
-def _grouped(found: Found, request: Request) -> tuple[dict[naming.Key, list[Input]], list[str]]:
+def _grouped(found: Found, request: Request) -> tuple[dict[Key, list[Input]], list[str]]:
     inputs = found.inputs
-    keys: Sequence[naming.Key | None]
+    keys: Sequence[Key | None]
     if request.pattern:
         keys = naming.by_pattern(request.pattern, [each.address for each in inputs])
     elif len(inputs) > 1 and all(each.format == "minari" for each in inputs):
@@ -94,7 +94,7 @@ def _grouped(found: Found, request: Request) -> tuple[dict[naming.Key, list[Inpu
     else:
         names = [each.name for each in inputs]
         keys = naming.by_convention(names, posixpath.basename(found.root), request.split)
-    groups: dict[naming.Key, list[Input]] = {}
+    groups: dict[Key, list[Input]] = {}
     skipped = list(found.skipped)
     for each, key in zip(inputs, keys, strict=True):
         if key is None:
@@ -107,7 +107,7 @@ def _grouped(found: Found, request: Request) -> tuple[dict[naming.Key, list[Inpu
     return {key: groups[key] for key in sorted(groups, key=_order)}, skipped
 
 
-def _merged_folders(groups: dict[naming.Key, list[Input]]) -> Iterator[str]:
+def _merged_folders(groups: dict[Key, list[Input]]) -> Iterator[str]:
     """Files such as de/train.jsonl and fr/train.jsonl are often meant as configs."""
     for (_, split), inputs in groups.items():
         named = [each.name for each in inputs if posixpath.basename(each.name).startswith(split)]
@@ -118,7 +118,7 @@ def _merged_folders(groups: dict[naming.Key, list[Input]]) -> Iterator[str]:
             )
 
 
-def _order(key: naming.Key) -> tuple[Any, ...]:
+def _order(key: Key) -> tuple[Any, ...]:
     config, split = key
     rank = _SPLIT_ORDER.index(split) if split in _SPLIT_ORDER else len(_SPLIT_ORDER)
     return config != DEFAULT_CONFIG, natural_order(config), rank, natural_order(split)
@@ -140,14 +140,12 @@ def _family(inputs: Sequence[Input], request: Request) -> str:
     return str(family)
 
 
-def _json_split(key: naming.Key, inputs: Sequence[Input], given: Schema | None) -> Split:
+def _json_split(key: Key, inputs: Sequence[Input], given: Schema | None) -> Split:
     parts = [JsonPart(each.files[0], each.name, given) for each in inputs]
     return Split(*key, parts, given, shape=None if given else Shape())
 
 
-def _parquet_split(
-    key: naming.Key, files: Sequence[tuple[File, str]], given: Schema | None
-) -> Split:
+def _parquet_split(key: Key, files: Sequence[tuple[File, str]], given: Schema | None) -> Split:
     parts = parquet_parts(files)
     for part in parts:
         if given and (extra := part.schema.spec.keys() - given.spec.keys()):

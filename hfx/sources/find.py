@@ -1,6 +1,5 @@
 """Turn paths, folders and globs into a list of inputs, each with its format."""
 
-import json
 import os
 import posixpath
 import re
@@ -11,26 +10,12 @@ from dataclasses import dataclass, field, replace
 from fsspec.utils import glob_translate
 
 from hfx.errors import HfxError
-from hfx.options import Access
-from hfx.sources.arrays.zarr import NODE_FILES
-from hfx.sources.json.inflate import COMPRESSED
-from hfx.sources.naming import SPLIT_WORDS
-from hfx.sources.saved import DICT, INFO, STATE
-from hfx.targets import PathLike, is_url, open_target
+from hfx.format.names import DICT, INFO, STATE
+from hfx.options import Access, PathLike
+from hfx.sources.formats import bundles_in, format_of, is_description, sniff
+from hfx.targets import is_url, open_target
 from hfx.targets.base import File, Listing, Target
 from hfx.text import natural_order
-
-_SUFFIXES = {
-    "json": rf"\.(json|jsonl|ndjson)({COMPRESSED})?",
-    "parquet": r"\.(parquet|parq|pq)",
-    "hdf5": r"\.(h5|hdf5|hdf|he5)",
-    "zarr": r"\.zarr\.zip",
-    "safetensors": r"\.safetensors",
-    "npz": r"\.npz",
-}
-FORMATS = (*_SUFFIXES, "minari")
-_DESCRIPTIONS = {INFO, "dataset_infos.json", "config.json", "metadata.json"}
-_SMALL = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -78,26 +63,28 @@ def find(
         inputs = list(_inputs(folder, files, is_folder))
         if len(files) == 1 and not is_folder:
             inputs = [
-                replace(each, format=wanted or each.format or _sniff(each)) for each in inputs
+                replace(each, format=wanted or each.format or sniff(each.files[0]))
+                for each in inputs
             ]
         elif wanted and not any(each.format == wanted for each in inputs):
             inputs = [_as(wanted, each) for each in inputs]
         found.inputs += inputs
-    found.root = posixpath.commonprefix([f"{root.rstrip('/')}/" for root in roots]).rpartition("/")[
-        0
-    ]
-    unique = {each.address: each for each in found.inputs}
-    named = [
-        replace(
-            each, name=address.removeprefix(found.root).lstrip("/") or posixpath.basename(address)
-        )
-        for address, each in unique.items()
-    ]
-    named.sort(key=lambda each: natural_order(each.name))
+    shared = posixpath.commonprefix([f"{root.rstrip('/')}/" for root in roots])
+    found.root = shared.rpartition("/")[0]
+    named = _named(found.inputs, found.root)
     is_data = [each.format is not None and wanted in (None, each.format) for each in named]
     found.inputs = [each for each, data in zip(named, is_data, strict=True) if data]
     found.skipped = [each.name for each, data in zip(named, is_data, strict=True) if not data]
     return found
+
+
+def _named(inputs: Sequence[Input], root: str) -> list[Input]:
+    """Each input once, in the order of the names that they have below `root`."""
+    named = [
+        replace(each, name=address.removeprefix(root).lstrip("/") or posixpath.basename(address))
+        for address, each in {each.address: each for each in inputs}.items()
+    ]
+    return sorted(named, key=lambda each: natural_order(each.name))
 
 
 def _expand(text: str, access: Access) -> tuple[Target, Listing, bool]:
@@ -117,7 +104,7 @@ def _expand(text: str, access: Access) -> tuple[Target, Listing, bool]:
     folder, pattern = open_target(text[:start] or ".", access), text[start:].rstrip("/")
     # What a matching folder holds is meant too.
     expression = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}")
-    depth = pattern.count("/") + 1 if _format_of(pattern) and "**" not in pattern else None
+    depth = pattern.count("/") + 1 if format_of(pattern) and "**" not in pattern else None
     return (
         folder,
         {n: info for n, info in folder.files(depth).items() if expression.match(n)},
@@ -142,7 +129,7 @@ def _outside(dest: Target, folder: Target, files: Listing, is_folder: bool) -> L
 def _inputs(folder: Target, files: Listing, is_folder: bool) -> Iterator[Input]:
     if is_folder and (DICT in files or {STATE, INFO} <= files.keys()):
         raise HfxError(f"{folder} is a save_to_disk directory. Use `hfx migrate` for it.")
-    bundles = _bundles(files)
+    bundles = bundles_in(files)
     members: dict[str, list[File]] = {path: [] for path in bundles}
     singles = []
     for name, info in files.items():
@@ -151,65 +138,18 @@ def _inputs(folder: Target, files: Listing, is_folder: bool) -> Iterator[Input]:
         if (owner := next((path for path in above if path in bundles), None)) is not None:
             members[owner].append(File(folder, name, info))
         elif not any(piece.startswith(".") or piece == "__MACOSX" for piece in pieces[:-1]):
-            singles.append(Input(_format_of(name), folder, name, [File(folder, name, info)]))
+            singles.append(Input(format_of(name), folder, name, [File(folder, name, info)]))
     yield from (Input(bundles[path], folder, path, own) for path, own in members.items() if own)
     has_others = bool(bundles) or any(
         each.format and not each.path.lower().endswith(".json") for each in singles
     )
     for each in singles:
-        is_aside = len(files) > 1 and _is_description(each.files[0], has_others)
+        is_aside = len(files) > 1 and is_description(each.files[0], has_others)
         yield replace(each, format=None) if is_aside else each
-
-
-def _bundles(files: Listing) -> dict[str, str | None]:
-    """The folders that are one thing: Zarr stores, Minari datasets and earlier exports."""
-    bundles: dict[str, str | None] = {}
-    for name in files:
-        folder, base = posixpath.split(name)
-        if base in NODE_FILES:
-            bundles[folder] = "zarr"
-        elif posixpath.basename(folder) == ".hfx" and folder != ".hfx":
-            bundles[posixpath.dirname(folder)] = None
-        elif base == "metadata.json" and any(
-            posixpath.join(folder, first) in files
-            for first in ("main_data.hdf5", "0/part-0.arrow", "0/part-0.parquet")
-        ):
-            bundles[folder] = "minari"
-    return bundles
-
-
-def _is_description(file: File, has_others: bool) -> bool:
-    """Whether a file only sits beside the data: hidden, or one JSON object among other files."""
-    base = posixpath.basename(file.name)
-    if base.startswith("."):
-        return True
-    if not base.lower().endswith(".json") or not (has_others or base.lower() in _DESCRIPTIONS):
-        return False
-    if posixpath.splitext(base)[0].lower() in SPLIT_WORDS:  # A split of one row.
-        return False
-    try:
-        return file.info.size < _SMALL and isinstance(json.loads(file.head(_SMALL)), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _format_of(name: str) -> str | None:
-    return next((f for f, end in _SUFFIXES.items() if re.search(f"(?i){end}$", name)), None)
 
 
 def _as(wanted: str, each: Input) -> Input:
     """With no file named for the wanted format, those without a known suffix are taken for it."""
     base = posixpath.basename(each.path)
     unknown = each.format is None and not re.match(r"(?i)[._]|readme|license|checksum", base)
-    return replace(each, format=wanted) if unknown and not _format_of(base) else each
-
-
-def _sniff(each: Input) -> str:
-    head = each.files[0].head(1024)
-    signs = {"parquet": rb"PAR1", "hdf5": rb"\x89HDF", "npz": rb"(?s)PK\x03\x04.{26}[^\0]*?\.npy"}
-    signs["zarr"] = rb"PK\x03\x04"
-    if found := next((name for name, sign in signs.items() if re.match(sign, head)), None):
-        return found
-    raise HfxError(
-        f"The name of {each} does not tell its format. Pass --format {'|'.join(FORMATS)}."
-    )
+    return replace(each, format=wanted) if unknown and not format_of(base) else each

@@ -5,10 +5,8 @@ import re
 from collections.abc import Sequence
 
 from hfx.errors import HfxError
-from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT
+from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
 from hfx.text import listed
-
-Key = tuple[str, str]
 
 _CORPORA = [
     re.compile(r"(?:(?:.*/)?(?P<config>[^/]+)/)?c4-(?P<split>train|validation)\.\d+-of-\d+\..*"),

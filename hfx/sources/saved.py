@@ -14,11 +14,10 @@ from hfx.features.schema import Schema
 from hfx.features.spec import modernize
 from hfx.format import names
 from hfx.format.manifest import is_inside
+from hfx.format.names import DICT, INFO, STATE
 from hfx.sources import arrow_files
 from hfx.sources.base import Source, Split, about_of
 from hfx.targets.base import LFS_POINTER, File, Listing, Target
-
-DICT, STATE, INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from hfx.errors import HfxError
 from hfx.format import names
 from hfx.format.layout import Layout
+from hfx.format.names import Key
 from hfx.options import Options
 from hfx.sources.base import Source
 from hfx.sources.saved import SavedDirectory, caches_beside, name_in_parent
@@ -21,7 +22,7 @@ class Takeover:
     # The saved directory's files, its marker first.
     removals: list[Removal] = field(default_factory=list)
     # All its splits, with the rows of those that the call replaces or appends to.
-    previous_rows: dict[tuple[str, str], int | None] = field(default_factory=dict)
+    previous_rows: dict[Key, int | None] = field(default_factory=dict)
 
 
 def take_over(source: Source, layout: Layout, options: Options) -> Takeover:
@@ -34,7 +35,7 @@ def take_over(source: Source, layout: Layout, options: Options) -> Takeover:
     superseded = {name for name, split in written.items() if not split.append}
     carried = saved.source(config, name, skip=superseded)
 
-    previous_rows: dict[tuple[str, str], int | None] = {}
+    previous_rows: dict[Key, int | None] = {}
     for split in saved.splits:
         previous_rows[config, split.name] = None
         if split.name in written:

@@ -8,13 +8,13 @@ from dataclasses import replace
 import pyarrow as pa
 
 from hfx.arrow.values import Digest
+from hfx.errors import explained
 from hfx.parquet.join import RowGroup
 from hfx.runner import Context
 from hfx.shards.outgoing import RejectsFile, renamed
 from hfx.shards.readback import digest_of
 from hfx.shards.series import ShardSeries
 from hfx.sources.rows import Cursor, DriftError, Flow, Rows, row_groups
-from hfx.targets.local import explained
 from hfx.tasks import Finished, Mode, Outcome, Task
 
 

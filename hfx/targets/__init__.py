@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from hfx.errors import HfxError
-from hfx.options import Access
+from hfx.options import Access, PathLike
 from hfx.targets.base import Target
 from hfx.targets.local import LocalTarget
-
-PathLike = str | os.PathLike[str]
 
 
 def is_url(path: PathLike) -> bool:

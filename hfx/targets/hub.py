@@ -21,11 +21,11 @@ from huggingface_hub import (
 )
 
 from hfx import compat
-from hfx.errors import CardChangedError, HfxError, MissingError, StoppedError
+from hfx.errors import CardChangedError, HfxError, MissingError, StoppedError, explained
 from hfx.targets import hub_calls
 from hfx.targets.base import CARD, Change, Draft, Listing, Removal, Ticket
 from hfx.targets.hub_reader import HubReader
-from hfx.targets.local import LocalTarget, explained
+from hfx.targets.local import LocalTarget
 from hfx.text import fingerprint
 
 OPERATIONS_PER_COMMIT = 100

@@ -19,7 +19,7 @@ from hfx.options import Access
 from hfx.targets import hub_calls
 from hfx.targets.base import Info, Listing, Target
 from hfx.targets.hub_calls import Result
-from hfx.targets.remote import open_remote
+from hfx.targets.readahead import open_remote
 
 _URL = re.compile(
     r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)"

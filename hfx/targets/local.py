@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from hfx.errors import DiskFullError, HfxError, MissingError
+from hfx.errors import HfxError, explained
 from hfx.targets.base import Draft, Info, Listing, Removal, StepwiseTarget, Ticket
 from hfx.targets.durable import DurableFile, flush_folder
 
@@ -180,29 +180,6 @@ class _LocalDraft(Draft):
                 copy.flush()
                 os.fsync(copy.fileno())
             self._path.unlink()
-
-
-@contextmanager
-def explained(path: str | Path) -> Iterator[None]:
-    """Turn the errors of the operating system into ones that name the cure."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise DiskFullError(
-                f"The disk is full: cannot write {path}. Free some space or choose another "
-                "destination, then run again."
-            ) from error
-        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-            raise HfxError(
-                f"No permission for {error.filename or path}: it is read-only or not yours. "
-                "Change its permissions or choose another destination."
-            ) from error
-        if error.errno in (errno.ENOTDIR, errno.EEXIST):
-            raise HfxError(f"{path} needs a folder where there is a file.") from error
-        if error.errno == errno.ENOENT:
-            raise MissingError(f"{error.filename or path} does not exist.") from error
-        raise HfxError(f"{path}: {error.strerror or error}") from error
 
 
 def _walk(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from hfx.errors import HfxError
+from hfx.format.names import Key
 from hfx.sources.arrays import minari
 from hfx.sources.arrays.extras import Container, attachments_for
 from hfx.sources.arrays.hdf5 import open_hdf5
@@ -27,8 +28,6 @@ _SINGLE_FILES = {
     "safetensors": open_safetensors,
     "zarr": open_zarr_zip,
 }
-
-Key = tuple[str, str]
 
 
 def array_splits(

@@ -8,15 +8,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from hfx.sources.json.documents import Scanner, spans_lines
+from hfx.sources.json.faults import MAX_LINE_BYTES, BrokenFileError
 from hfx.sources.json.inflate import ARCHIVE_ERRORS, inflated
 from hfx.targets.base import File
 
-MAX_LINE_BYTES = 256 << 20
-MAX_DEPTH = 32
-TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _HEAD_BYTES = 64 << 10
-_SPACE = re.compile(r"[ \t\r\n]*")
-_STRUCTURE_ONLY = json.JSONDecoder(parse_int=len, parse_float=len)
 
 ReadInto = Callable[[memoryview], int]
 
@@ -27,13 +24,6 @@ class Block(NamedTuple):
     weight: int = 0
     # Where each record began, in a file that does not have one record to a line.
     lines: list[int] | None = None
-
-
-class BrokenFileError(Exception):
-    """Reading cannot go on. Without a `line`, the fault lies after the last block."""
-
-    def __init__(self, reason: str, line: int | None = None, further: int = 0) -> None:
-        self.reason, self.line, self.further = reason, line, further
 
 
 def blocks(file: File, size: int) -> Iterator[Block]:
@@ -55,7 +45,7 @@ def _cut(stream: Any, size: int) -> Iterator[Block]:
     if b"\n" not in head and re.search(rb"\}\r+\{", head):  # Line ends of the classic Mac OS.
         read = _reader(chunk.replace(b"\r", b"\n") for chunk in _chunks(head, read))
         head = _read(read, _HEAD_BYTES)
-    if _spans_lines(head):
+    if spans_lines(head, has_more=len(head) >= _HEAD_BYTES - len(codecs.BOM_UTF8)):
         return _documents(_chunks(head, read), size)
     return _lines(head, read, size)
 
@@ -87,28 +77,11 @@ def _after_last_line(view: memoryview) -> int:
     return 0
 
 
-def _spans_lines(head: bytes) -> bool:
-    """Whether this is a JSON array, or indented objects, rather than JSON Lines."""
-    text = head.decode(errors="replace").lstrip()
-    if not text.startswith(("[", "{")):
-        return False
-    try:
-        _, end = _STRUCTURE_ONLY.raw_decode(text)
-    except RecursionError:
-        return False
-    except json.JSONDecodeError as error:
-        is_cut = len(head) >= _HEAD_BYTES - 3 and _may_continue(error)
-        if text[0] == "[":
-            return True
-        return bool(re.match(r"\{\s*\n\s*\"", text)) or (is_cut and "\n" in text[: error.pos])
-    return "\n" in text[:end] or (text[0] == "[" and not text[end:].strip())
-
-
 def _documents(chunks: Iterator[bytes], size: int) -> Iterator[Block]:
     records: list[bytes] = []
     lines: list[int] = []
     held = 0
-    for line, text in _Scanner(chunks).records():
+    for line, text in Scanner(chunks).records():
         records.append(text.replace("\n", " ").encode(errors="surrogateescape"))
         lines.append(line)
         if (held := held + len(text)) >= size:
@@ -116,73 +89,6 @@ def _documents(chunks: Iterator[bytes], size: int) -> Iterator[Block]:
             records, lines, held = [], [], 0
     if records:
         yield Block(memoryview(b"\n".join(records)), lines=lines)
-
-
-class _Scanner:
-    """Finds the top-level values of a text that is too large to hold, and the items of arrays."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = codecs.iterdecode(chunks, "utf-8", errors="surrogateescape")
-        self._text, self._at, self._line = "", 0, 1
-
-    def records(self) -> Iterator[tuple[int, str]]:
-        while mark := self._peek():
-            if mark != "[":
-                yield self._value()
-                continue
-            self._at += 1
-            while self._peek() != "]":
-                yield self._value()
-                if self._peek() == ",":
-                    self._at += 1
-                elif self._peek() != "]":
-                    raise BrokenFileError("the array lacks a comma or its end here", self._line)
-            self._at += 1
-
-    def _peek(self) -> str:
-        """The next character that is not space; empty at the end."""
-        while True:
-            self._skip_to(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._more():
-                return self._text[self._at : self._at + 1]
-
-    def _value(self) -> tuple[int, str]:
-        while True:
-            try:
-                _, end = _STRUCTURE_ONLY.raw_decode(self._text, self._at)
-                if end < len(self._text) or not self._more():
-                    break
-            except RecursionError:
-                raise BrokenFileError(TOO_DEEP, self._line) from None
-            except json.JSONDecodeError as error:
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                if not (_may_continue(error) and self._more()):
-                    raise BrokenFileError(f"it is not valid JSON ({error.msg})", line) from None
-        found = self._line, self._text[self._at : end]
-        self._skip_to(end)
-        return found
-
-    def _skip_to(self, position: int) -> None:
-        self._line += self._text.count("\n", self._at, position)
-        self._at = position
-
-    def _more(self) -> bool:
-        """Double what is held, so that a long value is not parsed over and over."""
-        pieces, held = [self._text[self._at :]], len(self._text) - self._at
-        if held > MAX_LINE_BYTES:
-            reason = f"the record is longer than the limit of {MAX_LINE_BYTES >> 20} MB"
-            raise BrokenFileError(reason, self._line)
-        added = 0
-        while added <= held and (piece := next(self._chunks, None)) is not None:
-            pieces.append(piece)
-            added += len(piece)
-        if added:
-            self._text, self._at = "".join(pieces), 0
-        return bool(added)
-
-
-def _may_continue(error: json.JSONDecodeError) -> bool:
-    return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos < 16
 
 
 def _as_utf8(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:

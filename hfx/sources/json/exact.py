@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hfx.features.shape import Number
-from hfx.sources.json.blocks import MAX_DEPTH, TOO_DEEP
+from hfx.sources.json.faults import MAX_DEPTH, TOO_DEEP
 
 HALF_CHARACTER = "half of a character (a lone surrogate) was replaced by U+FFFD"
 REPEATED_KEY = "a key is repeated within one object, and its last value was kept"

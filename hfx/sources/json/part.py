@@ -11,9 +11,10 @@ from hfx.features.schema import Schema
 from hfx.features.shape import Shape
 from hfx.sources.base import Part, Reading
 from hfx.sources.json import exact, fast
-from hfx.sources.json.blocks import Block, BrokenFileError, blocks
+from hfx.sources.json.blocks import Block, blocks
 from hfx.sources.json.build import MisfitError, build_table
 from hfx.sources.json.exact import BadLine
+from hfx.sources.json.faults import BrokenFileError
 from hfx.sources.media import MediaFiles
 from hfx.targets.base import File
 
