@@ -30,6 +30,8 @@ class Reading:
     advance: Callable[[int], None] = lambda weight: None
     # Takes a bad line as a JSON record. Without it, a bad line is an error.
     reject: Callable[[bytes], None] | None = None
+    # Whether an earlier pass has checked the same files for damage.
+    is_second: bool = False
     warnings: dict[str, str] = field(default_factory=dict)
 
     def warn(self, topic: str, message: str) -> None:

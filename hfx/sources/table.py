@@ -88,7 +88,9 @@ class TablePart(Part):
         batches, chosen = self.table.batches, self.chosen
         if isinstance(chosen, range):
             for batch in batches.between(chosen.start, chosen.stop):
-                yield from self._cut(batch, budget)
+                if self.from_files and not (reading and reading.is_second):
+                    require_valid(batch, self.files[0])
+                yield from _cut(batch, budget)
             return
 
         def take(block: tuple[Integers, int]) -> tuple[pa.Table, int]:
@@ -101,16 +103,15 @@ class TablePart(Part):
         )
         yield from (reading.crew.map if reading else map)(take, blocks)
 
-    def _cut(self, batch: pa.RecordBatch, budget: int) -> Iterator[tuple[pa.Table, int]]:
-        if self.from_files:
-            require_valid(batch, self.files[0])
-        if (size := batch.nbytes) <= budget:
-            yield pa.Table.from_batches([batch]), size
-            return
-        for first in range(0, batch.num_rows, _ROWS_MEASURED_AT_ONCE):
-            run = pa.Table.from_batches([batch.slice(first, _ROWS_MEASURED_AT_ONCE)])
-            for start, stop in spans(row_sizes(run), budget):
-                yield run[start:stop], run[start:stop].nbytes
+
+def _cut(batch: pa.RecordBatch, budget: int) -> Iterator[tuple[pa.Table, int]]:
+    if (size := batch.nbytes) <= budget:
+        yield pa.Table.from_batches([batch]), size
+        return
+    for first in range(0, batch.num_rows, _ROWS_MEASURED_AT_ONCE):
+        run = pa.Table.from_batches([batch.slice(first, _ROWS_MEASURED_AT_ONCE)])
+        for start, stop in spans(row_sizes(run), budget):
+            yield run[start:stop], run[start:stop].nbytes
 
 
 def require_valid(batch: pa.RecordBatch, file: File) -> None:

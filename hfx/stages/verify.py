@@ -23,7 +23,7 @@ def compare(task: Task, context: Context) -> None:
                     raise _mismatch(target, shard, "its values differ")
                 context.advance(shard.file.arrow_bytes or 0)
             return
-        source = Cursor(Flow(task.parts, task.reading(context)))
+        source = Cursor(Flow(task.parts, task.reading(context, is_second=True)))
         for shard in outcome.shards:
             row = 0
             for table in read_back(target, shard, context):
