@@ -76,6 +76,8 @@ def _manifest(layout: Layout) -> Manifest:
         return layout.manifest
     if layout.manifest_path:
         raise HfxError(f"The manifest {layout.target.locate(layout.manifest_path)} is missing.")
+    if layout.looks_saved:
+        raise HfxError(f"{layout.target} is a save_to_disk directory. Run `hfx migrate` on it.")
     if not layout.files:
         raise HfxError(f"There is nothing at {layout.target}.")
     raise HfxError(

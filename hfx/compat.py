@@ -27,7 +27,7 @@ from hfx.features import notation
 from hfx.features.spec import Spec, modernize
 
 BUILDER_NAMES = frozenset(_PACKAGED_DATASETS_MODULES)
-DATA_SUFFIXES = frozenset(_EXTENSION_TO_MODULE)
+BUILDER_BY_SUFFIX = {suffix: module[0] for suffix, module in _EXTENSION_TO_MODULE.items()}
 IGNORED_FILES = frozenset(data_files.FILES_TO_IGNORE)
 # Older JSON readers let bytes through that are not UTF-8.
 JSON_READER_CHECKS_TEXT = int(pa.__version__.partition(".")[0]) >= 27

@@ -5,6 +5,8 @@ from typing import Any
 
 from hfx import render
 
+ALREADY_MIGRATED = "Already migrated."
+
 
 @dataclass(frozen=True)
 class SplitSummary:

@@ -1,13 +1,14 @@
 """`hfx.migrate`: choose between migrating in place and to another destination."""
 
 import posixpath
-import re
+import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from hfx import pipeline
-from hfx.errors import HfxError
+from hfx.errors import HfxError, MissingError
 from hfx.export import Export
 from hfx.format import litter, names
 from hfx.format.layout import Layout
@@ -19,14 +20,15 @@ from hfx.targets.base import Listing, Target
 from hfx.targets.secrets import without_credentials
 from hfx.text import listed, natural_order
 
-_MANIFEST = re.compile(rf"((?:.*/)?){re.escape(names.PRIVATE)}/\w+\.json")
-
 
 def in_place(folder: Target, config: str, split: str | None, options: Options) -> Export:
     """Saving nothing to a saved directory migrates all that it holds."""
     layout = Layout.read(folder)
-    if not (SavedDirectory.find(folder, layout.files) or layout.manifest):
-        raise _not_saved(folder, layout.files)
+    if not SavedDirectory.find(folder, layout.files):
+        if not layout.manifest:
+            raise _not_saved(folder, layout.files)
+        for path in sorted(layout.in_use):
+            layout.file(path)  # A damaged export is no success.
     return pipeline.run(Source(migrate_as=(config, split)), folder, options)
 
 
@@ -43,7 +45,8 @@ def elsewhere(
         raise _not_saved(folder, files)
     if not saved.is_dict:
         split = split or name_in_parent(folder)
-    return pipeline.run(replace(saved.source(config, split), inputs=saved.files), dest, options)
+    source = replace(saved.source(config, split), inputs=saved.files, spares_saved=True)
+    return pipeline.run(source, dest, options)
 
 
 class Job(NamedTuple):
@@ -57,6 +60,8 @@ class Job(NamedTuple):
 
 def jobs_for(paths: Sequence[str], dest: str | None, recursive: bool, access: Access) -> list[Job]:
     """Under `dest`, each directory keeps its own name and its place below the path given."""
+    if len(paths) > 1 and not dest:
+        _require_no_destination(paths[-1], access)
     jobs = []
     for path in paths:
         try:
@@ -76,10 +81,22 @@ def jobs_for(paths: Sequence[str], dest: str | None, recursive: bool, access: Ac
     return jobs
 
 
+def _require_no_destination(last: str, access: Access) -> None:
+    """`hfx migrate SOURCE DEST` is an easy slip, and would change the source."""
+    with suppress(MissingError):
+        if open_target(last, access.for_reading()).files():
+            return
+    shown = without_credentials(last)
+    raise HfxError(
+        f"{shown} does not exist or is empty, so nothing was migrated. Each path is migrated in "
+        f"place; to write to {shown} instead, pass --to {shlex.quote(shown)}."
+    )
+
+
 def _migratable(folder: Target, in_place: bool) -> list[str]:
     """The saved directories, and in place the exports, whose clean-up may be unfinished."""
     files = folder.files()
-    exports = {match[1].rstrip("/") for name in files if (match := _MANIFEST.fullmatch(name))}
+    exports = set(names.exports_in(files))
     saved = set(find_saved(files, folder))
     # A stopped clean-up leaves a DatasetDict's splits looking like datasets of their own.
     for export in exports & {posixpath.dirname(name) for name in saved}:

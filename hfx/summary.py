@@ -8,14 +8,14 @@ from hfx import stock
 from hfx.errors import HfxError
 from hfx.export import Export, SplitSummary
 from hfx.features.shape import Shape
-from hfx.format import names
+from hfx.format import litter, names
 from hfx.format.arrange import Arrangement
 from hfx.format.layout import Layout
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key
 from hfx.format.patterns import are_parquet
 from hfx.options import Options
-from hfx.sources.base import Split
+from hfx.sources.base import Source, Split
 from hfx.sources.takeover import Takeover
 from hfx.stages.commit import Committed
 from hfx.stages.plan import Plan
@@ -57,8 +57,13 @@ def of_plan(
         stock.call_for(layout.target, written),
         source.stored_bytes,
         dry_run=True,
-        warnings=[*source.warnings, *arrangement.warnings, *_text_warnings(shapes)],
-        notes=notes + _removed(arrangement.splits, previous, "Would remove"),
+        warnings=[
+            *source.warnings,
+            *arrangement.warnings,
+            *_text_warnings(shapes),
+            *_losses(source, layout, arrangement.splits, previous, "Would remove"),
+        ],
+        notes=notes,
     )
 
 
@@ -84,13 +89,23 @@ def of_commit(
         *_text_warnings([(split, outcome.shape) for split, outcome in outcomes]),
         *topics.values(),
         *_destination_warnings(layout, committed.splits),
+        *_losses(source, layout, committed.splits, previous, "Removed"),
         *stock.path_warnings(target),
     ]
     for record in written:
         rows = sum(shard.rows or 0 for shard in record.shards)
         if 0 < rows < (options.shards_for(record.name) or 0):
-            warnings.append(f"Split {record.name!r} has too few rows for num_shards: {rows:,}.")
-    notes = [*source.notes, *_removed(committed.splits, previous, "Removed")]
+            warnings.append(
+                f"Split {record.name!r} has too few rows for num_shards, and got "
+                f"{counted(rows, 'shard')}."
+            )
+    notes = list(source.notes)
+    if takeover.removals:
+        verb = "moved" if takeover.removals[0].move_to else "removed"
+        notes.append(f"Compared every value that was written, then {verb} the save_to_disk files.")
+    default = {split.key for split in committed.splits if split.card_config == names.DEFAULT_CONFIG}
+    if default and not default & keys:
+        notes.append("The config 'default' stays, and is what a load without a config name gives.")
     if committed.was_repeat:
         notes.append("An interrupted call had already appended these rows, so none were added.")
     if reused := sum(outcome.reused for _, outcome in outcomes):
@@ -140,15 +155,22 @@ def _summary(record: SplitRecord, previous_rows: int | None) -> SplitSummary:
     return SplitSummary(*record.key, rows, sizes, previous_rows)
 
 
-def _removed(
-    splits: Sequence[SplitRecord], previous: dict[Key, int | None], verb: str
-) -> list[str]:
-    remaining = {split.key for split in splits}
-    return [
-        f"{verb} the split {label(key)!r} ({counted(rows or 0, 'row')}), which the new data lacks."
-        for key, rows in previous.items()
-        if key not in remaining
-    ]
+def _losses(
+    source: Source,
+    layout: Layout,
+    splits: Sequence[SplitRecord],
+    previous: dict[Key, int | None],
+    verb: str,
+) -> Iterator[str]:
+    """What goes although the call did not name it."""
+    for key in sorted(previous.keys() - {split.key for split in splits}):
+        rows = counted(previous[key] or 0, "row")
+        yield f"{verb} the split {label(key)!r} ({rows}), which the new data lacks."
+    if layout.has_inferred_files:
+        replaced, _ = litter.replaced_files(layout, splits, source.inputs_within(layout.target))
+        foreign = {file.path for split in layout.splits if split.foreign for file in split.files}
+        if paths := [removal.path for removal in replaced if removal.path in foreign]:
+            yield f"{verb} {listed(paths)}, which load_dataset read as the rows that are replaced."
 
 
 def _text_warnings(shapes: Sequence[tuple[Split, Shape | None]]) -> Iterator[str]:

@@ -418,3 +418,15 @@ def test_one_episode_is_read_from_a_small_part_of_the_export(tmp_path, out):
     assert 0 < sum(counts) < 0.05 * export.bytes
     stock = load_dataset(str(out), split="train", streaming=True, filters=[("id", "==", 77)])
     assert [row["id"] for row in stock.select_columns("id")] == [77]
+
+
+def test_a_file_for_each_episode_keeps_the_episodes_apart(tmp_path, out):
+    (source := tmp_path / "in").mkdir()
+    arrays = {number: RNG.random((steps, 14)) for number, steps in ((2, 2), (10, 3))}
+    for number, action in arrays.items():
+        write_hdf5(source / f"episode_{number}.hdf5", {"action": action})
+    steps = converted(source, out)
+    assert (list(steps["id"]), list(steps["step"])) == ([2, 2, 10, 10, 10], [0, 1, 0, 1, 2])
+    assert [each["row_count"] for each in episodes.metadata(out)] == [2, 3]
+    assert len(converted(source, out, rows="episode")) == 2
+    assert_equal(episodes.read(out, 10)["action"], arrays[10])

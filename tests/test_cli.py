@@ -1,7 +1,10 @@
 import json
+import shlex
 import subprocess
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from datasets import Dataset, DatasetDict, Features, Value, load_dataset, load_from_disk
@@ -17,10 +20,12 @@ from tests.support.checks import (
     ids,
     jsonl,
     numbered,
+    png,
     shards,
     splits,
 )
 from tests.support.crashes import killed_after
+from tests.support.places import Local
 
 
 def run(*arguments):
@@ -63,11 +68,11 @@ def test_piped_output_is_clean_and_an_error_is_one_message(tree):
 
 
 def test_recursive_carries_on_past_failures_and_can_run_again(tree):
-    for _ in range(2):
+    for totals in ("2 datasets migrated", "2 already migrated"):
         result = run("migrate", "--recursive", tree, "--keep-source")
         assert result.exit_code == 1
         assert f"1 failed.\n  {tree / 'broken'}" in result.stdout
-        assert "2 datasets migrated" in result.stdout
+        assert totals in result.stdout
     assert (ids(tree / "a"), ids(tree / "deep/b")["test"]) == ({"train": [0, 1, 2]}, [5])
     assert load_from_disk(tree / "deep/b/.save_to_disk")["test"]["id"] == [5]
 
@@ -154,7 +159,7 @@ def test_inspect_tells_what_each_kind_of_path_is(tree, tmp_path, out):
         FIXTURES / "jsonl/big-ints/part-0.jsonl": (
             "JSON Lines corpus",
             [None],
-            None,
+            False,
             "hfx convert",
         ),
         FIXTURES / "minari/pixels-v0": ("arrays (minari)", [12], False, "hfx convert"),
@@ -177,3 +182,81 @@ def test_compare_compression_projects_the_size(tmp_path, out):
     }
     assert projected["zstd", 1]["bytes"] == pytest.approx(hfx.convert(file, out).bytes, rel=0.1)
     assert projected["snappy", None]["bytes"] > projected["zstd", 9]["bytes"]
+
+
+def test_a_destination_without_its_flag_changes_nothing(tree, out):
+    before = contents(tree)
+    result = run("migrate", tree / "a", out)
+    assert (result.exit_code, contents(tree)) == (1, before)
+    assert f"pass --to {out}" in result.stderr
+
+
+def test_the_totals_tell_what_was_migrated_before(tree):
+    run("migrate", tree / "a")
+    totals = run("migrate", tree / "a", tree / "deep/b").stdout.splitlines()[-1]
+    assert totals.startswith("1 dataset migrated (")
+    assert totals.endswith("1 already migrated, 0 failed.")
+
+
+def test_inspect_goes_from_a_file_to_its_dataset_and_from_a_folder_to_its_exports(tree, out):
+    hfx.save(numbered(0, 2), out / "x")
+    expected = {
+        tree / "a/data-00000-of-00001.arrow": f"hfx migrate {tree / 'a'}",
+        tree / "deep/b/test/state.json": f"hfx migrate {tree / 'deep/b'}",
+        shards(out)[0]: f"hfx verify {out / 'x'}",
+        out: f"hfx inspect {out / 'x'}",
+    }
+    assert {path: as_json("inspect", path)["next_command"] for path in expected} == expected
+    shards(out)[0].unlink()
+    assert "Load it with" not in run("inspect", out / "x").stdout
+
+
+@pytest.mark.parametrize(
+    ("files", "path", "kind", "columns"),
+    [
+        ({"train.csv": b"a,b\n1,2\n"}, "", "csv", ["a", "b"]),
+        ({"it's.csv": b"a,b\n1,2\n"}, "it's.csv", "csv", ["a", "b"]),
+        (
+            {"a.png": png(0), "metadata.jsonl": jsonl([{"file_name": "a.png", "cap": "x"}])},
+            "",
+            "imagefolder",
+            ["image", "cap"],
+        ),
+    ],
+)
+def test_inspect_gives_a_working_command_for_what_only_stock_reads(
+    tmp_path, monkeypatch, files, path, kind, columns
+):
+    Local(tmp_path / "in").write(files)
+    report = as_json("inspect", tmp_path / "in" / path)
+    assert report["kind"] == f"{kind} dataset"
+    assert "hfx.save(load_dataset" in as_json("convert", tmp_path / "in" / path, "out")["error"]
+    monkeypatch.chdir(tmp_path)
+    exec(shlex.split(report["next_command"])[-1], {})
+    assert load_dataset(str(tmp_path / "DEST"), split="train").column_names == columns
+
+
+@pytest.mark.parametrize(
+    "column",
+    [pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int64())), pa.array([b"0" * 16], pa.uuid())],
+)
+def test_inspect_knows_the_types_that_stock_lacks(tmp_path, out, column):
+    (source := tmp_path / "in").mkdir()
+    pq.write_table(pa.table({"id": [0], "odd": column}), source / "a.parquet")
+    with pytest.raises(ValueError, match="datasets dtype"):
+        load_dataset(str(source))
+    report = as_json("inspect", source)
+    assert (report["stock_reads_it"], "'odd'" in repr(report["splits"])) == (False, True)
+    hfx.convert(source, out)
+    assert ids(out) == {"train": [0]}
+
+
+def test_inspect_reports_a_bad_line_and_splits_that_stock_would_merge(tmp_path):
+    row = jsonl([{"id": 0}])
+    Local(tmp_path).write(
+        {"bad/a.jsonl": row + b'{"id": "', "two/dev.jsonl": row, "two/val.jsonl": row}
+    )
+    bad, two = (as_json("inspect", tmp_path / name) for name in ("bad", "two"))
+    assert (bad["stock_reads_it"], two["stock_reads_it"]) == (False, False)
+    assert "line 2: it is not valid JSON (Unterminated string starting, col" in bad["stock_detail"]
+    assert bad["next_command"].endswith("DEST --on-error skip")

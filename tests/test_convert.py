@@ -1,6 +1,7 @@
 """Which files `convert` takes, which configs and splits they become, and Parquet as a source."""
 
 import gzip
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -247,3 +248,60 @@ def test_sources_that_are_refused(corpus, out, tmp_path):
     with pytest.raises(hfx.HfxError, match="several formats"):
         hfx.convert(corpus("a.jsonl", "b.parquet"), out)
     assert hfx.convert(tmp_path / "in", out, format="json").rows == 1
+
+
+def test_hive_folders_become_columns(tmp_path, out):
+    rows = [
+        {"id": 0, "lang": "de", "year": 2024, "zip": "007"},
+        {"id": 1, "lang": "fr/ca é", "year": -3, "zip": "12"},
+        {"id": 2, "lang": None, "year": None, "zip": "12"},
+    ]
+    columns = ["lang", "year", "zip"]
+    pq.write_to_dataset(pa.Table.from_pylist(rows), tmp_path / "in", partition_cols=columns)
+    hfx.convert(tmp_path / "in", out, verify=True)
+    assert load_dataset(str(out), split="train").sort("id").to_list() == rows
+
+
+def test_a_hive_folder_adds_neither_its_split_nor_a_column_of_the_file(tmp_path, out):
+    for split, start in (("train", 0), ("test", 1)):
+        numbered(start, start + 1).to_parquet(tmp_path / f"in/split={split}/id=9/a.parquet")
+    hfx.convert(tmp_path / "in", out)
+    assert_same(out, numbered(1, 2), "test")
+
+
+def test_hive_folders_of_json_get_a_pattern_that_works(corpus, out):
+    source = corpus("lang=de/y=1/a.jsonl", "lang=fr/y=1/a.jsonl")
+    with pytest.warns(UserWarning, match=r"hold lang, y.*'lang=\{config\}/\*\*'"):
+        hfx.convert(source, out, dry_run=True)
+    export = hfx.convert(source, out, pattern="lang={config}/**")
+    assert mapping(export) == {"de": {"train": [0]}, "fr": {"train": [1]}}
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["de/part1.jsonl", "fr/part1.jsonl"], ["de/train", "fr/train"]),
+        (["test.jsonl", "test_hard.jsonl"], ["test", "test_hard"]),
+        (["train_gen-00.jsonl", "train_sft-00.jsonl"], ["train_gen", "train_sft"]),
+        (["train.jsonl", "eval.jsonl"], ["train", "eval"]),
+        (["train/part-0.jsonl", "eval/part-0.jsonl"], ["train", "eval"]),
+    ],
+)
+def test_the_suggested_pattern_keeps_the_files_apart(corpus, out, names, expected):
+    source = corpus(*names)
+    try:
+        advice = str(hfx.convert(source, out, dry_run=True))
+    except hfx.HfxError as error:
+        advice = str(error)
+    pattern = re.search(r"such as (?:--pattern )?'(.*?)'", advice)[1]
+    assert list(hfx.convert(source, out, pattern=pattern).splits) == expected
+
+
+def test_numbered_files_of_one_split_raise_no_doubt(corpus, out):
+    assert not hfx.convert(corpus("part-0.jsonl", "part-1.jsonl"), out).notes
+
+
+def test_a_default_config_that_stays_is_mentioned(corpus, out):
+    source = corpus("de/a.jsonl", "fr/a.jsonl")
+    hfx.convert(source, out)
+    assert "'default' stays" in str(hfx.convert(source, out, pattern="{config}/*"))

@@ -318,3 +318,23 @@ def test_a_real_signal_midway(local, how):
     assert "Resumed" in str(hfx.migrate(local.url, num_shards=400))
     assert local.rows() == {"train": span(0, 4000)}
     assert_no_litter(local)
+
+
+def test_migrating_onto_another_saved_directory_is_refused(tmp_path, out):
+    numbered(0, 9).save_to_disk(out)
+    numbered(9, 10).save_to_disk(tmp_path / "other")
+    before = contents(out)
+    with pytest.raises(hfx.HfxError, match="Check the order"):
+        hfx.migrate(tmp_path / "other", out)
+    assert contents(out) == before
+
+
+def test_a_damaged_export_is_not_already_migrated(out):
+    numbered(0, 9).save_to_disk(out)
+    with pytest.raises(hfx.HfxError, match="Run `hfx migrate`"):
+        hfx.verify(out)
+    assert "Compared every value" in str(hfx.migrate(out))
+    assert "use `hfx convert`" in str(hfx.migrate(out, compression="gzip"))
+    next(out.rglob("*.parquet")).unlink()
+    with pytest.raises(hfx.HfxError, match="parquet is missing"):
+        hfx.migrate(out)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from datasets import (
     Dataset,
@@ -19,6 +20,7 @@ import hfx
 from tests.support.checks import (
     PUSHED_CARD,
     assert_no_litter,
+    assert_same,
     card,
     contents,
     ids,
@@ -438,3 +440,48 @@ def test_verify_finds_any_difference(out, damage, cause):
 
 def _edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(("dry_run", "verb"), [(True, "Would remove"), (False, "Removed")])
+def test_what_goes_without_being_named_gets_a_warning(out, dry_run, verb):
+    for name in ("train", "test"):
+        numbered(0, 3).to_parquet(out / f"{name}.parquet")
+    with pytest.warns(UserWarning, match=verb) as caught:
+        hfx.save(splits(train=(5, 6)), out, dry_run=dry_run)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert f"{verb} the split 'test' (3 rows)" in said
+    assert f"{verb} test.parquet, train.parquet" in said
+    assert (out / "train.parquet").exists() == dry_run
+
+
+@pytest.mark.parametrize("small_first", [True, False])
+def test_large_and_small_offsets_fit_each_other(out, small_first):
+    row = {"s": ["a"], "b": [b"a"], "l": [["a", None]]}
+    small = Dataset.from_dict(row)
+    types = pa.large_string(), pa.large_binary(), pa.large_list(pa.large_string())
+    large = Dataset(pa.table(row, pa.schema(zip(row, types, strict=True))))
+    first, second = (small, large) if small_first else (large, small)
+    hfx.save(first, out)
+    hfx.save(second, out, append=True, verify=True)
+    assert_same(out, first.select([0, 0]))
+
+
+@pytest.mark.parametrize(
+    ("data", "dest", "cure"),
+    [
+        ("folder", numbered(0, 1), "The data comes first"),
+        (numbered(0, 1).to_pandas(), "out", "DataFrame. Make one with Dataset.from_pandas"),
+        (numbered(0, 1)[:], "out", "not dict.*Dataset.from_dict"),
+        ([{"id": 1}], "out", "Dataset.from_list"),
+        (numbered(0, 1), None, "A path or URL is needed, not NoneType"),
+    ],
+)
+def test_a_wrong_argument_gets_its_own_cure(data, dest, cure):
+    with pytest.raises(hfx.HfxError, match=cure):
+        hfx.save(data, dest)
+
+
+@pytest.mark.parametrize("rows", [1, 100, 3000])
+def test_a_dry_run_estimates_small_data_too(out, rows):
+    data = numbered(0, rows, 20)
+    assert hfx.save(data, out, dry_run=True).bytes == pytest.approx(hfx.save(data, out).bytes, 0.1)

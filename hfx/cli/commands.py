@@ -14,7 +14,6 @@ import hfx
 from hfx.cli import flags, output
 from hfx.errors import HfxError
 from hfx.options import Access, Options, pick
-from hfx.text import counted, size
 
 if TYPE_CHECKING:
     from hfx.migrating import Job
@@ -66,14 +65,11 @@ def migrate(
 
         jobs = jobs_for(paths, to, recursive, pick(Access, arguments))
         results = [_migrate_one(job, arguments, as_json) for job in jobs]
-        failed = [result["source"] for result in results if "error" in result]
+        failed = sum("error" in result for result in results)
         if as_json:
-            output.show_json({"results": results, "failed": len(failed)})
+            output.show_json({"results": results, "failed": failed})
         else:
-            done = "planned" if arguments.get("dry_run") else "migrated"
-            total = size(sum(result.get("bytes", 0) for result in results))
-            count = counted(len(results) - len(failed), "dataset")
-            output.show("\n  ".join([f"{count} {done} ({total}), {len(failed)} failed.", *failed]))
+            output.show_totals(results, "planned" if arguments.get("dry_run") else "migrated")
         if failed:
             sys.exit(output.FAILED)
 
@@ -148,9 +144,13 @@ def verify(path: str, as_json: bool, **rest: Any) -> None:
 @click.option("--split", metavar="NAME", help="Take all files for this one split.")
 @flags.access
 def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) -> None:
-    """Say what a path is, whether load_dataset reads it, and what to run next."""
+    """Say what a path is, and what to run next.
+
+    It shows the splits, features and sizes, and whether stock load_dataset reads them correctly.
+    """
     with output.reporting(as_json):
-        from hfx import comparing, inspecting
+        from hfx import inspecting
+        from hfx.inspecting.compression import compare_compression as compare
         from hfx.sources.files import Request
 
         access = pick(Access, rest)
@@ -158,16 +158,15 @@ def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) ->
             **{name: flag for name, flag in rest.items() if not hasattr(access, name)}
         )
         report, source = inspecting.inspect(path, request, access)
-        cores, projections = Options().cores, []
-        if compare_compression:
-            if source is None:
-                raise HfxError(f"There is nothing to sample in a {report.kind}.")
-            projections = comparing.compare_compression(source, cores)
+        if compare_compression and source is None:
+            raise HfxError(f"There is nothing to sample in this {report.kind}.")
+        if not as_json:
+            output.show_report(report)
+        cores = Options().cores
+        projections = compare(source, cores) if source and compare_compression else []
         if as_json:
             output.show_json({**asdict(report), "compression": list(map(asdict, projections))})
-            return
-        output.show_report(report)
-        if projections:
+        elif projections:
             output.show_projections(projections, cores)
 
 

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hfx.errors import HfxError
+from hfx.export import ALREADY_MIGRATED
 from hfx.render import table
-from hfx.text import printable, size
+from hfx.text import counted, printable, size
 
 if TYPE_CHECKING:
-    from hfx.comparing import Projection
-    from hfx.inspecting import Report
+    from hfx.inspecting.compression import Projection
+    from hfx.inspecting.report import Report
 
 FAILED, INTERRUPTED = 1, 130
 _MOST_SPLITS = 40
@@ -58,6 +59,17 @@ def show_json(content: Any) -> None:
     click.echo(json.dumps(content, indent=2))
 
 
+def show_totals(results: Sequence[dict[str, Any]], verb: str) -> None:
+    failed = [result["source"] for result in results if "error" in result]
+    done = [result for result in results if "error" not in result]
+    fresh = [result for result in done if ALREADY_MIGRATED not in result["notes"]]
+    total = size(sum(result["bytes"] for result in fresh))
+    counts = [f"{counted(len(fresh), 'dataset')} {verb} ({total})", f"{len(failed):,} failed."]
+    if len(fresh) < len(done):
+        counts.insert(1, f"{len(done) - len(fresh):,} already migrated")
+    show("\n  ".join([", ".join(counts), *failed]))
+
+
 def show_report(report: "Report") -> None:
     show(f"{report.path}: {report.kind}")
     splits = report.splits[:_MOST_SPLITS]
@@ -70,7 +82,7 @@ def show_report(report: "Report") -> None:
             rows.append([f"and {more:,} more", "", "", ""])
         show("\n".join(table([["split", "rows", "files", "size"], *rows])))
     sharing: dict[tuple[tuple[str, str], ...], list[str]] = {}
-    for split in splits:
+    for split in filter(lambda split: split.features, splits):
         sharing.setdefault(tuple(split.features.items()), []).append(split.name)
     for features, names in sharing.items():
         show("Features:" if len(sharing) == 1 else f"Features of {', '.join(names)}:")

@@ -110,9 +110,10 @@ def widen(earlier: Spec, later: Spec, path: str = "") -> Spec:
 
 def misfit(new: Spec, kept: Spec, path: str = "") -> str | None:
     """Why rows of type `new` cannot be stored as `kept`, if they cannot."""
-    if new in (NULL, kept):
+    new, wanted = _with_small_offsets(new), _with_small_offsets(kept)
+    if new in (NULL, wanted):
         return None
-    if _same_list(new, kept):
+    if _same_list(new, wanted):
         return misfit(new["feature"], kept["feature"], f"{path}[]")
     if not (is_struct(new) and is_struct(kept)):
         return str(ConflictError(path, kept, new))
@@ -135,6 +136,13 @@ def describe(spec: Spec) -> str:
         return str(spec["dtype"])
     settings = ", ".join(f"{key}={given}" for key, given in spec.items() if key != "_type")
     return f"{kind(spec)}({settings if len(settings) <= 80 else settings[:77] + '...'})"
+
+
+def _with_small_offsets(spec: Spec) -> Spec:
+    """pandas and Polars make "large" types, which hold the same values as the others."""
+    if kind(spec) == "Value":
+        return {**spec, "dtype": spec["dtype"].removeprefix("large_")}
+    return {**spec, "_type": "List"} if is_list(spec) else spec
 
 
 def _same_list(one: Spec, other: Spec) -> bool:

@@ -78,6 +78,11 @@ class Layout:
         return not self.card.data.get("configs")
 
     @property
+    def has_inferred_files(self) -> bool:
+        """Whether its foreign files are in use only because of their names."""
+        return self.is_inferred or bool(self.marker.get("inferred"))
+
+    @property
     def looks_saved(self) -> bool:
         """Whether `load_from_disk` would take the folder for its own."""
         return names.DICT in self.files or names.STATE in self.files

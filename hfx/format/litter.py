@@ -67,7 +67,7 @@ def _is_removable(layout: Layout, split: SplitRecord, path: str) -> bool:
         return True
     if not path.endswith(".parquet"):
         return False
-    if not (layout.is_inferred or layout.marker.get("inferred")):
+    if not layout.has_inferred_files:
         return True
     # No person's card ever named it. Only its own name can show that it was this split's, and
     # an hfx shard that lost its card may belong to any split.

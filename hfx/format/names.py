@@ -24,6 +24,7 @@ SHARDS_PER_FOLDER = 1000
 _TOKEN = r"[0-9a-f]{12}(?:r\d+)?"
 _SHARD = re.compile(rf"(?P<stem>[\w.]+)-z*\d{{5,}}[^/]*-(?P<token>{_TOKEN})\.parquet")
 _PATTERN = re.compile(rf"[^*?\[]*-\*-{_TOKEN}\.parquet")
+_MANIFEST = re.compile(rf"((?:.*/)?){re.escape(PRIVATE)}/\w+\.json")
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 
@@ -33,6 +34,11 @@ def new_id() -> str:
 
 def manifest_of(export_id: str) -> str:
     return f"{PRIVATE}/{export_id}.json"
+
+
+def exports_in(paths: Iterable[str]) -> list[str]:
+    """The folders that hold a manifest."""
+    return sorted({match[1].rstrip("/") for path in paths if (match := _MANIFEST.fullmatch(path))})
 
 
 def intent_of(export_id: str) -> str:

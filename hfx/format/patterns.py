@@ -54,7 +54,11 @@ def pinned(names: Iterable[str]) -> list[str]:
 def suffix_of(name: str) -> str | None:
     """The suffix by which stock `load_dataset` picks a reader, if it knows one."""
     suffixes = (f".{piece}" for piece in reversed(posixpath.basename(name).split(".")[1:]))
-    return next((suffix.lower() for suffix in suffixes if suffix in compat.DATA_SUFFIXES), None)
+    return next((suffix.lower() for suffix in suffixes if suffix in compat.BUILDER_BY_SUFFIX), None)
+
+
+def builder_of(name: str) -> str | None:
+    return compat.BUILDER_BY_SUFFIX.get(suffix_of(name))
 
 
 def are_parquet(names: Iterable[str]) -> bool:

@@ -5,11 +5,11 @@ from contextlib import closing, contextmanager, suppress
 
 from hfx import summary
 from hfx.errors import DiskFullError, HfxError, MissingError, OutageError
-from hfx.export import Export
+from hfx.export import ALREADY_MIGRATED, Export
 from hfx.format import names
 from hfx.format.layout import Layout
 from hfx.journal import Journal
-from hfx.options import Options
+from hfx.options import Codec, Options
 from hfx.parquet.encode import Encoder
 from hfx.pipeline.writing import Writing
 from hfx.runner import Runner
@@ -42,7 +42,9 @@ def _export(source: Source, layout: Layout, options: Options) -> Export:
         caches, notes = leftover_caches(layout, options)
         if not options.dry_run:
             commit.sweep(layout, caches)
-        return summary.of_layout(layout, ["Already migrated.", *notes])
+        if options.codec != Codec() or options.size_cap or options.num_shards:
+            notes.append("To reshard or recompress it, use `hfx convert`.")
+        return summary.of_layout(layout, [ALREADY_MIGRATED, *notes])
     _require_storable(takeover.source)
     _require_acceptable(takeover, layout, options)
     source, target, runner = takeover.source, layout.target, Runner(options)
@@ -73,13 +75,13 @@ def _export(source: Source, layout: Layout, options: Options) -> Export:
 
 
 def _delivery(takeover: Takeover, writing: Writing, target: Target) -> commit.Delivery:
-    source, root = takeover.source, f"{target.address.rstrip('/')}/"
+    source = takeover.source
     return commit.Delivery(
         [work.written() for work in writing.works],
         source.whole_configs,
         source.about,
         takeover.removals,
-        protected={file.address.removeprefix(root) for file in source.inputs},
+        protected=source.inputs_within(target),
     )
 
 
@@ -139,6 +141,6 @@ def _require_acceptable(takeover: Takeover, layout: Layout, options: Options) ->
         if others and (config, name) in there:
             raise HfxError(
                 f"This would replace the split {name!r} in {layout.target}, beside "
-                f"{listed(others)}. Both halves of train_test_split call themselves 'train', so "
-                f"say which split is meant: split={name!r}, or another name."
+                f"{listed(others)}. A dataset's own name can mislead, so say which split is meant: "
+                f"split={name!r} (--split), or another name."
             )

@@ -11,7 +11,7 @@ from hfx.crew import Crew
 from hfx.features.schema import Schema
 from hfx.features.shape import Shape
 from hfx.format.names import Key
-from hfx.targets.base import File
+from hfx.targets.base import File, Target
 
 ROW_GROUP_BYTES = 32 << 20
 
@@ -119,8 +119,14 @@ class Source:
     inputs: Sequence[File] = ()
     # The config, and perhaps the split, that a saved directory in the destination becomes.
     migrate_as: tuple[str, str | None] | None = None
+    # Whether to refuse to replace the splits of such a directory.
+    spares_saved: bool = False
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+
+    def inputs_within(self, target: Target) -> set[str]:
+        root = f"{target.address.rstrip('/')}/"
+        return {file.address.removeprefix(root) for file in self.inputs}
 
 
 def about_of(infos: Iterable[Mapping[str, Any]]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The four dataset classes of `datasets`."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,12 +26,11 @@ _KINDS = datasets.Dataset | datasets.IterableDataset
 def dataset_source(data: Any, config: str, split: str | None, append: bool) -> Source:
     is_dict = isinstance(data, Mapping)
     members = {str(name): each for name, each in data.items()} if is_dict else {"": data}
-    for member in members.values():
-        if not isinstance(member, _KINDS):
-            raise HfxError(
-                "hfx.save takes a Dataset, DatasetDict, IterableDataset or IterableDatasetDict, "
-                f"not {type(member).__name__}. For files, use hfx.migrate or hfx.convert."
-            )
+    if not all(isinstance(member, _KINDS) for member in members.values()):
+        raise HfxError(
+            "hfx.save takes a Dataset, DatasetDict, IterableDataset or IterableDatasetDict, "
+            f"not {type(data).__name__}. {_way_to_a_dataset(data)}"
+        )
     if not members:
         raise HfxError("The DatasetDict has no splits, so there is nothing to save.")
     if is_dict and split is not None:
@@ -47,6 +47,17 @@ def dataset_source(data: Any, config: str, split: str | None, append: bool) -> S
         about={config: about_of(vars(member.info) for member in members.values())},
         stored_bytes=(sum(part.weight for part in parts) if sized else 0) or None,
     )
+
+
+def _way_to_a_dataset(data: Any) -> str:
+    if isinstance(data, str | os.PathLike):
+        return "The data comes first, then the path. For files, use hfx.migrate or hfx.convert."
+    library = type(data).__module__.partition(".")[0]
+    if library in ("pandas", "polars"):
+        return f"Make one with Dataset.from_{library}."
+    if isinstance(data, Mapping):
+        return "Make one of columns with Dataset.from_dict; a dict of splits must hold datasets."
+    return "Make one with Dataset.from_list or IterableDataset.from_generator."
 
 
 def _split(config: str, name: str, data: Any, append: bool) -> Split:

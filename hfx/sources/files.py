@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,9 +18,10 @@ from hfx.sources import naming
 from hfx.sources.arrays.source import array_splits
 from hfx.sources.base import Attachment, Source, Split, about_of
 from hfx.sources.find import Found, Input, find
-from hfx.sources.formats import FORMATS
+from hfx.sources.formats import FORMATS, OTHER_FORMATS
 from hfx.sources.json.part import JsonPart
 from hfx.sources.parquet import parquet_parts, shared_schema
+from hfx.sources.partitions import Constants, partitions
 from hfx.targets.base import CARD, File, Target
 from hfx.text import counted, listed, natural_order
 
@@ -54,23 +55,36 @@ def source_of(found: Found, request: Request) -> Source:
     given = None if request.features is None else _schema(request.features)
     if carded := _from_card(found, request, given):
         return carded
+    if found.is_media_folder and found.inputs and not request.format:
+        raise HfxError(
+            f"{found.inputs[0]} labels the media beside it, which convert would leave out. "
+            f"{OTHER_FORMATS}"
+        )
     groups, skipped = _grouped(found, request)
     inputs = [each for group in groups.values() for each in group]
     family = _family(inputs, request)
+    constants = partitions([each.name for each in inputs], split_is_named=not request.split)
     warnings: list[str] = []
     if family == "json":
         splits = [_json_split(key, group, given) for key, group in groups.items()]
     elif family == "parquet":
         splits = [
-            _parquet_split(key, [(each.files[0], each.name) for each in group], given)
+            _parquet_split(key, [(each.files[0], each.name) for each in group], given, constants)
             for key, group in groups.items()
         ]
     else:
         splits, warnings = array_splits(groups, request.rows, request.arrays)
+    keys = dict.fromkeys(key for some in constants.values() for key in some)
+    if keys and family != "parquet" and not request.pattern:
+        warnings.append(
+            f"The folders' names hold {listed(keys)}, and only for Parquet do they become columns. "
+            f"For a config each, pass --pattern '{next(iter(keys))}={{config}}/**'."
+        )
     files = [file for each in inputs for file in each.files]
     notes = [f"Skipped {counted(len(skipped), 'file')}: {listed(skipped, 20)}."] if skipped else []
     if not (request.pattern or request.split or request.config):
-        notes += _merged_folders(groups)
+        for (_, split), group in groups.items():
+            notes += naming.doubts(split, [each.name for each in group if not constants[each.name]])
     size = sum(file.info.size for file in files)
     return Source(splits, stored_bytes=size, inputs=files, notes=notes, warnings=warnings)
 
@@ -102,20 +116,12 @@ def _grouped(found: Found, request: Request) -> tuple[dict[Key, list[Input]], li
         else:
             groups.setdefault((request.config or key[0], request.split or key[1]), []).append(each)
     if not groups:
-        problem = f"matches {request.pattern!r}" if inputs else "is JSON Lines, Parquet or arrays"
-        raise HfxError(f"None of these files {problem}: {listed(skipped)}.")
+        if inputs:
+            raise HfxError(f"None of these files matches {request.pattern!r}: {listed(skipped)}.")
+        raise HfxError(
+            f"None of these is a file of {', '.join(FORMATS)}: {listed(skipped)}. {OTHER_FORMATS}"
+        )
     return {key: groups[key] for key in sorted(groups, key=_order)}, skipped
-
-
-def _merged_folders(groups: dict[Key, list[Input]]) -> Iterator[str]:
-    """Files such as de/train.jsonl and fr/train.jsonl are often meant as configs."""
-    for (_, split), inputs in groups.items():
-        named = [each.name for each in inputs if posixpath.basename(each.name).startswith(split)]
-        if len(folders := dict.fromkeys(filter(None, map(posixpath.dirname, named)))) > 1:
-            yield (
-                f"Split {split!r} joins the folders {listed(folders)}. For a config each, pass "
-                "a pattern such as '{config}/{split}.*'."
-            )
 
 
 def _order(key: Key) -> tuple[Any, ...]:
@@ -145,8 +151,13 @@ def _json_split(key: Key, inputs: Sequence[Input], given: Schema | None) -> Spli
     return Split(*key, parts, given, shape=None if given else Shape())
 
 
-def _parquet_split(key: Key, files: Sequence[tuple[File, str]], given: Schema | None) -> Split:
-    parts = parquet_parts(files)
+def _parquet_split(
+    key: Key,
+    files: Sequence[tuple[File, str]],
+    given: Schema | None,
+    constants: Mapping[str, Constants] | None = None,
+) -> Split:
+    parts = parquet_parts(files, constants)
     for part in parts:
         if given and (extra := part.schema.spec.keys() - given.spec.keys()):
             raise HfxError(

@@ -11,8 +11,9 @@ from fsspec.utils import glob_translate
 
 from hfx.errors import HfxError
 from hfx.format.names import DICT, INFO, STATE
+from hfx.format.patterns import builder_of
 from hfx.options import Access, PathLike
-from hfx.sources.formats import bundles_in, format_of, is_description, sniff
+from hfx.sources.formats import bundles_in, format_of, is_description, is_metadata, sniff
 from hfx.targets import is_url, open_target
 from hfx.targets.base import File, Listing, Target
 from hfx.text import natural_order
@@ -46,6 +47,12 @@ class Found:
     only_folder: tuple[Target, Listing] | None = None
     root: str = ""
 
+    @property
+    def is_media_folder(self) -> bool:
+        """Whether the inputs only label the images, audio or video beside them."""
+        has_media = any((builder_of(name) or "").endswith("folder") for name in self.skipped)
+        return has_media and all(is_metadata(each.name) for each in self.inputs)
+
 
 def find(
     paths: Sequence[PathLike], wanted: str | None, access: Access, dest: Target | None
@@ -57,7 +64,9 @@ def find(
         if dest:
             files = _outside(dest, folder, files, is_folder)
         if not files:
-            raise HfxError(f"There are no files at {open_target(path, access)}.")
+            raise HfxError(
+                f"There are no files at {open_target(path, access)}: it is missing or empty."
+            )
         if is_folder and len(paths) == 1:
             found.only_folder = folder, files
         inputs = list(_inputs(folder, files, is_folder))

@@ -26,6 +26,7 @@ _SIGNATURES = {
     "zarr": rb"PK\x03\x04",
 }
 FORMATS = (*_SUFFIXES, "minari")
+OTHER_FORMATS = "For CSV, images and the like, use hfx.save(load_dataset(...), dest)."
 _DESCRIPTIONS = {INFO, "dataset_infos.json", "config.json", "metadata.json"}
 _SMALL = 1 << 20
 
@@ -62,6 +63,11 @@ def is_description(file: File, has_others: bool) -> bool:
         return False
 
 
+def is_metadata(path: str) -> bool:
+    """Whether stock would take a file for the labels of the media beside it."""
+    return posixpath.basename(path).startswith("metadata.")
+
+
 def format_of(name: str) -> str | None:
     return next((f for f, end in _SUFFIXES.items() if re.search(f"(?i){end}$", name)), None)
 
@@ -72,5 +78,6 @@ def sniff(file: File) -> str:
     if found := next((name for name, sign in _SIGNATURES.items() if re.match(sign, head)), None):
         return found
     raise HfxError(
-        f"The name of {file} does not tell its format. Pass --format {'|'.join(FORMATS)}."
+        f"The name of {file} does not tell a format that convert takes. If it is one, pass "
+        f"--format {'|'.join(FORMATS)}. {OTHER_FORMATS}"
     )

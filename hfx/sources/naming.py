@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hfx.errors import HfxError
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
@@ -61,6 +61,32 @@ def by_convention(paths: Sequence[str], folder: str, split: str | None) -> list[
     ]
 
 
+def doubts(split: str, paths: Sequence[str]) -> Iterator[str]:
+    """Files such as de/a.jsonl and fr/a.jsonl, or test.jsonl and test_hard.jsonl, may be apart."""
+    folders = dict.fromkeys(filter(None, map(posixpath.dirname, paths)))
+    stems = dict.fromkeys(re.split(r"[-_]?\d|\.", posixpath.basename(path))[0] for path in paths)
+    if len(folders) > 1:
+        pattern = "{config}/{split}.*" if list(stems) == [split] else "{config}/*"
+        yield (
+            f"Split {split!r} joins the folders {listed(folders)}. For a config each, pass a "
+            f"pattern such as {pattern!r}."
+        )
+    elif len(stems) > 1 and all(stems):
+        yield (
+            f"Split {split!r} joins files named {listed(stems)}. For a split each, pass a pattern "
+            f"such as {_split_pattern(paths[0])!r}."
+        )
+
+
+def _split_pattern(path: str) -> str:
+    """A pattern that takes the split from the name of this file, or else from its folder."""
+    base = posixpath.basename(path)
+    if match := re.match(r"[^\d.]+?([-_](?=\d)|\.)", base):
+        is_generic = "/" in path and re.match("(part|data|shard|chunk)[-_.]", base)
+        return "{split}/*" if is_generic else f"{{split}}{match[1]}*"
+    return "{split}/*"
+
+
 def _split_word(path: str) -> str:
     """The innermost folder that is named for a split decides, and else the file's name."""
     folder, base = posixpath.split(path.lower())
@@ -81,6 +107,6 @@ def _key(match: re.Match[str]) -> Key:
 def _unclear(paths: Sequence[str]) -> HfxError:
     return HfxError(
         f"The names do not tell which split these files belong to: {listed(paths)}. Pass a "
-        "pattern such as --pattern '{config}/{split}-*.jsonl', name only the files that you "
+        f"pattern such as --pattern {_split_pattern(paths[0])!r}, name only the files that you "
         "want, or put all in one split with --split train."
     )

@@ -2,7 +2,7 @@
 
 import copy
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
@@ -16,20 +16,26 @@ from hfx.features.spec import ConflictError, widen
 from hfx.parquet.read import open_parquet, read_group
 from hfx.sources.base import Part, Reading
 from hfx.sources.media import MediaFiles
+from hfx.sources.partitions import Constants
 from hfx.targets.base import File
 
 _FOOTERS_AT_ONCE = 16
 
 
 class ParquetPart(Part):
-    def __init__(self, file: File, name: str) -> None:
+    def __init__(self, file: File, name: str, constants: Constants) -> None:
         self.name, self.files = name, [file]
         with open_parquet(file) as parquet:
             groups = [parquet.metadata.row_group(n) for n in range(parquet.num_row_groups)]
-            try:
-                self.schema = schema_of(parquet.schema_arrow)
-            except HfxError as error:
-                raise HfxError(f"{file}: {error}") from error
+            arrow = parquet.schema_arrow
+        # The columns that its folders' names hold, unless the file has them too.
+        self.constants = {key: given for key, given in constants.items() if key not in arrow.names}
+        for key, given in self.constants.items():
+            arrow = arrow.append(pa.field(key, given.type))
+        try:
+            self.schema = schema_of(arrow)
+        except HfxError as error:
+            raise HfxError(f"{file}: {error}") from error
         self.group_rows = [group.num_rows for group in groups]
         self.largest_group = max((group.total_byte_size for group in groups), default=0)
         self._starts = [0, *accumulate(self.group_rows)]
@@ -56,8 +62,8 @@ class ParquetPart(Part):
     def _choose(self, start: int, stop: int) -> None:
         self._start, self._stop, self.rows = start, stop, stop - start
         self.weight = self._weight_between(start, stop)
-        version = self.files[0].identity
-        self.identity = None if self.schema.has_media else version and f"{version} {start} {stop}"
+        version = None if self.schema.has_media else self.files[0].identity
+        self.identity = version and " ".join([f"{version} {start} {stop}", *self.constants])
 
     def _weight_between(self, start: int, stop: int) -> int:
         low, high = np.interp([start, stop], self._starts, self._weights)
@@ -68,6 +74,8 @@ class ParquetPart(Part):
             for index in range(self._first_group, parquet.num_row_groups):
                 row = self._starts[index]
                 for table in read_group(parquet, index, budget):
+                    for key, given in self.constants.items():
+                        table = table.append_column(key, pa.repeat(given, table.num_rows))
                     low, high = max(row, self._start), min(row + table.num_rows, self._stop)
                     if low < high:
                         yield table[low - row : high - row], self._weight_between(low, high)
@@ -78,9 +86,14 @@ class ParquetPart(Part):
                     raise pa.ArrowInvalid(f"row group {index} has fewer rows than its footer says")
 
 
-def parquet_parts(files: Sequence[tuple[File, str]]) -> list[ParquetPart]:
+def parquet_parts(
+    files: Sequence[tuple[File, str]], constants: Mapping[str, Constants] | None = None
+) -> list[ParquetPart]:
+    def part(file: File, name: str) -> ParquetPart:
+        return ParquetPart(file, name, constants[name] if constants else {})
+
     with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
-        return list(pool.map(lambda named: ParquetPart(*named), files))
+        return list(pool.map(lambda named: part(*named), files))
 
 
 def shared_schema(parts: Sequence[ParquetPart]) -> Schema:

@@ -33,6 +33,11 @@ def take_over(source: Source, layout: Layout, options: Options) -> Takeover:
     config, name = source.migrate_as or (names.DEFAULT_CONFIG, None)
     written = {split.name: split for split in source.splits if split.config == config}
     superseded = {name for name, split in written.items() if not split.append}
+    if source.spares_saved and superseded & {split.name for split in saved.splits}:
+        raise HfxError(
+            f"{layout.target} is a save_to_disk directory itself, and this would replace its rows. "
+            "Check the order of source and destination; if that is meant, migrate it first."
+        )
     carried = saved.source(config, name, skip=superseded)
 
     previous_rows: dict[Key, int | None] = {}
@@ -94,7 +99,7 @@ def _require_replaceable(saved: SavedDirectory, source: Source, layout: Layout) 
         raise HfxError(
             f"{target} is the split {split!r} of the saved DatasetDict {target.at('..')}, and "
             "changing it alone would break that. Migrate the whole folder, or write to another "
-            "destination (--to)."
+            "destination (--to, or dest=)."
         )
     if {file.address for file in saved.files} & {file.address for file in source.inputs}:
         raise HfxError(

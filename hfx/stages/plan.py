@@ -43,10 +43,11 @@ class Probe(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Encoded bytes, bytes in memory and rows, each for one unit of the part's weight."""
-
+    # Encoded bytes, bytes in memory and rows, each for one unit of the part's weight.
     density: tuple[float, float, float] | None
     shape: Shape | None
+    # What a file takes besides its pages.
+    footer_bytes: int = 0
 
 
 def take_sample(probe: Probe, context: Context) -> Sample:
@@ -57,10 +58,10 @@ def take_sample(probe: Probe, context: Context) -> Sample:
         rows, weight = first_rows(probe.part, reading)
         if not (rows and weight and rows.schema.spec):
             return Sample(None, reading.shape)
-        encoded = RowGroup(probe.job.encoder.encode(rows.table, rows.schema)).pages.size
-    return Sample(
-        (encoded / weight, rows.table.nbytes / weight, rows.length / weight), reading.shape
-    )
+        file = probe.job.encoder.encode(rows.table, rows.schema)
+    encoded = RowGroup(file).pages.size
+    density = encoded / weight, rows.table.nbytes / weight, rows.length / weight
+    return Sample(density, reading.shape, file.size - encoded)
 
 
 class Survey:
@@ -73,10 +74,14 @@ class Survey:
         if (rows := split.rows) is None:
             stretches = [[part] for part in split.parts if not part.is_stream]
             count, size = 2 + weight // (128 << 20), _FILE_SAMPLE_BYTES * (8 if thorough else 1)
-        else:  # The size of media that is given by path does not show in the weight.
-            hidden = thorough or (split.schema is not None and split.schema.has_media)
-            by_size = max(min(8, 1 + weight // (1 << 20)), weight // (64 << 20))
-            count = min(rows, _MOST_SAMPLES if hidden else by_size, _MOST_SAMPLES)
+        else:
+            if split.schema and split.schema.has_media:  # Given by path, it has no weight yet.
+                count = _MOST_SAMPLES
+            elif thorough:
+                count = 1 + weight // (256 << 10)
+            else:
+                count = max(min(8, 1 + weight // (1 << 20)), weight // (64 << 20))
+            count = min(count, rows, _MOST_SAMPLES)
             size = _SLICE_SAMPLE_BYTES * (8 if thorough else 1)
             self._edges = _evenly(rows, count)
             stretches = [self._ranges.between(*pair) for pair in pairwise(self._edges)]
@@ -115,6 +120,7 @@ class Survey:
             tasks,
             shape and reduce(Shape.merge, (sample.shape for sample in samples), shape),
             float(encoded.sum()),
+            max((sample.footer_bytes for sample in samples), default=0),
             None if self.split.is_stream else self.split.rows or round(rows.sum()),
         )
 
@@ -169,6 +175,7 @@ class Plan:
     tasks: list[Task]
     shape: Shape | None
     estimated_bytes: float
+    footer_bytes: int
     estimated_rows: int | None
 
     @property
@@ -179,7 +186,7 @@ class Plan:
         for task in self.tasks if total else ():
             size = self.estimated_bytes * task.size / total
             count = len(task.cuts) or math.ceil(size / (task.cap or math.inf)) or 1
-            sizes += [round(size / count)] * count
+            sizes += [round(size / count) + self.footer_bytes] * count
         return tuple(sizes)
 
 

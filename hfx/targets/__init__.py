@@ -17,8 +17,12 @@ def is_url(path: PathLike) -> bool:
 
 def open_target(path: PathLike, access: Access) -> Target:
     """Nothing is read or created yet. A bare `user/name` is a local path."""
-    text = os.fspath(path)
-    if not text:
+    if not isinstance(path, str | os.PathLike):
+        raise HfxError(
+            f"A path or URL is needed, not {type(path).__name__}. A dataset that is loaded is "
+            "written with hfx.save(data, dest)."
+        )
+    if not (text := os.fspath(path)):
         raise HfxError("The path is empty. Write '.' for the current folder.")
     if re.match(r"(s3a?|hf|gc?s):[/\\][^/]", text):
         raise HfxError(f"{text} looks like a URL that lost a slash. Pass it as a str, not a Path.")

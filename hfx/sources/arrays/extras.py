@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from hfx.errors import HfxError
 from hfx.sources.arrays.columns import arrow_dtype, as_json
 from hfx.sources.arrays.layouts import Layout
-from hfx.sources.arrays.part import Opener
+from hfx.sources.arrays.part import Opener, runs_of
 from hfx.sources.arrays.tree import Leaf, Tree
 from hfx.sources.base import Attachment
 
@@ -51,6 +51,7 @@ def _described(index: int, container: Container) -> dict[str, Any]:
         "source": container.name,
         "layout": layout.name,
         "rows": "step" if layout.by_step else "episode",
+        "row_count": sum(len(run.rows) for run in runs_of(layout.episodes, layout.by_step)),
         "minari": container.minari,
         "attributes": {
             path: {name: as_json(given, name) for name, given in attributes.items()}

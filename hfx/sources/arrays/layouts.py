@@ -15,6 +15,7 @@ from hfx.sources.arrays.tree import Leaf, Tree, join
 from hfx.text import listed
 
 _EPISODE_GROUP = re.compile(r"(?:episode|demo|traj(?:ectory)?)_(\d+)")
+_EPISODE_FILE = re.compile(r"[/\\](?:episode|demo|traj(?:ectory)?)[-_]?(\d{1,18})\.[^/\\]*$")
 _EPISODE_ENDS = "meta/episode_ends"
 _END_FLAGS = ("terminals", "timeouts", "terminations", "truncations", "dones")
 _NEVER_ROWS = ("metadata/", "meta/")
@@ -116,25 +117,32 @@ def _flat(
             f"It holds: {_described(leaves)}."
         )
     steps = lengths.pop() if lengths else 0
-    if is_buffer:
-        ends = tree.read(_EPISODE_ENDS).ravel().tolist()
-        if ends != sorted(ends) or min(ends, default=0) < 0 or (ends[-1] if ends else 0) != steps:
-            raise HfxError(
-                f"{_EPISODE_ENDS} in {where} does not rise to the {steps:,} steps of its arrays. "
-                "The store may not have been written to its end."
-            )
-    elif rows == "episode":
-        ends = _flagged_ends(tree, where, leaves, steps)
-    else:
-        return Layout("flat", [Episode(group, range(steps), columns, {})], by_step=True)
 
     def episode(number: int, span: range) -> Episode:
         own = {n: leaf._replace(shape=(len(span), *leaf.shape[1:])) for n, leaf in columns.items()}
         return Episode(group, span, own, {"id": number})
 
+    if is_buffer:
+        ends = _stated_ends(tree, where, steps)
+    elif match := _EPISODE_FILE.search(where):
+        return Layout("episode file", [episode(int(match[1]), range(steps))], rows != "episode")
+    elif rows == "episode":
+        ends = _flagged_ends(tree, where, leaves, steps)
+    else:
+        return Layout("flat", [Episode(group, range(steps), columns, {})], by_step=True)
     spans = [range(start, stop) for start, stop in pairwise([0, *ends])]
     episodes = [episode(number, span) for number, span in enumerate(spans)]
     return Layout("replay buffer" if is_buffer else "flat", episodes, rows == "step")
+
+
+def _stated_ends(tree: Tree, where: str, steps: int) -> list[int]:
+    ends: list[int] = tree.read(_EPISODE_ENDS).ravel().tolist()
+    if ends != sorted(ends) or min(ends, default=0) < 0 or (ends[-1] if ends else 0) != steps:
+        raise HfxError(
+            f"{_EPISODE_ENDS} in {where} does not rise to the {steps:,} steps of its arrays. "
+            "The store may not have been written to its end."
+        )
+    return ends
 
 
 def _flagged_ends(tree: Tree, where: str, leaves: Mapping[str, Leaf], steps: int) -> list[int]:
@@ -144,7 +152,8 @@ def _flagged_ends(tree: Tree, where: str, leaves: Mapping[str, Leaf], steps: int
     if not flags:
         raise HfxError(
             f"{where} does not say where its episodes end: it has no {_EPISODE_ENDS}, and none "
-            f"of {', '.join(_END_FLAGS)}. Use --rows step."
+            f"of {', '.join(_END_FLAGS)}. Use --rows step; or if it is one episode, name it like "
+            "episode_0."
         )
     ended = np.logical_or.reduce([tree.read(name).ravel() != 0 for name in flags])
     return sorted({*(np.flatnonzero(ended) + 1).tolist(), steps} - {0})

@@ -69,7 +69,8 @@ def _record(text: bytes, decoder: json.JSONDecoder) -> dict[str, Any]:
             "file with the UTF-8 encoding"
         ) from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not valid JSON ({error.msg}, column {error.pos + 1})") from None
+        reason = error.msg.removesuffix(" at")
+        raise ValueError(f"it is not valid JSON ({reason}, column {error.pos + 1})") from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     except ValueError:

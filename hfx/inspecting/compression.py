@@ -12,6 +12,8 @@ from hfx.errors import HfxError
 from hfx.features.schema import Schema
 from hfx.options import Codec
 from hfx.parquet.encode import Encoder
+from hfx.parquet.join import RowGroup
+from hfx.progress import progress
 from hfx.sources.base import Reading, Source
 from hfx.sources.rows import Rows, first_rows
 
@@ -37,17 +39,20 @@ def compare_compression(source: Source, cores: int) -> list[Projection]:
     total = sum(part.weight for split in source.splits for part in split.parts)
     scale = total / sum(weight for _, weight, _ in samples)
     projections = []
-    for codec in CODECS:
-        size, writing, reading = 0, sum(seconds for _, _, seconds in samples), 0.0
-        for rows, _, _ in samples:
-            start = time.perf_counter()
-            file = Encoder(codec).encode(rows.table, rows.schema)
-            middle = time.perf_counter()
-            pq.ParquetFile(pa.BufferReader(file)).read(use_threads=False)
-            writing, reading = writing + middle - start, reading + time.perf_counter() - middle
-            size += file.size
-        seconds = (scale * spent / cores for spent in (writing, reading))
-        projections.append(Projection(codec.name, codec.level, round(scale * size), *seconds))
+    sampled = sum(rows.table.nbytes for rows, _, _ in samples)
+    with progress("Comparing codecs", sampled * len(CODECS)) as advance:
+        for codec in CODECS:
+            size, writing, reading = 0, sum(seconds for _, _, seconds in samples), 0.0
+            for rows, _, _ in samples:
+                start = time.perf_counter()
+                file = Encoder(codec).encode(rows.table, rows.schema)
+                middle = time.perf_counter()
+                pq.ParquetFile(pa.BufferReader(file)).read(use_threads=False)
+                writing, reading = writing + middle - start, reading + time.perf_counter() - middle
+                size += RowGroup(file).pages.size
+                advance(rows.table.nbytes)
+            seconds = (scale * spent / cores for spent in (writing, reading))
+            projections.append(Projection(codec.name, codec.level, round(scale * size), *seconds))
     return projections
 
 

@@ -1,0 +1,31 @@
+"""What `hfx inspect` finds."""
+
+from dataclasses import dataclass, field
+
+from hfx.features.spec import Spec, describe
+
+
+@dataclass(frozen=True)
+class SplitReport:
+    name: str
+    # None where all of it would have to be read to tell.
+    rows: int | None
+    files: int
+    bytes: int
+    features: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Report:
+    path: str
+    kind: str
+    splits: list[SplitReport]
+    # Whether stock `load_dataset(path)` gives the right data; None where that is not sure.
+    stock_reads_it: bool | None
+    stock_detail: str
+    next_command: str
+    notes: list[str] = field(default_factory=list)
+
+
+def described(spec: Spec) -> dict[str, str]:
+    return {name: describe(child) for name, child in spec.items()}
