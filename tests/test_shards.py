@@ -146,17 +146,24 @@ def test_other_readers_read_joined_row_groups(out, codec):
 
 
 def test_the_page_index_points_at_the_pages_of_each_joined_group(out):
-
-    hfx.save(numbered(0, 20_000, 200), out, max_shard_size="4MB")
-    data = shards(out)[0].read_bytes()
-    footer = thrift.load(data[-8 - int.from_bytes(data[-8:-4], "little") : -8])
+    data = numbered(0, 20_000, 200).add_column("tokens", [[1] * 300] * 20_000)
+    hfx.save(data, out, max_shard_size="4MB")
+    file = shards(out)[0].read_bytes()
+    footer = thrift.load(file[-8 - int.from_bytes(file[-8:-4], "little") : -8])
     metadata = pq.read_metadata(shards(out)[0])
     assert metadata.num_row_groups > 3
     for number, group in enumerate(footer[4][1][1]):
         for column, chunk in enumerate(group[1][1][1]):
-            start, length = chunk[4][1], chunk[5][1]
-            first_page = thrift.load(data[start : start + length])[1][1][1][0][1][1]
-            assert first_page == metadata.row_group(number).column(column).data_page_offset
+            stated = metadata.row_group(number).column(column)
+            position, values = stated.data_page_offset, 0
+            for page in thrift.load(file[chunk[4][1] :][: chunk[5][1]])[1][1][1]:
+                assert page[1][1] == position
+                header = thrift.load(file[position : position + 100])
+                assert page[2][1] == len(thrift.dump(header)) + header[3][1]
+                assert page[3][1] == values // (300 if column == 2 else 1)
+                position, values = position + page[2][1], values + header[5][1][1][1]
+            start = stated.dictionary_page_offset or stated.data_page_offset
+            assert (position - start, values) == (stated.total_compressed_size, stated.num_values)
 
 
 @pytest.mark.parametrize(

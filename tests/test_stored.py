@@ -59,6 +59,16 @@ print(json.dumps([found, plain.features["pair"].length]))
 
 @pytest.mark.skipif(not OLD_READERS, reason="HFX_TEST_OLD_READERS names no interpreters")
 @pytest.mark.parametrize("python", OLD_READERS)
+def test_old_releases_of_datasets_read_long_lists_of_tokens(out, python):
+    tokens = [[n * m % 1000 for m in range(n)] for n in range(1, 200)]
+    hfx.save(Dataset.from_dict({"tokens": tokens}), out)
+    code = "import datasets, sys; print(datasets.load_dataset(sys.argv[1])['train'][:]['tokens'])"
+    result = subprocess.run([python, "-c", code, out], capture_output=True, text=True)
+    assert json.loads(result.stdout or "null") == tokens, result.stderr
+
+
+@pytest.mark.skipif(not OLD_READERS, reason="HFX_TEST_OLD_READERS names no interpreters")
+@pytest.mark.parametrize("python", OLD_READERS)
 def test_old_releases_of_datasets_read_an_export(out, tmp_path, python):
     features = Features(
         tags=Sequence(ClassLabel(names=["O", "B"])),

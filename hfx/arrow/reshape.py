@@ -22,7 +22,7 @@ def null_mask(array: pa.Array) -> pa.Array | None:
     return array.is_null() if array.null_count else None
 
 
-def list_lengths(array: pa.Array) -> Integers:
+def list_lengths(array: pa.Array | pa.ChunkedArray) -> Integers:
     """The length of each list, which is zero for a null."""
     return np.asarray(pc.list_value_length(array).fill_null(0), dtype=np.int64)
 

@@ -12,7 +12,8 @@ from hfx.errors import HfxError
 from hfx.features.schema import Schema
 from hfx.options import Codec
 from hfx.parquet.encode import Encoder
-from hfx.parquet.join import RowGroup
+from hfx.parquet.group import Bytes, RowGroup
+from hfx.parquet.join import JoinedFile
 from hfx.progress import progress
 from hfx.sources.base import Reading, Source
 from hfx.sources.rows import Rows, first_rows
@@ -45,15 +46,23 @@ def compare_compression(source: Source, cores: int) -> list[Projection]:
             size, writing, reading = 0, sum(seconds for _, _, seconds in samples), 0.0
             for rows, _, _ in samples:
                 start = time.perf_counter()
-                file = Encoder(codec).encode(rows.table, rows.schema)
+                group = Encoder(codec).encode(rows.table, rows.schema)
                 middle = time.perf_counter()
-                pq.ParquetFile(pa.BufferReader(file)).read(use_threads=False)
+                _read_back(group)
                 writing, reading = writing + middle - start, reading + time.perf_counter() - middle
-                size += RowGroup(file).pages.size
+                size += group.page_bytes
                 advance(rows.table.nbytes)
             seconds = (scale * spent / cores for spent in (writing, reading))
             projections.append(Projection(codec.name, codec.level, round(scale * size), *seconds))
     return projections
+
+
+def _read_back(group: RowGroup) -> None:
+    pieces: list[Bytes] = []
+    file = JoinedFile(pieces.extend)
+    file.add(group)
+    file.finish()
+    pq.ParquetFile(pa.BufferReader(b"".join(pieces))).read(use_threads=False)
 
 
 def _samples(source: Source) -> Iterator[tuple[Rows, int, float]]:

@@ -13,6 +13,8 @@ from hfx.arrow.sizes import is_bytes_type
 from hfx.features.schema import Schema
 from hfx.features.spec import MEDIA, Spec, is_list, is_struct, kind
 from hfx.options import Codec
+from hfx.parquet.group import Page, RowGroup
+from hfx.parquet.tokens import token_pages
 
 _PROBE_VALUES = 4096
 _PROBE_BYTES = 128 << 10
@@ -40,30 +42,27 @@ class Encoder:
     # Cut pages by content, so that a store which deduplicates finds the unchanged ones.
     content_defined: bool = False
 
-    def encode(self, table: pa.Table, schema: Schema) -> pa.Buffer:
-        """A Parquet file that holds `table` as its one row group."""
+    def encode(self, table: pa.Table, schema: Schema) -> RowGroup:
         schema.require_storable()
         stored = conform_table(table, schema.stored)
-        if (size := stored.nbytes) < _SMALL_CHUNK * stored.column(0).num_chunks:
+        if stored.nbytes < _SMALL_CHUNK * stored.column(0).num_chunks:
             stored = stored.combine_chunks()
-        leaves = [
-            leaf
-            for (name, spec), column in zip(schema.stored_spec.items(), stored.columns, strict=True)
-            for leaf in _leaves(max(column.chunks, key=len), spec, name, False, False)
-        ]
+        columns, refills = [], {}
+        leaves: list[_Leaf] = []
+        for (name, spec), column in zip(schema.stored_spec.items(), stored.columns, strict=True):
+            if pages := self._own_pages(column):
+                refills[len(leaves)] = pages
+                column = pa.chunked_array([pa.nulls(len(column), column.type)])
+            columns.append(column)
+            leaves += _leaves(max(column.chunks, key=len), spec, name, False, False)
+        rest = pa.Table.from_arrays(columns, schema=schema.stored)
+        return RowGroup(_as_file(rest, self._settings(leaves)), refills)
 
-        def write(sink: pa.NativeFile) -> None:
-            with pq.ParquetWriter(sink, schema.stored, **settings) as writer:
-                writer.write_table(stored, row_group_size=stored.num_rows)
-
-        settings = self._settings(leaves)
-        try:  # A buffer that grows is copied as it does, so try one that nearly always suffices.
-            room = pa.allocate_buffer(size + size // 8 + _PAGE_BYTES)
-            write(fixed := pa.FixedSizeBufferWriter(room))
-            return room.slice(0, fixed.tell())
-        except OSError:
-            write(growing := pa.BufferOutputStream())
-            return growing.getvalue()
+    def _own_pages(self, column: pa.ChunkedArray) -> list[Page] | None:
+        """They leave it to zstd to squeeze out the unused bits, and are cut by size alone."""
+        if self.codec.name != "zstd" or self.content_defined:
+            return None
+        return token_pages(column, pa.Codec("zstd", self.codec.level))
 
     def _settings(self, leaves: list[_Leaf]) -> dict[str, Any]:
         compressed = [leaf.path for leaf in leaves if not leaf.media]
@@ -83,6 +82,20 @@ class Encoder:
             "data_page_version": "1.0",
             "use_content_defined_chunking": self.content_defined,
         }
+
+
+def _as_file(table: pa.Table, settings: dict[str, Any]) -> pa.Buffer:
+    def write(sink: pa.NativeFile) -> None:
+        with pq.ParquetWriter(sink, table.schema, **settings) as writer:
+            writer.write_table(table, row_group_size=table.num_rows)
+
+    try:  # A buffer that grows is copied as it does, so try one that nearly always suffices.
+        room = pa.allocate_buffer(table.nbytes * 9 // 8 + _PAGE_BYTES)
+        write(fixed := pa.FixedSizeBufferWriter(room))
+        return room.slice(0, fixed.tell())
+    except OSError:
+        write(growing := pa.BufferOutputStream())
+        return growing.getvalue()
 
 
 def _leaves(array: pa.Array, spec: Spec, path: str, repeated: bool, media: bool) -> Iterator[_Leaf]:

@@ -70,9 +70,9 @@ class _Reader:
 
 def _write(out: bytearray, kind: int, value: Any) -> None:
     if kind in (I16, I32, I64):
-        _write_varint(out, (value << 1) ^ (value >> 63))
+        out += varint((value << 1) ^ (value >> 63))
     elif kind == BINARY:
-        _write_varint(out, len(value))
+        out += varint(len(value))
         out += value
     elif kind == STRUCT:
         _write_fields(out, value)
@@ -80,7 +80,7 @@ def _write(out: bytearray, kind: int, value: Any) -> None:
         item, items = value
         out.append(min(len(items), 15) * 16 + item)
         if len(items) >= 15:
-            _write_varint(out, len(items))
+            out += varint(len(items))
         for each in items:
             _write(out, item, each)
     else:
@@ -101,8 +101,10 @@ def _write_fields(out: bytearray, struct: Struct) -> None:
     out.append(0)
 
 
-def _write_varint(out: bytearray, number: int) -> None:
+def varint(number: int) -> bytes:
+    out = bytearray()
     while number >= 0x80:
         out.append(number & 0x7F | 0x80)
         number >>= 7
     out.append(number)
+    return bytes(out)

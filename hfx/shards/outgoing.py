@@ -1,17 +1,18 @@
 """Files on their way into the destination."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from threading import Event
 from typing import Any
 
-import pyarrow as pa
 import xxhash
 
 from hfx.errors import StoppedError
 from hfx.format import names
 from hfx.format.manifest import Stored
+from hfx.parquet.group import Bytes
 from hfx.sources.base import Attachment
 from hfx.tasks import Finished, Job
 
@@ -19,7 +20,7 @@ _WORTH_A_THREAD = 1 << 20
 
 
 class OutgoingFile:
-    """Hashes and writes one piece behind its caller, whose core so never waits for the disk."""
+    """Hashes and writes one step behind its caller, whose core so never waits for the disk."""
 
     def __init__(self, job: Job, name: str) -> None:
         self._job, self._name = job, name
@@ -30,12 +31,12 @@ class OutgoingFile:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="hfx-write")
         self._writing: Future[None] | None = None
 
-    def write(self, data: bytes | pa.Buffer) -> None:
+    def write(self, pieces: Sequence[Bytes]) -> None:
         self._catch_up()
-        if len(data) < _WORTH_A_THREAD:
-            self._write(data)
+        if sum(map(len, pieces)) < _WORTH_A_THREAD:
+            self._write(pieces)
         else:
-            self._writing = self._writer.submit(self._write, data)
+            self._writing = self._writer.submit(self._write, pieces)
 
     def finish(self, stop: Event, **facts: Any) -> Finished:
         """`facts` are what the manifest says of the file besides its size and checksum."""
@@ -52,10 +53,11 @@ class OutgoingFile:
         if not self._is_finished:
             self._draft.discard()
 
-    def _write(self, data: bytes | pa.Buffer) -> None:
-        self._hash.update(data)
-        self._draft.write(data)
-        self._size += len(data)
+    def _write(self, pieces: Sequence[Bytes]) -> None:
+        for piece in pieces:
+            self._hash.update(piece)
+            self._draft.write(piece)
+            self._size += len(piece)
 
     def _catch_up(self) -> None:
         if self._writing:
@@ -72,7 +74,7 @@ class RejectsFile:
 
     def add(self, line: bytes) -> None:
         self._file = self._file or OutgoingFile(self._job, self._name)
-        self._file.write(line)
+        self._file.write([line])
         self._lines += 1
 
     def finish(self, stop: Event) -> list[Finished]:
@@ -86,7 +88,7 @@ class RejectsFile:
 def store_attachment(job: Job, shard_names: names.ShardNames, attachment: Attachment) -> Finished:
     with closing(OutgoingFile(job, shard_names.attachment(attachment.name))) as file:
         for chunk in attachment.chunks():
-            file.write(chunk)
+            file.write([chunk])
         return file.finish(Event())
 
 

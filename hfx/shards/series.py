@@ -11,7 +11,8 @@ from hfx.arrow.sizes import row_sizes
 from hfx.arrow.values import Digest
 from hfx.errors import HfxError
 from hfx.features.schema import Schema
-from hfx.parquet.join import JoinedFile, RowGroup
+from hfx.parquet.group import RowGroup
+from hfx.parquet.join import JoinedFile
 from hfx.runner import Context
 from hfx.shards.outgoing import OutgoingFile, renamed
 from hfx.sources.rows import Flow, Rows
@@ -115,7 +116,7 @@ class ShardSeries:
                 limit = start + int(0.9 * head.length)
 
     def _require_room_for_a_row(self, row: Rows, group: RowGroup) -> None:
-        overhead = group.frame_size + group.size - group.pages.size
+        overhead = group.frame_size + group.size - group.page_bytes
         if not self._fits(group) and row.table.nbytes < overhead:
             raise HfxError(
                 f"max_shard_size={self._task.cap} is too small: with these columns, a Parquet "
@@ -142,7 +143,7 @@ class ShardSeries:
 
     def _encode(self, rows: Rows) -> RowGroup:
         self._context.crew.check()
-        return RowGroup(self._task.job.encoder.encode(rows.table, rows.schema))
+        return self._task.job.encoder.encode(rows.table, rows.schema)
 
     def _place(self, rows: Rows, group: RowGroup) -> None:
         name = self._task.names.shard(self._count)

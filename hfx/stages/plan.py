@@ -16,7 +16,6 @@ from hfx.features.schema import Schema
 from hfx.features.shape import Shape
 from hfx.format.names import SHARDS_PER_FOLDER, ShardNames, file_safe
 from hfx.options import DEFAULT_MAX_SHARD_SIZE, Options
-from hfx.parquet.join import RowGroup
 from hfx.runner import Context
 from hfx.sources.base import Part, Reading, Split
 from hfx.sources.rows import RowRanges, first_rows
@@ -58,10 +57,9 @@ def take_sample(probe: Probe, context: Context) -> Sample:
         rows, weight = first_rows(probe.part, reading)
         if not (rows and weight and rows.schema.spec):
             return Sample(None, reading.shape)
-        file = probe.job.encoder.encode(rows.table, rows.schema)
-    encoded = RowGroup(file).pages.size
-    density = encoded / weight, rows.table.nbytes / weight, rows.length / weight
-    return Sample(density, reading.shape, file.size - encoded)
+        group = probe.job.encoder.encode(rows.table, rows.schema)
+    density = group.page_bytes / weight, rows.table.nbytes / weight, rows.length / weight
+    return Sample(density, reading.shape, group.metadata_bytes + group.frame_size)
 
 
 class Survey:

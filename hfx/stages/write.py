@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from hfx.arrow.values import Digest
 from hfx.errors import explained
-from hfx.parquet.join import RowGroup
+from hfx.parquet.group import RowGroup
 from hfx.runner import Context
 from hfx.shards.outgoing import RejectsFile, renamed
 from hfx.shards.readback import digest_of
@@ -77,7 +77,7 @@ def _until_stale(flow: Flow, context: Context) -> Iterator[Rows]:
 
 
 def _encode(rows: Rows, task: Task) -> tuple[Rows, RowGroup]:
-    return rows, RowGroup(task.job.encoder.encode(rows.table, rows.schema))
+    return rows, task.job.encoder.encode(rows.table, rows.schema)
 
 
 def _reuse_all(task: Task, context: Context) -> Outcome:
