@@ -3,6 +3,7 @@ import shlex
 import subprocess
 import sys
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -241,6 +242,8 @@ def test_inspect_gives_a_working_command_for_what_only_stock_reads(
     [pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int64())), pa.array([b"0" * 16], pa.uuid())],
 )
 def test_inspect_knows_the_types_that_stock_lacks(tmp_path, out, column):
+    if column.type == pa.uuid() and not hasattr(datasets, "List"):
+        pytest.skip("this release of datasets has no bytes of a fixed size")
     (source := tmp_path / "in").mkdir()
     pq.write_table(pa.table({"id": [0], "odd": column}), source / "a.parquet")
     with pytest.raises(ValueError, match="datasets dtype"):

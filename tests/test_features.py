@@ -31,6 +31,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hfx
+from hfx.arrow.batches import Batches
+from hfx.arrow.flat import FlatTable
 from tests.support.checks import assert_same, png, shards, stream, values
 
 HAS_LIST = hasattr(datasets, "List")
@@ -378,3 +380,28 @@ def test_a_typed_stream_keeps_its_media_bytes_and_labels(out, tmp_path):
         "label": [1],
         "m": [[[1, 2]]],
     }
+
+
+_FLAT_VALUES = {
+    pa.string(): st.text(max_size=30),
+    pa.large_string(): st.text(max_size=3),
+    pa.binary(): st.binary(min_size=11, max_size=14),
+    pa.large_binary(): st.binary(max_size=30),
+    pa.bool_(): st.booleans(),
+    pa.float32(): st.floats(width=32),
+}
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_scattered_rows_of_flat_columns(data):
+    """Short values lie inside a view, and longer ones in the buffer of their own batch."""
+    arrow_type = data.draw(st.sampled_from(list(_FLAT_VALUES)))
+    chunk = st.lists(st.none() | _FLAT_VALUES[arrow_type], min_size=2, max_size=20)
+    chunks = [pa.array(each, arrow_type)[1:] for each in data.draw(st.lists(chunk, min_size=1))]
+    table = pa.table({"x": pa.chunked_array(chunks)})
+    rows = np.array(data.draw(st.lists(st.integers(0, len(table) - 1), min_size=1)))
+    assert FlatTable.can_hold(table)
+    (taken := FlatTable(table).take(rows)).validate(full=True)
+    assert values(taken) == values(table.take(rows))
+    assert values(Batches(table.to_batches(), table.schema).take(rows)) == values(taken)

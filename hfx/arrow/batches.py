@@ -8,10 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hfx.arrow.flat import FlatTable
 from hfx.arrow.reshape import Integers
 from hfx.arrow.sizes import row_sizes
 
 _INDICES_AT_ONCE = 1 << 22
+# Flattening touches every row, as the disk has nearly done once this share was taken at random.
+_WORTH_FLATTENING = 1 / 64
 _TAKE = pc.get_function("take")  # Without the wrappers, which cost more than taking a few rows.
 
 
@@ -24,6 +27,7 @@ class Batches:
         self._starts = np.cumsum([0, *(batch.num_rows for batch in self._batches)])
         self.rows = int(self._starts[-1])
         self._measured: set[int] = set()
+        self._scattered = 0
 
     def between(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         index = self._batch_of(start)
@@ -48,13 +52,18 @@ class Batches:
             yield run, self._sizes[run].astype(np.int64)
 
     def take(self, rows: Integers) -> pa.Table:
-        order = np.argsort(rows, kind="stable")
+        is_ascending = bool(np.all(rows[:-1] <= rows[1:]))
+        if not is_ascending:
+            self._scattered += len(rows)
+            if self._scattered >= _WORTH_FLATTENING * self.rows and self._flat:
+                return self._flat.take(rows)
+        order = np.argsort(rows)
         try:
             table = self._take_ascending(rows[order])
         except pa.ArrowNotImplementedError:  # String and binary views have no `take`.
             singles = [next(self.between(row, row + 1)) for row in rows.tolist()]
             return pa.Table.from_batches(singles, self.schema)
-        if np.array_equal(rows, rows[order]):
+        if is_ascending:
             return table
         table = table.combine_chunks()  # `take` would too, but while the pieces are still held.
         return table.take(np.argsort(order))
@@ -68,6 +77,11 @@ class Batches:
             for start, stop in pairwise(edges)
         ]
         return pa.Table.from_batches(pieces, self.schema)
+
+    @cached_property
+    def _flat(self) -> FlatTable | None:
+        table = pa.Table.from_batches(self._batches, self.schema)
+        return FlatTable(table) if FlatTable.can_hold(table) else None
 
     @cached_property
     def _sizes(self) -> Integers:
