@@ -27,7 +27,7 @@ _HEADROOM = 0.9  # Aim below the cap, so that a low estimate seldom spills into 
 # Under a given cap, only a task's last shard is not full. Long tasks keep the average high.
 _SHARDS_PER_TASK, _SHARDS_PER_CLUSTER_TASK = 16, 8
 _MOST_SAMPLES = 32
-_SLICE_SAMPLE_BYTES, _FILE_SAMPLE_BYTES = 128 << 10, 1 << 20
+_MIB = 1 << 20
 _SMALLEST_GROUP = 256 << 10
 
 Floats = npt.NDArray[np.float64]
@@ -68,24 +68,15 @@ class Survey:
     def __init__(self, split: Split, job: Job, thorough: bool = False) -> None:
         self.split, self._job = split, job
         self._ranges = RowRanges(split.parts)
-        weight = sum(part.weight for part in split.parts)
+        count, size = _sampling(split, thorough)
         if (rows := split.rows) is None:
             stretches = [[part] for part in split.parts if not part.is_stream]
-            count, size = 2 + weight // (128 << 20), _FILE_SAMPLE_BYTES * (8 if thorough else 1)
         else:
-            if split.schema and split.schema.has_media:  # Given by path, it has no weight yet.
-                count = _MOST_SAMPLES
-            elif thorough:
-                count = 1 + weight // (256 << 10)
-            else:
-                count = max(min(8, 1 + weight // (1 << 20)), weight // (64 << 20))
-            count = min(count, rows, _MOST_SAMPLES)
-            size = _SLICE_SAMPLE_BYTES * (8 if thorough else 1)
-            self._edges = _evenly(rows, count)
+            self._edges = _evenly(rows, min(count, rows))
             stretches = [self._ranges.between(*pair) for pair in pairwise(self._edges)]
         self._weights = np.array([sum(part.weight for part in each) for each in stretches], float)
-        count = min(count, len(stretches), _MOST_SAMPLES)
-        self._sampled = np.linspace(0, len(stretches) - 1, count).round().astype(int).tolist()
+        places = np.linspace(0, len(stretches) - 1, min(count, len(stretches)))
+        self._sampled = places.round().astype(int).tolist()
         schema = split.schema or Schema({})
         self.probes = [
             Probe(job, stretches[index][0].taster(), schema, split.shape, size)
@@ -199,6 +190,20 @@ def in_fixed_shards(tasks: Sequence[Task], rows: int, count: int) -> list[Task]:
         cuts=[stop - start for start, stop in pairwise(edges)],
     )
     return [whole]
+
+
+def _sampling(split: Split, thorough: bool) -> tuple[int, int]:
+    """How many samples to take, and of how many bytes."""
+    weight = sum(part.weight for part in split.parts)
+    if split.rows is None:
+        count, size = 2 + weight // (128 * _MIB), 8 * _MIB if thorough else _MIB
+    elif thorough:  # In a small sample, a dictionary takes more than its share.
+        count, size = 1 + 4 * weight // _MIB, min(max(_MIB, weight // 128), 8 * _MIB)
+    else:
+        count, size = max(min(8, 1 + weight // _MIB), weight // (64 * _MIB)), _MIB // 8
+    if split.rows is not None and split.schema and split.schema.has_media:
+        count = _MOST_SAMPLES  # Media that is given by path does not show in the weight.
+    return min(count, _MOST_SAMPLES), size
 
 
 def _evenly(rows: int, count: int) -> list[int]:
