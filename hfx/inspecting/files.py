@@ -57,9 +57,10 @@ def convertible(found: Found, source: Source, layout: Layout, quoted: str) -> Re
         doubt = "It reads only HDF5 arrays of one length, and none of their attributes."
         if formats != {"hdf5"} or any("id" in split.features for split in splits):
             problems.append("It fails on most such files, or loses the episodes without an error.")
-    if problems or doubt:
-        reads, detail = False if problems else None, " ".join(problems) or doubt
-        return Report(layout.target.url, kind, splits, reads, detail or "", command, notes)
+    if problems:
+        return Report(layout.target.url, kind, splits, False, " ".join(problems), command, notes)
+    if doubt:
+        return Report(layout.target.url, kind, splits, None, doubt, command, notes)
     detail = "It finds these splits and features."
     return Report(layout.target.url, kind, splits, True, detail, "none needed", notes)
 
@@ -68,8 +69,8 @@ def left_to_stock(layout: Layout) -> Report | None:
     """Files that stock has a builder for and `hfx convert` does not, such as CSV or images."""
     target = layout.target
     sizes = {
-        name: {path: layout.files[path].size for path in paths}
-        for name, paths in _found_by_stock(layout).items()
+        key: {path: layout.files[path].size for path in paths}
+        for key, paths in _found_by_stock(layout).items()
     }
     name = posixpath.basename(target.address)
     if not layout.files and (info := target.at("..").info(name)):
@@ -125,8 +126,8 @@ def _parquet_problems(splits: Sequence[Split], layout: Layout) -> Iterator[str]:
     for part in parts[:1]:
         with open_parquet(part.files[0]) as parquet:
             columns = list(parquet.schema_arrow)
-        if names := {each.name: None for each in columns if not compat.leaf_spec(each.type)}:
-            yield f"It has no feature for the type of {listed(names)}."
+        if unknown := [each.name for each in columns if not compat.leaf_spec(each.type)]:
+            yield f"It has no feature for the type of {listed(unknown)}."
 
 
 def _sampled_schema(split: Split, bad_lines: list[bytes]) -> Schema:
