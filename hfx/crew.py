@@ -1,11 +1,9 @@
 """The threads of one process. Arrow, the codecs and the hashes all release the GIL."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from threading import Event, Lock, Semaphore
 from typing import TypeVar
 
@@ -13,21 +11,6 @@ from hfx.errors import StoppedError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-_CGROUP = Path("/sys/fs/cgroup")
-_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
-
-
-def usable_cores() -> int:
-    """A container sees all cores of its host, and has the memory only for those of its quota."""
-    seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in _QUOTA_FILES:
-        with suppress(OSError, ValueError):  # No such file, or a quota of "max".
-            text = " ".join((_CGROUP / name).read_text() for name in files)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                return min(seen, -(-quota // period))
-    return seen
 
 
 class Crew:

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, TypeVar
 
-from hfx.crew import usable_cores
 from hfx.errors import HfxError
 
 PathLike = str | os.PathLike[str]
@@ -20,6 +21,8 @@ CODEC_LEVELS = {
     "lz4": range(0),
     "none": range(0),
 }
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class Options:
 
     @property
     def cores(self) -> int:
-        return self.num_proc or usable_cores()
+        return self.num_proc or _usable_cores()
 
     def shards_for(self, split: str) -> int | None:
         counts = self.num_shards
@@ -114,6 +117,18 @@ def pick(group: type[Group], arguments: Mapping[str, Any]) -> Group:
     """Collect the arguments of a public function that belong to `group`."""
     names = {member.name for member in fields(group)}
     return group(**{name: value for name, value in arguments.items() if name in names})
+
+
+def _usable_cores() -> int:
+    """A container sees all cores of its host, and has the memory only for those of its quota."""
+    seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # No such file, or a quota of "max".
+            text = " ".join((_CGROUP / name).read_text() for name in files)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                return min(seen, -(-quota // period))
+    return seen
 
 
 def _require_positive(name: str, value: object) -> None:

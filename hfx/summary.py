@@ -166,9 +166,9 @@ def _losses(
     for key in sorted(previous.keys() - {split.key for split in splits}):
         rows = counted(previous[key] or 0, "row")
         yield f"{verb} the split {label(key)!r} ({rows}), which the new data lacks."
-    if layout.has_inferred_files:
+    foreign = {file.path for split in layout.splits if split.foreign for file in split.files}
+    if foreign and layout.has_inferred_files:
         replaced, _ = litter.replaced_files(layout, splits, source.inputs_within(layout.target))
-        foreign = {file.path for split in layout.splits if split.foreign for file in split.files}
         if paths := [removal.path for removal in replaced if removal.path in foreign]:
             yield f"{verb} {listed(paths)}, which load_dataset read as the rows that are replaced."
 

@@ -182,6 +182,6 @@ def test_a_container_uses_the_cores_of_its_quota(tmp_path, monkeypatch, files, c
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr("hfx.crew._CGROUP", tmp_path)
+    monkeypatch.setattr("hfx.options._CGROUP", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     assert Options().cores == cores

@@ -4,6 +4,7 @@ import re
 import shlex
 from dataclasses import replace
 
+from hfx import checking
 from hfx.format import names
 from hfx.format.layout import Layout
 from hfx.inspecting import files, folders
@@ -34,8 +35,9 @@ def inspect(path: str, request: Request, access: Access) -> tuple[Report, Source
     if layout.marker and not layout.splits:
         return folders.unfinished(target), None
     if layout.manifest:
-        report, is_intact = folders.export(layout, layout.manifest, quoted)
-        if not is_intact:
+        problems = list(checking.disagreements(layout, layout.manifest))
+        report = folders.export(layout, layout.manifest, problems, quoted)
+        if problems:
             return report, None
         return report, source_of(find([path], request.format, access, None), request)
     if inside := find_saved(layout.files, target):

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from hfx import checking, stock
+from hfx import stock
 from hfx.format.arrange import difference_to_stock
 from hfx.format.intent import intents_in
 from hfx.format.layout import Layout
@@ -40,9 +40,8 @@ def saved(directory: SavedDirectory, source: Source, target: Target, quoted: str
     return Report(target.url, kind, splits, False, detail, f"hfx migrate {quoted}", notes)
 
 
-def export(layout: Layout, manifest: Manifest, quoted: str) -> tuple[Report, bool]:
-    """The report, and whether the export is as its manifest says."""
-    target, problems = layout.target, list(checking.disagreements(layout, manifest))
+def export(layout: Layout, manifest: Manifest, problems: Sequence[str], quoted: str) -> Report:
+    target = layout.target
     splits = [
         SplitReport(
             label(split.key),
@@ -63,9 +62,7 @@ def export(layout: Layout, manifest: Manifest, quoted: str) -> tuple[Report, boo
         notes.append("An export to it is under way, or was interrupted. Running it again ends it.")
     detail = " ".join(caveats) or "It gives the rows and features that were saved."
     command = f"hfx verify {quoted}"
-    return Report(
-        target.url, "hfx export", splits, not caveats, detail, command, notes
-    ), not problems
+    return Report(target.url, "hfx export", splits, not caveats, detail, command, notes)
 
 
 def unfinished(target: Target) -> Report:

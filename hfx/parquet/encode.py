@@ -13,7 +13,7 @@ from hfx.arrow.sizes import is_bytes_type
 from hfx.features.schema import Schema
 from hfx.features.spec import MEDIA, Spec, is_list, is_struct, kind
 from hfx.options import Codec
-from hfx.parquet.group import Page, RowGroup
+from hfx.parquet.group import RowGroup
 from hfx.parquet.tokens import token_pages
 
 _PROBE_VALUES = 4096
@@ -47,10 +47,10 @@ class Encoder:
         stored = conform_table(table, schema.stored)
         if stored.nbytes < _SMALL_CHUNK * stored.column(0).num_chunks:
             stored = stored.combine_chunks()
-        columns, refills = [], {}
+        codec, columns, refills = self._token_codec(), [], {}
         leaves: list[_Leaf] = []
         for (name, spec), column in zip(schema.stored_spec.items(), stored.columns, strict=True):
-            if pages := self._own_pages(column):
+            if codec is not None and (pages := token_pages(column, codec)):
                 refills[len(leaves)] = pages
                 column = pa.chunked_array([pa.nulls(len(column), column.type)])
             columns.append(column)
@@ -58,11 +58,11 @@ class Encoder:
         rest = pa.Table.from_arrays(columns, schema=schema.stored)
         return RowGroup(_as_file(rest, self._settings(leaves)), refills)
 
-    def _own_pages(self, column: pa.ChunkedArray) -> list[Page] | None:
-        """They leave it to zstd to squeeze out the unused bits, and are cut by size alone."""
+    def _token_codec(self) -> pa.Codec | None:
+        """Token pages leave it to zstd to squeeze out unused bits, and are cut by size alone."""
         if self.codec.name != "zstd" or self.content_defined:
             return None
-        return token_pages(column, pa.Codec("zstd", self.codec.level))
+        return pa.Codec("zstd", self.codec.level)
 
     def _settings(self, leaves: list[_Leaf]) -> dict[str, Any]:
         compressed = [leaf.path for leaf in leaves if not leaf.media]

@@ -5,14 +5,13 @@ them. A narrow range needs no hash, and indices of whole bytes need no packing.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from hfx.arrow.reshape import Integers, list_lengths
 from hfx.arrow.sizes import spans
+from hfx.arrow.values import Vector
 from hfx.parquet import thrift
 from hfx.parquet.group import PLAIN, RLE, RLE_DICTIONARY, Page
 from hfx.parquet.thrift import I32, STRUCT
@@ -29,8 +28,6 @@ _CACHED_VALUES = 1 << 16
 _DATA_PAGE, _DICTIONARY_PAGE = (0, 5), (2, 7)
 # The definition level of an item that is not null, in a list that is neither null nor empty.
 _PRESENT = 3
-
-Vector = npt.NDArray[Any]
 
 
 def token_pages(column: pa.ChunkedArray, codec: pa.Codec) -> list[Page] | None:

@@ -40,12 +40,11 @@ class OutgoingFile:
 
     def finish(self, stop: Event, **facts: Any) -> Finished:
         """`facts` are what the manifest says of the file besides its size and checksum."""
-        with closing(self):
-            self._catch_up()
-            _require_wanted(self._job)
-            stored = Stored(self._name, self._size, self._hash.hexdigest(), **facts)
-            ticket = self._draft.finish(stop)
-            self._is_finished = True
+        self._catch_up()
+        _require_wanted(self._job)
+        stored = Stored(self._name, self._size, self._hash.hexdigest(), **facts)
+        ticket = self._draft.finish(stop)
+        self._is_finished = True
         return Finished(stored, ticket)
 
     def close(self) -> None:

@@ -50,8 +50,9 @@ class Found:
     @property
     def is_media_folder(self) -> bool:
         """Whether the inputs only label the images, audio or video beside them."""
-        has_media = any((builder_of(name) or "").endswith("folder") for name in self.skipped)
-        return has_media and all(is_metadata(each.name) for each in self.inputs)
+        if not all(is_metadata(each.name) for each in self.inputs):
+            return False
+        return any((builder_of(name) or "").endswith("folder") for name in self.skipped)
 
 
 def find(

@@ -89,11 +89,12 @@ class ParquetPart(Part):
 def parquet_parts(
     files: Sequence[tuple[File, str]], constants: Mapping[str, Constants] | None = None
 ) -> list[ParquetPart]:
-    def part(file: File, name: str) -> ParquetPart:
+    def part(named: tuple[File, str]) -> ParquetPart:
+        file, name = named
         return ParquetPart(file, name, constants[name] if constants else {})
 
     with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
-        return list(pool.map(lambda named: part(*named), files))
+        return list(pool.map(part, files))
 
 
 def shared_schema(parts: Sequence[ParquetPart]) -> Schema:

@@ -21,7 +21,7 @@ def compare(task: Task, context: Context) -> None:
             for shard in outcome.shards:  # The stream is gone, but it was hashed on the way.
                 if digest_of(target, shard, context) != shard.digest:
                     raise _mismatch(target, shard, "its values differ")
-                context.advance(shard.file.arrow_bytes or 0)
+                context.advance(shard.file.arrow_bytes)
             return
         source = Cursor(Flow(task.parts, task.reading(context, is_second=True)))
         for shard in outcome.shards:

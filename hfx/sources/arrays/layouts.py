@@ -14,8 +14,9 @@ from hfx.errors import HfxError
 from hfx.sources.arrays.tree import Leaf, Tree, join
 from hfx.text import listed
 
-_EPISODE_GROUP = re.compile(r"(?:episode|demo|traj(?:ectory)?)_(\d+)")
-_EPISODE_FILE = re.compile(r"[/\\](?:episode|demo|traj(?:ectory)?)[-_]?(\d{1,18})\.[^/\\]*$")
+_EPISODE_WORD = "(?:episode|demo|traj(?:ectory)?)"
+_EPISODE_GROUP = re.compile(rf"{_EPISODE_WORD}_(\d+)")
+_EPISODE_FILE = re.compile(rf"[/\\]{_EPISODE_WORD}[-_]?(\d{{1,18}})\.[^/\\]*$")
 _EPISODE_ENDS = "meta/episode_ends"
 _END_FLAGS = ("terminals", "timeouts", "terminations", "truncations", "dones")
 _NEVER_ROWS = ("metadata/", "meta/")
