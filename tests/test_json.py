@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hfx
+from hfx.features.schema import Schema
 from hfx.sources.json import blocks, exact, fast, faults
 from hfx.sources.json.inflate import zstd
 from tests.support.checks import FIXTURES, assert_no_litter, contents, jsonl, manifest, span
@@ -149,11 +150,20 @@ def test_drifting_records_equal_what_python_reads_with_either_parser(tmp_path_fa
 
 
 def test_the_usual_case_takes_the_fast_parser(convert):
-
     records = [{"id": n, "text": "x" * 200, "head": {"p": [n / 7, None]}} for n in range(30_000)]
     with mock.patch.object(exact, "parse", wraps=exact.parse) as slow:
         assert convert(jsonl(records).replace(b"\n", b"\r\n")).to_list() == records
     assert 0 < sum(len(call.args[0]) for call in slow.call_args_list) < 1500
+
+
+@pytest.mark.parametrize("padding", range(8))
+def test_the_fast_parser_finds_the_line_ends_of_a_large_block(padding):
+    schema = Schema({"t": {"_type": "Value", "dtype": "string"}})
+    texts = ["x" * padding, *(None if n % 3 else "x" * (n % 500) for n in range(30_000))]
+    lines = [b"{}" if text is None else b'{"t":"%s"}' % text.encode() for text in texts]
+    assert fast.parse(memoryview(b"\n".join(lines)), schema, None)["t"].to_pylist() == texts
+    lines[padding : padding + 2] = [b"{}{}", b'{"t":', b'""}']
+    assert fast.parse(memoryview(b"\n".join(lines)), schema, None) is None
 
 
 @pytest.mark.parametrize(

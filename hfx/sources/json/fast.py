@@ -10,13 +10,14 @@ import pyarrow.compute as pc
 import pyarrow.json as pj
 
 from hfx import compat
+from hfx.arrow.reshape import Integers
 from hfx.features.schema import Schema
 from hfx.features.shape import INEXACT, NEGATIVE, Shape
 from hfx.features.spec import is_struct, kind, walk
 
 _PLAIN_DTYPES = re.compile(r"null|bool|string|float(32|64)|u?int(8|16|32|64)")
 _NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
-_SCANNED_AT_ONCE = 256 << 10
+_SCANNED_AT_ONCE = 1 << 20
 # The fewest digits of an integer that a float of this width may not hold.
 _LONG_INTEGERS = {
     width: re.compile(rb"[:,\[\s-]\d{%d,}\s*[,\]}]" % digits)
@@ -64,17 +65,25 @@ def _lines_of_one_object(text: npt.NDArray[np.uint8]) -> int:
     Arrow's reader ignores line ends. No JSON value holds "}", a line end and "{", so where the
     counts agree too, each line is exactly one record.
     """
-    ends = np.concatenate(
-        [
-            start + np.flatnonzero(text[start : start + _SCANNED_AT_ONCE] == _NEWLINE)
-            for start in range(0, len(text), _SCANNED_AT_ONCE)
-        ]
-    )
+    starts = range(0, len(text), _SCANNED_AT_ONCE)
+    ends = np.concatenate([at + _line_ends(text[at : at + _SCANNED_AT_ONCE]) for at in starts])
     if text[-1] != _NEWLINE:
         ends = np.append(ends, len(text))
     firsts, lasts = np.append(0, ends[:-1] + 1), ends - 1
     lasts -= text[lasts] == _RETURN
     return len(ends) if np.all(text[firsts] == _OPEN) and np.all(text[lasts] == _CLOSE) else 0
+
+
+def _line_ends(text: npt.NDArray[np.uint8]) -> Integers:
+    """They are few, so it pays to look at eight bytes at a time first."""
+    is_end = text == _NEWLINE
+    if len(is_end) % 8:
+        return np.flatnonzero(is_end)
+    words = is_end.view(np.uint64)
+    found = np.flatnonzero(words != 0)
+    inside = np.flatnonzero(words[found].view(bool))
+    ends: Integers = found[inside >> 3] * 8 + (inside & 7)
+    return ends
 
 
 def _numbers_are_exact(array: pa.Array, shape: Shape | None, data: memoryview) -> bool:
