@@ -1,13 +1,16 @@
 """Large local files go past the page cache where they can, with the same bytes either way."""
 
 import errno
+import os
 import random
 import subprocess
 import sys
 from contextlib import closing
 
 import pytest
+from datasets import Dataset
 
+import hfx
 from hfx.targets.durable import DurableFile
 
 MB = 1 << 20
@@ -25,7 +28,8 @@ def test_the_bytes_are_the_same_however_they_arrive(tmp_path, monkeypatch, sizes
     with closing(DurableFile(tmp_path / "file")) as file:
         for piece in pieces:
             file.write(piece)
-        file.flush()
+            file.flush()
+        file.finish()
     assert (tmp_path / "file").read_bytes() == b"".join(pieces)
 
 
@@ -44,4 +48,23 @@ hfx.save(large, {local.url!r})
     assert done.stderr.endswith("File too large\n")
     assert local.rows() == {"train": [1]}
     assert len(local.shards()) == 1
+    assert not [name for name in local.names() if name.endswith(".partial")]
+
+
+def test_a_flush_that_fails_only_once_inside_a_shard_fails_the_save(local, monkeypatch):
+    """Linux reports a lost write to one fsync. The one at the end of the shard would succeed."""
+    hfx.save(Dataset.from_dict({"id": [1]}), local.url)
+    fsync, sizes = os.fsync, []
+
+    def failing(descriptor):
+        if not sizes and (size := os.fstat(descriptor).st_size) > MB:
+            sizes.append(size)
+            raise OSError(errno.EIO, "Input/output error")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", failing)
+    with pytest.raises(hfx.HfxError, match="Input/output error"):
+        hfx.save(Dataset.from_dict({"id": [os.urandom(MB) for _ in range(40)]}), local.url)
+    assert sizes[0] < 40 * MB
+    assert local.rows() == {"train": [1]}
     assert not [name for name in local.names() if name.endswith(".partial")]

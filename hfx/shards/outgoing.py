@@ -17,10 +17,14 @@ from hfx.sources.base import Attachment
 from hfx.tasks import Finished, Job
 
 _WORTH_A_THREAD = 1 << 20
+_WORTH_A_FLUSH = 8 << 20
 
 
 class OutgoingFile:
-    """Hashes and writes one step behind its caller, whose core so never waits for the disk."""
+    """Hashes and writes one step behind its caller, whose core so never waits for the disk.
+
+    While the disk keeps up, it flushes too, which leaves little to wait for at the end.
+    """
 
     def __init__(self, job: Job, name: str) -> None:
         self._job, self._name = job, name
@@ -32,11 +36,14 @@ class OutgoingFile:
         self._writing: Future[None] | None = None
 
     def write(self, pieces: Sequence[Bytes]) -> None:
+        keeps_up = not self._writing or self._writing.done()
         self._catch_up()
-        if sum(map(len, pieces)) < _WORTH_A_THREAD:
+        size = sum(map(len, pieces))
+        if size < _WORTH_A_THREAD:
             self._write(pieces)
         else:
-            self._writing = self._writer.submit(self._write, pieces)
+            flush = keeps_up and size >= _WORTH_A_FLUSH
+            self._writing = self._writer.submit(self._write, pieces, flush)
 
     def finish(self, stop: Event, **facts: Any) -> Finished:
         """`facts` are what the manifest says of the file besides its size and checksum."""
@@ -52,11 +59,13 @@ class OutgoingFile:
         if not self._is_finished:
             self._draft.discard()
 
-    def _write(self, pieces: Sequence[Bytes]) -> None:
+    def _write(self, pieces: Sequence[Bytes], flush: bool = False) -> None:
         for piece in pieces:
             self._hash.update(piece)
             self._draft.write(piece)
             self._size += len(piece)
+        if flush:
+            self._draft.flush()
 
     def _catch_up(self) -> None:
         if self._writing:

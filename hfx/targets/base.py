@@ -65,6 +65,9 @@ class Draft(ABC):
     @abstractmethod
     def write(self, data: Any) -> None: ...
 
+    def flush(self) -> None:  # noqa: B027
+        """There is time to spare: do now what `finish` would have to wait for."""
+
     @abstractmethod
     def finish(self, stop: Event) -> Ticket:
         """Store the file for good. A long upload gives up when `stop` is set."""

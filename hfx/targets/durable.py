@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-_BLOCK = 4 << 20
+_BLOCK = 1 << 20  # Small enough to stay in the processor's cache.
 _ALIGNMENT = 4096
 
 
@@ -35,8 +35,13 @@ class DurableFile:
                 self._write_held(self._write_direct())
 
     def flush(self) -> None:
-        self._write_held(0)
+        """Covers the whole blocks only, since writing the rest would misalign all that follow."""
         os.fsync(self._file.fileno())
+
+    def finish(self) -> None:
+        self._write_held(0)
+        self.flush()
+        self.close()
 
     def close(self) -> None:
         self._file.close()

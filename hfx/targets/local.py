@@ -149,10 +149,13 @@ class _LocalDraft(Draft):
         with explained(self._final):
             self._file.write(data)
 
-    def finish(self, stop: Event) -> Ticket:
+    def flush(self) -> None:
         with explained(self._final):
             self._file.flush()
-            self._file.close()
+
+    def finish(self, stop: Event) -> Ticket:
+        with explained(self._final):
+            self._file.finish()
             if not self._final.parent.is_dir():
                 self._final.parent.mkdir(parents=True, exist_ok=True)
                 flush_folder(self._final.parent.parent)
