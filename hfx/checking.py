@@ -25,7 +25,7 @@ def check(target: Target) -> Export:
         file for split in manifest.splits for file in split.files if file.path in layout.files
     ]
     runner = Runner(Options())
-    with closing(runner.crew), progress("Verifying", sum(file.bytes for file in stored)) as advance:
+    with closing(runner), progress("Verifying", sum(file.bytes for file in stored)) as advance:
         jobs = [(layout.file(file.path), file) for file in stored]
         problems += filter(
             None, runner.run(check_file, jobs, context=lambda _: {"advance": advance})

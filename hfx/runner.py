@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from hfx import compat
+from hfx.arrow.buffers import Buffers
 from hfx.crew import Crew, Item, Result
 from hfx.errors import HfxError, OutageError
 from hfx.options import Options
@@ -29,6 +30,7 @@ class Context:
     """What a task can use where it runs. On another machine, its reports go nowhere."""
 
     crew: Crew = field(default_factory=Crew)
+    buffers: Buffers = field(default_factory=Buffers)
     advance: Callable[[int], None] = _ignore
     report: Callable[..., None] = _ignore
     # Whether another task has found that the features are too narrow.
@@ -40,12 +42,19 @@ class Runner:
         self.crew = Crew(options.cores)
         self._executor = options.executor and compat.as_executor(options.executor)
         self._in_flight = 2 * (options.num_proc or compat.slots(self._executor) or options.cores)
+        # Twice the cores, so that some tasks encode while others wait for their uploads. All
+        # passes share them, because the allocators set up fresh memory for each new thread.
+        self._threads = ThreadPoolExecutor(self._in_flight, thread_name_prefix="hfx-task")
         # Whether every task has ended, so that none can still add a file.
         self.is_quiet = True
 
     @property
     def is_remote(self) -> bool:
         return self._executor is not None
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+        self.crew.close()
 
     def run(
         self,
@@ -60,9 +69,10 @@ class Runner:
 
         `done` is called as each task ends. With `here`, tasks run in the calling thread.
         """
+        buffers = Buffers()
 
         def on_a_thread(item: Item) -> Result:
-            result = function(item, Context(self.crew, **context(item)))
+            result = function(item, Context(self.crew, buffers, **context(item)))
             done(item, result)
             return result
 
@@ -71,12 +81,7 @@ class Runner:
                 return [on_a_thread(item) for item in items]
         if executor := self._executor:
             return self._gather(lambda item: executor.submit(_alone, function, item), items, done)
-        # Twice the cores, so that some tasks encode while others wait for their uploads.
-        threads = ThreadPoolExecutor(self._in_flight, thread_name_prefix="hfx-task")
-        try:
-            return self._gather(lambda item: threads.submit(on_a_thread, item), items, _ignore)
-        finally:
-            threads.shutdown(wait=False)
+        return self._gather(lambda item: self._threads.submit(on_a_thread, item), items, _ignore)
 
     def require_visible(self, files: Collection[File], role: str) -> None:
         """Fail now, not after hours, if the workers do not see what this process sees."""

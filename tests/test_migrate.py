@@ -242,9 +242,7 @@ def test_a_shard_that_reads_back_otherwise_stops_the_migration(out, monkeypatch)
     Dataset.from_dict({"x": [1.0, 0.0, float("nan")]}).save_to_disk(out)
     before, encode = contents(out), Encoder.encode
     altered = pa.table({"x": [1.0, -0.0, float("nan")]})
-    monkeypatch.setattr(
-        Encoder, "encode", lambda self, table, schema: encode(self, altered, schema)
-    )
+    monkeypatch.setattr(Encoder, "encode", lambda self, table, *rest: encode(self, altered, *rest))
     with pytest.raises(hfx.HfxError, match="column 'x' differs in row 1"):
         hfx.migrate(out)
     assert contents(out) == before

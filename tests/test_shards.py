@@ -12,6 +12,7 @@ import pytest
 from datasets import Dataset, Image, load_dataset
 
 import hfx
+from hfx.arrow.buffers import Buffers
 from hfx.format.names import ShardNames
 from hfx.options import Options
 from hfx.parquet import thrift
@@ -84,6 +85,20 @@ def test_a_stream_is_held_only_a_few_row_groups_at_a_time(out):
 
     assert hfx.save(stream(rows), out, num_proc=2).rows == 600
     assert max(held) < 250e6
+
+
+def test_a_buffer_is_lent_again_only_when_no_slice_of_it_is_left():
+    buffers, size = Buffers(), 8 << 20
+    first = buffers.lend(size)
+    address, piece = first.address, memoryview(first.slice(5, 10))
+    del first
+    other = buffers.lend(size)
+    assert other.address != address
+    del piece
+    larger = buffers.lend(size + 1)
+    assert (larger.address, larger.size) == (address, size + 1)
+    del larger
+    assert buffers.lend(2 * size).size == 2 * size
 
 
 def test_default_cuts_depend_on_the_data_and_not_on_the_cores(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """Encode one row group, with the encodings that pay for its values."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ _LONG_VALUE = 256  # Bytes. Nobody filters by the range of longer values.
 _PAGE_BYTES = 1 << 20
 _SMALL_CHUNK = 32 << 10
 
+Allocate = Callable[[int], pa.Buffer]
+
 
 class _Leaf(NamedTuple):
     """A column as Parquet sees it, with some of its values."""
@@ -42,7 +44,9 @@ class Encoder:
     # Cut pages by content, so that a store which deduplicates finds the unchanged ones.
     content_defined: bool = False
 
-    def encode(self, table: pa.Table, schema: Schema) -> RowGroup:
+    def encode(
+        self, table: pa.Table, schema: Schema, allocate: Allocate = pa.allocate_buffer
+    ) -> RowGroup:
         schema.require_storable()
         stored = conform_table(table, schema.stored)
         if stored.nbytes < _SMALL_CHUNK * stored.column(0).num_chunks:
@@ -56,7 +60,7 @@ class Encoder:
             columns.append(column)
             leaves += _leaves(max(column.chunks, key=len), spec, name, False, False)
         rest = pa.Table.from_arrays(columns, schema=schema.stored)
-        return RowGroup(_as_file(rest, self._settings(leaves)), refills)
+        return RowGroup(_as_file(rest, self._settings(leaves), allocate), refills)
 
     def _token_codec(self) -> pa.Codec | None:
         """Token pages leave it to zstd to squeeze out unused bits, and are cut by size alone."""
@@ -84,13 +88,13 @@ class Encoder:
         }
 
 
-def _as_file(table: pa.Table, settings: dict[str, Any]) -> pa.Buffer:
+def _as_file(table: pa.Table, settings: dict[str, Any], allocate: Allocate) -> pa.Buffer:
     def write(sink: pa.NativeFile) -> None:
         with pq.ParquetWriter(sink, table.schema, **settings) as writer:
             writer.write_table(table, row_group_size=table.num_rows)
 
     try:  # A buffer that grows is copied as it does, so try one that nearly always suffices.
-        room = pa.allocate_buffer(table.nbytes * 9 // 8 + _PAGE_BYTES)
+        room = allocate(table.nbytes * 9 // 8 + _PAGE_BYTES)
         write(fixed := pa.FixedSizeBufferWriter(room))
         return room.slice(0, fixed.tell())
     except OSError:

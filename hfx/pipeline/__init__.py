@@ -48,7 +48,7 @@ def _export(source: Source, layout: Layout, options: Options) -> Export:
     _require_storable(takeover.source)
     _require_acceptable(takeover, layout, options)
     source, target, runner = takeover.source, layout.target, Runner(options)
-    with closing(runner.crew):
+    with closing(runner):
         parts = [part for split in source.splits for part in split.parts]
         runner.require_visible([file for part in parts for file in part.files], "source")
         encoder = Encoder(options.codec, target.deduplicates)

@@ -61,6 +61,11 @@ class ShardSeries:
         self._count, self._rows = self._count + 1, self._rows + (old.file.rows or 0)
         self.reused += 1
 
+    def encode(self, rows: Rows) -> RowGroup:
+        """Any thread may call this."""
+        self._context.crew.check()
+        return self._task.job.encoder.encode(rows.table, rows.schema, self._context.buffers.lend)
+
     def add(self, rows: Rows, group: RowGroup) -> None:
         if self._open and self._open.schema != rows.schema:
             self._seal()
@@ -88,7 +93,7 @@ class ShardSeries:
             if self._is_full():
                 self._seal()
             head, rows = rows.cut(self._rows_wanted())
-            self._place(head, self._encode(head))
+            self._place(head, self.encode(head))
 
     def _add_by_size(self, rows: Rows, encoded_size: int) -> None:
         """Spread rows over shards, learning from each attempt how well they compress."""
@@ -101,7 +106,7 @@ class ShardSeries:
             reach = np.searchsorted(ends, ends[start] + 0.97 * room / density, side="right") - 1
             stop = max(start + 1, min(int(reach), limit))
             head = Rows(rows.schema, rows.table[start:stop])
-            group = self._encode(head)
+            group = self.encode(head)
             density, frame = group.size / (ends[stop] - ends[start]), group.frame_size
             if self._fits(group) or (head.length == 1 and not self._open):
                 self._require_room_for_a_row(head, group)
@@ -140,10 +145,6 @@ class ShardSeries:
         if self._count >= len(self._task.cuts):
             raise HfxError("An input file grew while it was being converted. Run again.")
         return self._task.cuts[self._count] - (self._open.file.rows if self._open else 0)
-
-    def _encode(self, rows: Rows) -> RowGroup:
-        self._context.crew.check()
-        return self._task.job.encoder.encode(rows.table, rows.schema)
 
     def _place(self, rows: Rows, group: RowGroup) -> None:
         name = self._task.names.shard(self._count)

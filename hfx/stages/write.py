@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from hfx.arrow.values import Digest
 from hfx.errors import explained
-from hfx.parquet.group import RowGroup
 from hfx.runner import Context
 from hfx.shards.outgoing import RejectsFile, renamed
 from hfx.shards.readback import digest_of
@@ -44,7 +43,9 @@ def _write(task: Task, context: Context) -> Outcome:
             try:
                 groups = row_groups(_until_stale(flow, context), task.group_bytes)
                 fresh = _after_reused(groups, task, context, series)
-                for rows, group in context.crew.map(lambda rows: _encode(rows, task), fresh):
+                for rows, group in context.crew.map(
+                    lambda rows: (rows, series.encode(rows)), fresh
+                ):
                     series.add(rows, group)
                     del rows, group  # Or they stay in memory while the next are read.
             except DriftError:
@@ -74,10 +75,6 @@ def _until_stale(flow: Flow, context: Context) -> Iterator[Rows]:
             return
         yield rows
     raise DriftError
-
-
-def _encode(rows: Rows, task: Task) -> tuple[Rows, RowGroup]:
-    return rows, task.job.encoder.encode(rows.table, rows.schema)
 
 
 def _reuse_all(task: Task, context: Context) -> Outcome:
