@@ -41,6 +41,10 @@ def test_an_export_of_format_1_loads_verifies_and_takes_an_append(local, kind):
         assert episodes.metadata(local.url)[0]["minari"]["dataset_id"] == "nested-v0"
 
 
+PRINT_ALL = """
+import json, sys, datasets
+print(json.dumps(datasets.load_dataset(sys.argv[1], split="train")[:]))
+"""
 READ = """
 import json, sys, datasets
 datasets.config.USE_PARQUET_EXPORT = False
@@ -59,12 +63,12 @@ print(json.dumps([found, plain.features["pair"].length]))
 
 @pytest.mark.skipif(not OLD_READERS, reason="HFX_TEST_OLD_READERS names no interpreters")
 @pytest.mark.parametrize("python", OLD_READERS)
-def test_old_releases_of_datasets_read_long_lists_of_tokens(out, python):
+def test_old_releases_of_datasets_read_long_lists_of_integers(out, python):
     tokens = [[n * m % 1000 for m in range(n)] for n in range(1, 200)]
-    hfx.save(Dataset.from_dict({"tokens": tokens}), out)
-    code = "import datasets, sys; print(datasets.load_dataset(sys.argv[1])['train'][:]['tokens'])"
-    result = subprocess.run([python, "-c", code, out], capture_output=True, text=True)
-    assert json.loads(result.stdout or "null") == tokens, result.stderr
+    columns = {"tokens": tokens, "pixels": [[[[n % 256, 0]] * 2 for n in row] for row in tokens]}
+    hfx.save(Dataset.from_dict(columns), out)
+    result = subprocess.run([python, "-c", PRINT_ALL, out], capture_output=True, text=True)
+    assert json.loads(result.stdout or "null") == columns, result.stderr
 
 
 @pytest.mark.skipif(not OLD_READERS, reason="HFX_TEST_OLD_READERS names no interpreters")

@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hfx.arrow.reshape import conform_table, is_list_type, items_of, storage_of
+from hfx.arrow.reshape import conform, conform_table, is_list_type, items_of, storage_of
 from hfx.arrow.sizes import is_bytes_type
 from hfx.features.schema import Schema
 from hfx.features.spec import MEDIA, Spec, is_list, is_struct, kind
 from hfx.options import Codec
 from hfx.parquet.group import RowGroup
-from hfx.parquet.tokens import token_pages
+from hfx.parquet.integers import integer_pages
 
 _PROBE_VALUES = 4096
 _PROBE_BYTES = 128 << 10
@@ -51,19 +51,19 @@ class Encoder:
         stored = conform_table(table, schema.stored)
         if stored.nbytes < _SMALL_CHUNK * stored.column(0).num_chunks:
             stored = stored.combine_chunks()
-        codec, columns, refills = self._token_codec(), [], {}
+        codec, columns, refills = self._integer_codec(), [], {}
         leaves: list[_Leaf] = []
         for (name, spec), column in zip(schema.stored_spec.items(), stored.columns, strict=True):
-            if codec is not None and (pages := token_pages(column, codec)):
+            if codec is not None and (pages := integer_pages(column, codec)):
                 refills[len(leaves)] = pages
-                column = pa.chunked_array([pa.nulls(len(column), column.type)])
+                column = pa.chunked_array([conform(pa.nulls(len(column)), column.type)])
             columns.append(column)
             leaves += _leaves(max(column.chunks, key=len), spec, name, False, False)
         rest = pa.Table.from_arrays(columns, schema=schema.stored)
         return RowGroup(_as_file(rest, self._settings(leaves), allocate), refills)
 
-    def _token_codec(self) -> pa.Codec | None:
-        """Token pages leave it to zstd to squeeze out unused bits, and are cut by size alone."""
+    def _integer_codec(self) -> pa.Codec | None:
+        """Integer pages leave it to zstd to squeeze out unused bits, and are cut by size alone."""
         if self.codec.name != "zstd" or self.content_defined:
             return None
         return pa.Codec("zstd", self.codec.level)

@@ -1,4 +1,4 @@
-"""Dictionary pages for lists of small integers, such as token ids, masks and tags.
+"""Dictionary pages for lists of small integers, such as token ids, masks and pixels.
 
 pyarrow hashes and packs such values one by one, which takes many times as long as compressing
 them. A narrow range needs no hash, and indices of whole bytes need no packing.
@@ -9,55 +9,47 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from hfx.arrow.reshape import Integers, list_lengths
+from hfx.arrow.reshape import Integers
 from hfx.arrow.sizes import spans
 from hfx.arrow.values import Vector
 from hfx.parquet import thrift
 from hfx.parquet.group import PLAIN, RLE, RLE_DICTIONARY, Page
+from hfx.parquet.levels import Unnested, nesting, packed_runs, unnested
 from hfx.parquet.thrift import I32, STRUCT
 
+_DEEPEST = 7
 _FEWEST_VALUES = 4096
 _WIDEST_RANGE = 1 << 20
 _MOST_ENTRIES = 1 << 16
-_LONGEST_ROW = 1 << 24
 _FEWEST_REPEATS = 4
 _PAGE_VALUES = 1 << 19
+_LONGEST_ROW = 1 << 28  # A row lies in one page, whose size has 31 bits.
 _CACHED_VALUES = 1 << 16
 
 # From parquet.thrift: each kind of page, with the field of its header that describes it.
 _DATA_PAGE, _DICTIONARY_PAGE = (0, 5), (2, 7)
-# The definition level of an item that is not null, in a list that is neither null nor empty.
-_PRESENT = 3
 
 
-def token_pages(column: pa.ChunkedArray, codec: pa.Codec) -> list[Page] | None:
+def integer_pages(column: pa.ChunkedArray, codec: pa.Codec) -> list[Page] | None:
     """None for any other column, and for one with nulls or empty lists."""
-    if not _is_integer_list(column.type) or column.null_count:
+    depth, item = nesting(column.type)
+    if not (0 < depth <= _DEEPEST and pa.types.is_integer(item)) or item == pa.uint64():
         return None
-    items = pa.chunked_array([chunk.flatten() for chunk in column.chunks], column.type.value_type)
-    if len(items) < _FEWEST_VALUES or items.null_count:
+    if not (lists := unnested(column, depth)):
         return None
-    lengths = list_lengths(column)
-    if not 0 < lengths.min() <= lengths.max() <= _LONGEST_ROW or not (found := _indexed(items)):
+    is_sized = lists.lengths.sum() >= _FEWEST_VALUES and lists.lengths.max() <= _LONGEST_ROW
+    if not (is_sized and (found := _indexed(lists.items))):
         return None
     dictionary, indices = found
-    entries = dictionary.astype("<i8" if items.type == pa.int64() else "<i4")
+    entries = dictionary.astype("<i8" if item == pa.int64() else "<i4")
     first = _page(_DICTIONARY_PAGE, (len(entries), PLAIN), entries.tobytes(), 0, codec)
-    return [first, *_data_pages(indices, lengths, codec)]
+    return [first, *_data_pages(lists, indices, codec)]
 
 
-def _is_integer_list(arrow_type: pa.DataType) -> bool:
-    if not isinstance(arrow_type, pa.ListType | pa.LargeListType):
-        return False
-    item = arrow_type.value_type
-    return bool(pa.types.is_integer(item) and item != pa.uint64())
-
-
-def _indexed(items: pa.ChunkedArray) -> tuple[Integers, Vector] | None:
+def _indexed(arrays: list[Vector]) -> tuple[Integers, Vector] | None:
     """A dictionary, and each value's place in it. None if the values repeat too little."""
-    arrays = [chunk.to_numpy() for chunk in items.chunks if len(chunk)]
     low, high = min(int(each.min()) for each in arrays), max(int(each.max()) for each in arrays)
-    most = min(_MOST_ENTRIES, len(items) // _FEWEST_REPEATS)
+    most = min(_MOST_ENTRIES, sum(map(len, arrays)) // _FEWEST_REPEATS)
     if high - low < most:  # The whole range will do. Wrapping around keeps the differences.
         indices = np.concatenate(arrays, dtype=_index_type(high - low + 1), casting="unsafe")
         indices -= np.array(low).astype(indices.dtype)
@@ -83,27 +75,14 @@ def _above(low: int, arrays: list[Vector]) -> Iterator[Integers]:
             yield np.subtract(values[start : start + _CACHED_VALUES], low, dtype=np.int64)
 
 
-def _data_pages(indices: Vector, lengths: Integers, codec: pa.Codec) -> Iterator[Page]:
-    """Each holds whole rows: which values continue a row, that all are present, and the indices."""
-    starts = np.concatenate([[0], np.cumsum(lengths)])
-    for first, stop in spans(lengths, _PAGE_VALUES):
-        count = int(starts[stop] - starts[first])
-        continues = np.ones(count, bool)
-        continues[starts[first:stop] - starts[first]] = False
-        # Packed runs come in groups of eight values, and the lowest bit tells them from repeats.
-        packed, repeated = thrift.varint(-(-count // 8) << 1 | 1), thrift.varint(count << 1)
-        body: list[bytes | memoryview] = [
-            _with_length(packed + np.packbits(continues, bitorder="little").tobytes()),
-            _with_length(repeated + bytes([_PRESENT])),
-            bytes([8 * indices.itemsize]) + packed,
-            indices[starts[first] : starts[stop]].data,
-            bytes(-count % 8 * indices.itemsize),
-        ]
-        yield _page(_DATA_PAGE, (count, RLE_DICTIONARY, RLE, RLE), b"".join(body), first, codec)
-
-
-def _with_length(levels: bytes) -> bytes:
-    return len(levels).to_bytes(4, "little") + levels
+def _data_pages(lists: Unnested, indices: Vector, codec: pa.Codec) -> Iterator[Page]:
+    """Each holds whole rows, as the page index requires."""
+    starts, width = np.concatenate([[0], np.cumsum(lists.lengths)]), 8 * indices.itemsize
+    for first, after in spans(lists.lengths, _PAGE_VALUES):
+        start, stop = int(starts[first]), int(starts[after])
+        runs = packed_runs(indices[start:stop], width)
+        body = b"".join([*lists.levels(start, stop), bytes([width]), *runs])
+        yield _page(_DATA_PAGE, (stop - start, RLE_DICTIONARY, RLE, RLE), body, first, codec)
 
 
 def _page(

@@ -6,12 +6,12 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from datasets import Dataset
+from datasets import Array2D, Array3D, Dataset, Features
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hfx
-from hfx.parquet.tokens import token_pages
+from hfx.parquet.integers import integer_pages
 from tests.support.checks import assert_same, shards
 
 DTYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
@@ -23,7 +23,7 @@ def lists(values, lengths, large=False):
 
 
 def has_own_pages(column):
-    return token_pages(pa.chunked_array(column), pa.Codec("zstd", 1)) is not None
+    return integer_pages(pa.chunked_array(column), pa.Codec("zstd", 1)) is not None
 
 
 def assert_read_alike(column, out):
@@ -77,6 +77,62 @@ def test_what_they_cannot_hold_is_left_to_pyarrow(out, odd):
     column = pa.array([[1, 2, 3] * 2000, odd, [4]], pa.list_(pa.int64()))
     assert not has_own_pages([column])
     assert_read_alike(column, out)
+
+
+@st.composite
+def nested_columns(draw):
+    random, depth = np.random.default_rng(draw(st.integers(0, 99))), draw(st.integers(2, 7))
+    longest = draw(st.lists(st.sampled_from([1, 2, 5]), min_size=depth, max_size=depth))
+    counts = [random.integers(1, longest[0] + 1, 4200)]
+    for most in longest[1:]:
+        counts.append(random.integers(1, most + 1, counts[-1].sum()))
+    whole = random.integers(0, draw(st.sampled_from([2, 256, 700])), counts[-1].sum(), np.int16)
+    for lengths in reversed(counts):
+        whole = lists(whole, lengths, large=draw(st.booleans()))
+    cut = draw(st.integers(3, len(whole)))
+    return pa.chunked_array([whole[3:cut], whole[cut:]])
+
+
+@settings(max_examples=30)
+@given(nested_columns())
+def test_ragged_lists_of_every_depth(tmp_path_factory, column):
+    assert has_own_pages(column)
+    assert_read_alike(column, tmp_path_factory.mktemp("out"))
+
+
+@pytest.mark.parametrize(("depth", "own"), [(3, True), (7, True), (8, False)])
+def test_rows_that_are_longer_than_a_page(out, depth, own):
+    column = lists((np.arange(3 * 366_669) % 251).astype(np.uint8), [3] * 366_669)
+    for _ in range(depth - 2):
+        column = lists(column, [1] * len(column))
+    column = lists(column, [1, 366_667, 1])
+    assert has_own_pages([column]) == own
+    assert_read_alike(column, out)
+
+
+@pytest.mark.parametrize("odd", [None, [], [None], [[]], [[1], []], [[1, None]]])
+def test_a_gap_at_any_depth_is_left_to_pyarrow(out, odd):
+    column = pa.array([[[1, 2, 3]] * 2000, odd, [[4]]], pa.list_(pa.list_(pa.int8())))
+    assert not has_own_pages([column])
+    assert has_own_pages([column[:1], column[2:]])
+    assert_read_alike(column, out)
+
+
+@pytest.mark.parametrize(
+    ("rows", "feature"),
+    [
+        (5, Array3D((5, 7, 3), "uint8")),
+        (None, Array3D((None, 7, 3), "uint8")),
+        (None, [Array2D((7, 3), "uint8")]),
+    ],
+)
+def test_pixels_through_stock(out, rows, feature):
+    random = np.random.default_rng(0)
+    frames = [random.integers(0, 256, (rows or 1 + n % 9, 7, 3), np.uint8) for n in range(200)]
+    data = Dataset.from_dict({"frame": frames}, Features(frame=feature))
+    assert has_own_pages(data.data["frame"])
+    hfx.save(data := data.shuffle(0), out, verify=True)
+    assert_same(out, data)
 
 
 def test_tokenized_text_through_stock(out):
