@@ -118,6 +118,13 @@ def test_a_gap_at_any_depth_is_left_to_pyarrow(out, odd):
     assert_read_alike(column, out)
 
 
+def test_empty_lists_whose_items_come_without_offsets():
+    """Arrow's format lets an empty array leave out even its first offset."""
+    buffers, nothing = [None, pa.py_buffer(b"")], pa.array([], pa.int8())
+    items = pa.Array.from_buffers(pa.list_(pa.int8()), 0, buffers, children=[nothing])
+    assert not has_own_pages([lists(items, [0, 0])])
+
+
 @pytest.mark.parametrize(
     ("rows", "feature"),
     [

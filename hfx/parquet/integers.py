@@ -14,7 +14,7 @@ from hfx.arrow.sizes import spans
 from hfx.arrow.values import Vector
 from hfx.parquet import thrift
 from hfx.parquet.group import PLAIN, RLE, RLE_DICTIONARY, Page
-from hfx.parquet.levels import Unnested, nesting, packed_runs, unnested
+from hfx.parquet.levels import levels, nesting, packed_runs, unnested
 from hfx.parquet.thrift import I32, STRUCT
 
 _DEEPEST = 7
@@ -43,7 +43,7 @@ def integer_pages(column: pa.ChunkedArray, codec: pa.Codec) -> list[Page] | None
     dictionary, indices = found
     entries = dictionary.astype("<i8" if item == pa.int64() else "<i4")
     first = _page(_DICTIONARY_PAGE, (len(entries), PLAIN), entries.tobytes(), 0, codec)
-    return [first, *_data_pages(lists, indices, codec)]
+    return [first, *_data_pages(column, lists.lengths, indices, codec)]
 
 
 def _indexed(arrays: list[Vector]) -> tuple[Integers, Vector] | None:
@@ -75,13 +75,16 @@ def _above(low: int, arrays: list[Vector]) -> Iterator[Integers]:
             yield np.subtract(values[start : start + _CACHED_VALUES], low, dtype=np.int64)
 
 
-def _data_pages(lists: Unnested, indices: Vector, codec: pa.Codec) -> Iterator[Page]:
+def _data_pages(
+    column: pa.ChunkedArray, lengths: Integers, indices: Vector, codec: pa.Codec
+) -> Iterator[Page]:
     """Each holds whole rows, as the page index requires."""
-    starts, width = np.concatenate([[0], np.cumsum(lists.lengths)]), 8 * indices.itemsize
-    for first, after in spans(lists.lengths, _PAGE_VALUES):
+    (depth, _), width = nesting(column.type), 8 * indices.itemsize
+    starts = np.concatenate([[0], np.cumsum(lengths)])
+    for first, after in spans(lengths, _PAGE_VALUES):
         start, stop = int(starts[first]), int(starts[after])
         runs = packed_runs(indices[start:stop], width)
-        body = b"".join([*lists.levels(start, stop), bytes([width]), *runs])
+        body = b"".join([*levels(column[first:after], depth), bytes([width]), *runs])
         yield _page(_DATA_PAGE, (stop - start, RLE_DICTIONARY, RLE, RLE), body, first, codec)
 
 

@@ -1,5 +1,7 @@
 """Parquet's levels, which say where lists begin, for lists without nulls or empty lists."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,20 +17,10 @@ _LONGEST_RUN = 1 << 19
 
 
 class Unnested(NamedTuple):
-    depth: int
     # The innermost items, by chunk.
     items: list[Vector]
-    # For each item, how many of the lists around it have begun before it.
-    repetition: Vector
     # For each row, its number of items.
     lengths: Integers
-
-    def levels(self, start: int, stop: int) -> list[bytes]:
-        """What a data page of these items begins with."""
-        present = 2 * self.depth + 1  # Each list is neither null nor empty, and the item not null.
-        repetition = b"".join(packed_runs(self.repetition[start:stop], self.depth.bit_length()))
-        definition = thrift.varint((stop - start) << 1) + bytes([present])
-        return [len(each).to_bytes(4, "little") + each for each in (repetition, definition)]
 
 
 def nesting(arrow_type: pa.DataType) -> tuple[int, pa.DataType]:
@@ -43,39 +35,61 @@ def nesting(arrow_type: pa.DataType) -> tuple[int, pa.DataType]:
 
 def unnested(column: pa.ChunkedArray, depth: int) -> Unnested | None:
     """None if anything in these lists of numbers is null or empty."""
-    items, repetition, lengths = [], [], []
-    for array in filter(len, column.chunks):
-        offsets = []
-        for _ in range(depth):
-            array = storage_of(array)
-            edges = offsets_of(array)
-            if array.null_count or np.any(edges[1:] == edges[:-1]):
+    items, lengths = [], []
+    for chunk in filter(len, column.chunks):
+        layers, row_edges = _layers(chunk, depth), np.arange(len(chunk) + 1)
+        for lists in islice(layers, depth):
+            edges = offsets_of(lists)
+            if lists.null_count or np.any(edges[1:] == edges[:-1]):
                 return None
-            offsets.append(np.subtract(edges, edges[0], dtype=np.int64))
-            array = array.values[edges[0] : edges[-1]]
-        if array.null_count:
+            row_edges = edges[row_edges] - edges[0]
+        if (innermost := next(layers)).null_count:
             return None
-        levels, starts = np.full(len(array), depth, np.uint8), offsets.pop()
-        levels[starts[:-1]] = len(offsets)
-        while offsets:
-            starts = starts[offsets.pop()]
-            levels[starts[:-1]] = len(offsets)
-        items.append(array.to_numpy())
-        repetition.append(levels)
-        lengths.append(np.diff(starts))
-    return Unnested(depth, items, np.concatenate(repetition), np.concatenate(lengths))
+        items.append(innermost.to_numpy())
+        lengths.append(np.diff(row_edges).astype(np.int64))
+    return Unnested(items, np.concatenate(lengths))
 
 
-def packed_runs(values: Vector, width: int) -> list[bytes | memoryview]:
+def levels(rows: pa.ChunkedArray, depth: int) -> list[bytes]:
+    """What a data page begins with, for rows that `unnested` accepts."""
+    repeated = np.concatenate([_repetition(chunk, depth) for chunk in filter(len, rows.chunks)])
+    present = 2 * depth + 1  # Each list is neither null nor empty, and the item not null.
+    repetition = b"".join(packed_runs(repeated, depth.bit_length()))
+    definition = thrift.varint(len(repeated) << 1) + bytes([present])
+    return [len(each).to_bytes(4, "little") + each for each in (repetition, definition)]
+
+
+def packed_runs(values: Vector, width: int) -> Iterator[bytes | memoryview]:
     """Unsigned values of `width` bits: either fewer than eight, or all that their type has."""
-    runs: list[bytes | memoryview] = []
-    for start in range(0, len(values), _LONGEST_RUN):
-        run = values[start : start + _LONGEST_RUN]
-        if len(run) % 8:
-            run = np.concatenate([run, np.zeros(-len(run) % 8, run.dtype)])
+    whole = len(values) // 8 * 8
+    runs = [values[at : min(at + _LONGEST_RUN, whole)] for at in range(0, whole, _LONGEST_RUN)]
+    if len(rest := values[whole:]):
+        runs.append(np.concatenate([rest, np.zeros(8 - len(rest), rest.dtype)]))
+    for run in runs:
         # A run counts in groups of eight values, and its lowest bit tells it from a repeat.
-        runs += thrift.varint(len(run) // 8 << 1 | 1), _packed(run, width).data
-    return runs
+        yield thrift.varint(len(run) // 8 << 1 | 1)
+        yield _packed(run, width).data
+
+
+def _layers(array: pa.Array, depth: int) -> Iterator[pa.Array]:
+    """The array, its items, their items, and so on."""
+    for _ in range(depth):
+        yield (array := storage_of(array))
+        edges = offsets_of(array)
+        array = array.values[edges[0] : edges[-1]]
+    yield array
+
+
+def _repetition(array: pa.Array, depth: int) -> Vector:
+    """For each innermost item, how many of the lists around it have begun before it."""
+    *lists, innermost = _layers(array, depth)
+    begun, starts = np.full(len(innermost), depth, np.uint8), None
+    for level in reversed(range(depth)):
+        edges = offsets_of(lists[level])
+        firsts = np.subtract(edges[:-1], edges[0], dtype=np.int64)
+        starts = firsts if starts is None else starts[firsts]
+        begun[starts] = level
+    return begun
 
 
 def _packed(values: Vector, width: int) -> Vector:
