@@ -261,5 +261,5 @@ def test_inspect_reports_a_bad_line_and_splits_that_stock_would_merge(tmp_path):
     )
     bad, two = (as_json("inspect", tmp_path / name) for name in ("bad", "two"))
     assert (bad["stock_reads_it"], two["stock_reads_it"]) == (False, False)
-    assert "line 2: it is not valid JSON (Unterminated string starting, col" in bad["stock_detail"]
+    assert "line 2: it is not valid JSON (Unterminated string, column 8" in bad["stock_detail"]
     assert bad["next_command"].endswith("DEST --on-error skip")

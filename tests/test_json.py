@@ -267,6 +267,8 @@ BAD = {
     "cp1252.jsonl": (GOOD + '{"t":"café"}'.encode("cp1252"), "line 2: it is not UTF-8"),
     "item.json": (b'[\n{"a":1},\n\n2]', "line 4: it is a number"),
     "open.json": (b'[\n{"a":1},\n{"a":2}\n', "line 4: the array lacks"),
+    "cut.json": (b'[\n{"a":1},\n{"a":"b', r"line 3: .* JSON \(Unterminated string\)"),
+    "tab.json": (b'[\n{"a":"\t"}\n]', r"line 2: .* JSON \(Invalid control character\)"),
     "deep.jsonl": (GOOD + b'{"a":' + b"[" * 32 + b"]" * 32 + b"}", "line 2: .* 32 levels"),
     "endless depth.jsonl": (GOOD + b'{"a":' + b"[" * 10**6, "line 2: .* 32 levels"),
     "cut.json.gz": (gzip.compress(CLEAN)[:-4], r"line \d+: the archive is cut short"),

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from hfx.sources.json.faults import MAX_LINE_BYTES, TOO_DEEP, BrokenFileError
+from hfx.sources.json.faults import MAX_LINE_BYTES, TOO_DEEP, BrokenFileError, reason_of
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _STRUCTURE_ONLY = json.JSONDecoder(parse_int=len, parse_float=len)
@@ -67,7 +67,8 @@ class Scanner:
             except json.JSONDecodeError as error:
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 if not (_may_continue(error) and self._more()):
-                    raise BrokenFileError(f"it is not valid JSON ({error.msg})", line) from None
+                    reason = f"it is not valid JSON ({reason_of(error)})"
+                    raise BrokenFileError(reason, line) from None
         found = self._line, self._text[self._at : end]
         self._skip_to(end)
         return found

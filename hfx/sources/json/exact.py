@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hfx.features.shape import Number
-from hfx.sources.json.faults import MAX_DEPTH, TOO_DEEP
+from hfx.sources.json.faults import MAX_DEPTH, TOO_DEEP, reason_of
 
 HALF_CHARACTER = "half of a character (a lone surrogate) was replaced by U+FFFD"
 REPEATED_KEY = "a key is repeated within one object, and its last value was kept"
@@ -69,8 +69,8 @@ def _record(text: bytes, decoder: json.JSONDecoder) -> dict[str, Any]:
             "file with the UTF-8 encoding"
         ) from None
     except json.JSONDecodeError as error:
-        reason = error.msg.removesuffix(" at")
-        raise ValueError(f"it is not valid JSON ({reason}, column {error.pos + 1})") from None
+        reason = f"{reason_of(error)}, column {error.pos + 1}"
+        raise ValueError(f"it is not valid JSON ({reason})") from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     except ValueError:
