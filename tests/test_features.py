@@ -242,6 +242,12 @@ def test_what_plain_parquet_would_change(out, case):
     assert_same(out, dataset)
 
 
+def test_a_list_in_brackets_comes_back_in_the_usual_spelling(out):
+    rows = [{"v": [0, 1]}, {"v": []}]
+    hfx.save(dataset_of({"v": [LABEL]}, rows), out, verify=True)
+    assert_same(out, dataset_of({"v": list_of(LABEL)}, rows))
+
+
 @pytest.mark.parametrize(
     ("table", "cause"),
     [

@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from datasets import Array2D, Array3D, Dataset, Features
+from datasets import Array2D, Array3D, Dataset, Features, Sequence
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -130,7 +130,7 @@ def test_empty_lists_whose_items_come_without_offsets():
     [
         (5, Array3D((5, 7, 3), "uint8")),
         (None, Array3D((None, 7, 3), "uint8")),
-        (None, [Array2D((7, 3), "uint8")]),
+        (None, Sequence(Array2D((7, 3), "uint8"))),
     ],
 )
 def test_pixels_through_stock(out, rows, feature):
