@@ -43,18 +43,21 @@ class Crew:
                 self._count(-1)
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Like the built-in, but works a few items ahead while there are idle cores."""
+        """Like the built-in, but works a few items ahead while there are idle cores.
+
+        Even with none idle, a helper does the work: Arrow sets up scratch memory for each thread
+        that needs it, and there are half as many helpers as tasks. So `function` must not map.
+        """
         ahead: deque[Future[Result]] = deque()
         try:
             for item in items:
                 self.check()
-                depth = self._depth()
-                if depth or ahead:
+                if self.cores > 1:
                     ahead.append(self._helpers.submit(function, item))
                 else:
                     yield function(item)
                 del item
-                while ahead and (len(ahead) > depth or ahead[0].done()):
+                while ahead and (len(ahead) > self._depth() or ahead[0].done()):
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()

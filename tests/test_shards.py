@@ -1,6 +1,7 @@
 """Promises 5 and 6: the sizes of shards and row groups, and bounded memory."""
 
 import random
+import threading
 
 import duckdb
 import numpy as np
@@ -16,6 +17,7 @@ from hfx.arrow.buffers import Buffers
 from hfx.format.names import ShardNames
 from hfx.options import Options
 from hfx.parquet import thrift
+from hfx.parquet.encode import Encoder
 from hfx.stages import plan
 from tests.support.checks import ids, numbered, shards, span, splits, stream
 
@@ -76,11 +78,14 @@ def test_row_groups_are_cut_by_bytes(out, order):
 
 
 def test_a_stream_is_held_only_a_few_row_groups_at_a_time(out):
-    start, held = pa.total_allocated_bytes(), []
+    def allocated():
+        return pa.total_allocated_bytes() + pa.system_memory_pool().bytes_allocated()
+
+    start, held = allocated(), []
 
     def rows():
         for n in range(600):
-            held.append(pa.total_allocated_bytes() - start)
+            held.append(allocated() - start)
             yield {"id": n, "blob": bytes(1_000_000)}
 
     assert hfx.save(stream(rows), out, num_proc=2).rows == 600
@@ -109,6 +114,18 @@ def test_default_cuts_depend_on_the_data_and_not_on_the_cores(tmp_path, monkeypa
     assert one == many
     assert len(one) >= 8
     assert min(map(len, one)) > 180_000
+
+
+def test_no_more_threads_encode_than_there_are_cores(out, monkeypatch):
+    threads, encode = set(), Encoder.encode
+
+    def noted(*arguments):
+        threads.add(threading.current_thread())
+        return encode(*arguments)
+
+    monkeypatch.setattr(Encoder, "encode", noted)
+    assert hfx.save(numbered(0, 16_000, 1000), out, num_shards=16, num_proc=2).shards == 16
+    assert 1 <= len(threads) <= 2
 
 
 def test_rows_that_grow_when_they_are_encoded(out):

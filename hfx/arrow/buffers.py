@@ -30,5 +30,6 @@ class Buffers:
             while (room := self._spare.pop()).size < size:
                 pass
         except IndexError:  # Asking first whether there is one would race with other threads.
-            return pa.allocate_buffer(size + _SMALLEST)  # The next may be a little larger.
+            # The next may be a little larger, and the system maps only the part that gets filled.
+            return pa.allocate_buffer(size + _SMALLEST, pa.system_memory_pool())
         return room

@@ -50,14 +50,19 @@ class Sample(NamedTuple):
 
 
 def take_sample(probe: Probe, context: Context) -> Sample:
+    with context.crew.core():
+        (sample,) = context.crew.map(_sample, [probe])
+    return sample
+
+
+def _sample(probe: Probe) -> Sample:
     reading = Reading(probe.schema, probe.shape, batch_bytes=probe.size)
     if probe.job.skip_bad_lines:
         reading.reject = lambda line: None
-    with context.crew.core():
-        rows, weight = first_rows(probe.part, reading)
-        if not (rows and weight and rows.schema.spec):
-            return Sample(None, reading.shape)
-        group = probe.job.encoder.encode(rows.table, rows.schema)
+    rows, weight = first_rows(probe.part, reading)
+    if not (rows and weight and rows.schema.spec):
+        return Sample(None, reading.shape)
+    group = probe.job.encoder.encode(rows.table, rows.schema)
     density = group.page_bytes / weight, rows.table.nbytes / weight, rows.length / weight
     return Sample(density, reading.shape, group.metadata_bytes + group.frame_size)
 
