@@ -128,6 +128,17 @@ def test_no_more_threads_encode_than_there_are_cores(out, monkeypatch):
     assert 1 <= len(threads) <= 2
 
 
+def test_pages_of_uneven_text_stay_near_a_megabyte(out):
+    lengths = np.random.default_rng(0).integers(1, 4000, 10_000)
+    data = Dataset(pa.table({"blob": list(map(noise, range(10_000), lengths))}), fingerprint="x")
+    (shard,) = shards(hfx.save(data, out, compression="none").path)
+    file = shard.read_bytes()
+    footer = thrift.load(file[-8 - int.from_bytes(file[-8:-4], "little") : -8])
+    ((chunk,),) = (group[1][1][1] for group in footer[4][1][1])
+    sizes = [page[2][1] for page in thrift.load(file[chunk[4][1] :][: chunk[5][1]])[1][1][1]]
+    assert 0.5e6 < min(sizes[:-1]) <= max(sizes) < 1.6e6  # Never two whole batches of values.
+
+
 def test_rows_that_grow_when_they_are_encoded(out):
     values = np.random.default_rng(0).integers(0, 2, 1_000_000).astype("int8")
     data = Dataset(pa.table({"mask": values}), fingerprint="fixed")

@@ -80,8 +80,10 @@ class Encoder:
                 for leaf in leaves
                 if not (leaf.repeated or leaf.media) and leaf.value_size < _LONG_VALUE
             ],
-            # A page can end only between two batches of values.
+            # A page can end only between two batches of values, and is copied when it grows. So
+            # let one batch of the widest values fill it, even if they come out a little short.
             "write_batch_size": int(min(16384, max(16, _PAGE_BYTES / widest))),
+            "data_page_size": _PAGE_BYTES if self.content_defined else _PAGE_BYTES // 2,
             "write_page_index": True,
             "data_page_version": "1.0",
             "use_content_defined_chunking": self.content_defined,
