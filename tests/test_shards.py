@@ -36,6 +36,15 @@ ROWS = {
 }
 
 
+def page_index(file):
+    """The page locations of each column, for each row group."""
+    footer = thrift.load(file[-8 - int.from_bytes(file[-8:-4], "little") : -8])
+    return [
+        [thrift.load(file[chunk[4][1] :][: chunk[5][1]])[1][1][1] for chunk in group[1][1][1]]
+        for group in footer[4][1][1]
+    ]
+
+
 @pytest.mark.parametrize("as_stream", [False, True])
 @pytest.mark.parametrize("rows", ROWS)
 def test_no_shard_is_over_the_size_and_they_are_well_filled(out, rows, as_stream):
@@ -132,10 +141,8 @@ def test_pages_of_uneven_text_stay_near_a_megabyte(out):
     lengths = np.random.default_rng(0).integers(1, 4000, 10_000)
     data = Dataset(pa.table({"blob": list(map(noise, range(10_000), lengths))}), fingerprint="x")
     (shard,) = shards(hfx.save(data, out, compression="none").path)
-    file = shard.read_bytes()
-    footer = thrift.load(file[-8 - int.from_bytes(file[-8:-4], "little") : -8])
-    ((chunk,),) = (group[1][1][1] for group in footer[4][1][1])
-    sizes = [page[2][1] for page in thrift.load(file[chunk[4][1] :][: chunk[5][1]])[1][1][1]]
+    ((pages,),) = page_index(shard.read_bytes())
+    sizes = [page[2][1] for page in pages]
     assert 0.5e6 < min(sizes[:-1]) <= max(sizes) < 1.6e6  # Never two whole batches of values.
 
 
@@ -192,14 +199,13 @@ def test_the_page_index_points_at_the_pages_of_each_joined_group(out):
     data = numbered(0, 20_000, 200).add_column("tokens", [[1] * 300] * 20_000)
     hfx.save(data, out, max_shard_size="4MB")
     file = shards(out)[0].read_bytes()
-    footer = thrift.load(file[-8 - int.from_bytes(file[-8:-4], "little") : -8])
     metadata = pq.read_metadata(shards(out)[0])
     assert metadata.num_row_groups > 3
-    for number, group in enumerate(footer[4][1][1]):
-        for column, chunk in enumerate(group[1][1][1]):
+    for number, group in enumerate(page_index(file)):
+        for column, pages in enumerate(group):
             stated = metadata.row_group(number).column(column)
             position, values = stated.data_page_offset, 0
-            for page in thrift.load(file[chunk[4][1] :][: chunk[5][1]])[1][1][1]:
+            for page in pages:
                 assert page[1][1] == position
                 header = thrift.load(file[position : position + 100])
                 assert page[2][1] == len(thrift.dump(header)) + header[3][1]
