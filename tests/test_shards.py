@@ -137,13 +137,13 @@ def test_no_more_threads_encode_than_there_are_cores(out, monkeypatch):
     assert 1 <= len(threads) <= 2
 
 
-def test_pages_of_uneven_text_stay_near_a_megabyte(out):
+def test_pages_of_uneven_text_stay_near_two_megabytes(out):
     lengths = np.random.default_rng(0).integers(1, 4000, 10_000)
     data = Dataset(pa.table({"blob": list(map(noise, range(10_000), lengths))}), fingerprint="x")
     (shard,) = shards(hfx.save(data, out, compression="none").path)
     ((pages,),) = page_index(shard.read_bytes())
     sizes = [page[2][1] for page in pages]
-    assert 0.5e6 < min(sizes[:-1]) <= max(sizes) < 1.6e6  # Never two whole batches of values.
+    assert 1 << 20 < min(sizes[:-1]) <= max(sizes) < 3.2e6  # Never two whole batches of values.
 
 
 def test_rows_that_grow_when_they_are_encoded(out):

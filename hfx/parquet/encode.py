@@ -19,6 +19,7 @@ from hfx.parquet.integers import integer_pages
 _PROBE_VALUES = 4096
 _PROBE_BYTES = 128 << 10
 _LONG_VALUE = 256  # Bytes. Nobody filters by the range of longer values.
+# pyarrow copies each page. Below this size glibc does so with `rep movsb`, which is slow on AMD.
 _PAGE_BYTES = 1 << 20
 _SMALL_CHUNK = 32 << 10
 
@@ -82,8 +83,8 @@ class Encoder:
             ],
             # A page can end only between two batches of values, and is copied when it grows. So
             # let one batch of the widest values fill it, even if they come out a little short.
-            "write_batch_size": int(min(16384, max(16, _PAGE_BYTES / widest))),
-            "data_page_size": _PAGE_BYTES if self.content_defined else _PAGE_BYTES // 2,
+            "write_batch_size": int(min(16384, max(16, 2 * _PAGE_BYTES / widest))),
+            "data_page_size": _PAGE_BYTES,
             "write_page_index": True,
             "data_page_version": "1.0",
             "use_content_defined_chunking": self.content_defined,
