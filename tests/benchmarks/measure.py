@@ -12,7 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
+
+_TOUCHED_BYTES = 4 << 30
 
 
 @dataclass
@@ -31,6 +34,7 @@ def measure(name, workload, data, scratch, *, keep_output=False):
         scratch.mkdir(parents=True)
     os.sync()  # No run pays for the pages that the one before it left unwritten.
     warm(out if keep_output else data / {"shuffled": "text"}.get(workload, workload))
+    touch_free_memory()
     command = [sys.executable, "-m", "tests.benchmarks.contenders", name, workload, data, out]
     with tempfile.TemporaryFile() as errors:
         process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors)
@@ -82,6 +86,14 @@ def warm(folder):
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
+
+
+def touch_free_memory():
+    """A VM hands idle memory back to its host, and is slow to get it again.
+
+    Without this, a contender's time depends on how much the one before it has just freed.
+    """
+    np.ones(min(_TOUCHED_BYTES, psutil.virtual_memory().available // 2), np.uint8)
 
 
 def _anonymous_bytes(process):
