@@ -1,36 +1,60 @@
 """Large local files go past the page cache where they can, with the same bytes either way."""
 
 import errno
+import mmap
 import os
 import random
 import subprocess
 import sys
 from contextlib import closing
+from itertools import accumulate, pairwise
 
+import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
 
 import hfx
 from hfx.targets.durable import DurableFile
+from tests.support.checks import assert_same, shards
 
 MB = 1 << 20
 
 
 @pytest.mark.parametrize("direct", ["allowed", "refused"])
-@pytest.mark.parametrize("sizes", [[], [4 * MB], [4, 9 * MB + 1, 0, 3 * MB - 5, 7], [MB - 1] * 9])
-def test_the_bytes_are_the_same_however_they_arrive(tmp_path, monkeypatch, sizes, direct):
+@pytest.mark.parametrize("skew", [0, 1])
+@pytest.mark.parametrize(
+    "sizes",
+    [[], [4 * MB] * 2, [4, 9 * MB + 1, 0, 3 * MB - 5, 7], [MB - 1] * 9, [MB - 1, MB, 4097, MB]],
+)
+def test_the_bytes_are_the_same_however_they_arrive(tmp_path, monkeypatch, sizes, skew, direct):
+    """Without skew, each piece is aligned in memory as it will be in the file."""
+
     def refuse(*_):
         raise OSError(errno.EINVAL, "Invalid argument")
 
     if direct == "refused" and sys.platform == "linux":
         monkeypatch.setattr("fcntl.fcntl", refuse)
-    pieces = [random.Random(index).randbytes(size) for index, size in enumerate(sizes)]
+    expected = random.Random(0).randbytes(sum(sizes))
+    memory = memoryview(mmap.mmap(-1, len(expected) + 1))[skew:]
+    memory[: len(expected)] = expected
     with closing(DurableFile(tmp_path / "file")) as file:
-        for piece in pieces:
-            file.write(piece)
+        for start, stop in pairwise(accumulate(sizes, initial=0)):
+            file.write(memory[start:stop])
             file.flush()
         file.finish()
-    assert (tmp_path / "file").read_bytes() == b"".join(pieces)
+    assert (tmp_path / "file").read_bytes() == expected
+
+
+def test_large_row_groups_reach_the_disk_without_a_copy(out, monkeypatch):
+    hold, copied = DurableFile._hold, []
+    monkeypatch.setattr(
+        DurableFile, "_hold", lambda file, rest: copied.append(len(rest)) or hold(file, rest)
+    )
+    data = Dataset.from_dict({"blob": [random.Random(n).randbytes(MB) for n in range(80)]})
+    hfx.save(data, out, num_proc=1)
+    assert pq.ParquetFile(*shards(out)).num_row_groups == 3
+    assert 0 < sum(copied) < MB
+    assert_same(out, data)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets a limit on file sizes")

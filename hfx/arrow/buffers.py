@@ -1,5 +1,6 @@
 """Large buffers that are used again, so that their pages are faulted in and cleared only once."""
 
+import mmap
 import weakref
 
 import numpy as np
@@ -16,12 +17,15 @@ class Buffers:
     def __init__(self) -> None:
         self._spare: list[pa.Buffer] = []
 
-    def lend(self, size: int) -> pa.Buffer:
-        """It comes back by itself, once neither it nor a slice of it is in use."""
+    def lend(self, size: int, offset: int = 0) -> pa.Buffer:
+        """It comes back by itself, once neither it nor a slice of it is in use.
+
+        It is aligned in memory as `offset` is in a file, so that the disk can read it in place.
+        """
         if not _SMALLEST <= size <= _LARGEST:
             return pa.allocate_buffer(size)
-        room = self._take(size)
-        loan = np.frombuffer(room, np.uint8, size)
+        room = self._take(size + mmap.PAGESIZE)
+        loan = np.frombuffer(room, np.uint8, size, (offset - room.address) % mmap.PAGESIZE)
         weakref.finalize(loan, self._spare.append, room)
         return pa.py_buffer(loan)
 

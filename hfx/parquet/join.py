@@ -21,7 +21,7 @@ class JoinedFile:
     def __init__(self, write: Callable[[Sequence[Bytes]], None]) -> None:
         self._write = write
         self._groups: list[RowGroup] = []
-        self._position = len(MAGIC)
+        self.page_bytes = 0
         # At most what the groups so far will take in the finished file.
         self.promised = 0
         self.rows = 0
@@ -30,7 +30,7 @@ class JoinedFile:
         pieces = group.release_at(self._position)
         self._write(pieces if self._groups else [MAGIC, *pieces])
         self._groups.append(group)
-        self._position += group.page_bytes
+        self.page_bytes += group.page_bytes
         self.promised += group.size
         self.rows += group.rows
 
@@ -55,3 +55,7 @@ class JoinedFile:
             }
         )
         self._write([bytes(indexes), footer, len(footer).to_bytes(4, "little"), MAGIC])
+
+    @property
+    def _position(self) -> int:
+        return len(MAGIC) + self.page_bytes

@@ -3,6 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from threading import Event
 
 import numpy as np
@@ -64,7 +65,10 @@ class ShardSeries:
     def encode(self, rows: Rows) -> RowGroup:
         """Any thread may call this."""
         self._context.crew.check()
-        return self._task.job.encoder.encode(rows.table, rows.schema, self._context.buffers.lend)
+        # Where the group will go, unless another gets there first. A wrong guess costs a copy.
+        offset = shard.file.page_bytes if (shard := self._open) else 0
+        allocate = partial(self._context.buffers.lend, offset=offset)
+        return self._task.job.encoder.encode(rows.table, rows.schema, allocate)
 
     def add(self, rows: Rows, group: RowGroup) -> None:
         if self._open and self._open.schema != rows.schema:

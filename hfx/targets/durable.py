@@ -26,28 +26,42 @@ class DurableFile:
         self._held = 0
 
     def write(self, data: Any) -> None:
-        rest = memoryview(data).cast("B")
-        while rest:
-            count = min(len(rest), _BLOCK - self._held)
-            self._block[self._held : self._held + count] = rest[:count]
-            self._held, rest = self._held + count, rest[count:]
-            if self._held == _BLOCK:
-                self._write_held(self._write_direct())
+        """Large data is not copied if it is aligned in memory as it will be in the file."""
+        rest, head = memoryview(data).cast("B"), -self._held % _ALIGNMENT
+        if len(rest) >= _BLOCK and (pa.py_buffer(rest).address + head) % _ALIGNMENT == 0:
+            tail = len(rest) - (len(rest) - head) % _ALIGNMENT
+            self._hold(rest[:head])
+            self._send_held()
+            self._send(rest[head:tail])
+            rest = rest[tail:]
+        self._hold(rest)
 
     def flush(self) -> None:
-        """Covers the whole blocks only, since writing the rest would misalign all that follow."""
+        """Leaves out what is held, since writing that would misalign all that follows."""
         os.fsync(self._file.fileno())
 
     def finish(self) -> None:
-        self._write_held(0)
+        self._write_cached(self._block[: self._held])
         self.flush()
         self.close()
 
     def close(self) -> None:
         self._file.close()
 
-    def _write_direct(self) -> int:
-        """How much of the block got through. A real fault comes up again in the ordinary write."""
+    def _hold(self, rest: memoryview) -> None:
+        while rest:
+            count = min(len(rest), _BLOCK - self._held)
+            self._block[self._held : self._held + count] = rest[:count]
+            self._held, rest = self._held + count, rest[count:]
+            if self._held == _BLOCK:
+                self._send_held()
+
+    def _send_held(self) -> None:
+        self._send(self._block[: self._held])
+        self._held = 0
+
+    def _send(self, aligned: memoryview) -> None:
+        """If the direct write fails for a real fault, that comes up again in the ordinary one."""
         written = 0
         if sys.platform == "linux":
             import fcntl
@@ -55,15 +69,14 @@ class DurableFile:
             with suppress(OSError):
                 fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
                 try:
-                    written = self._file.write(self._block)
+                    written = self._file.write(aligned)
                 finally:
                     fcntl.fcntl(self._file, fcntl.F_SETFL, 0)
-        return written
+        self._write_cached(aligned[written:])
 
-    def _write_held(self, start: int) -> None:
-        while start < self._held:
-            start += self._file.write(self._block[start : self._held])
-        self._held = 0
+    def _write_cached(self, rest: memoryview) -> None:
+        while rest:
+            rest = rest[self._file.write(rest) :]
 
 
 def flush_folder(folder: Path) -> None:
