@@ -1,5 +1,6 @@
 """Large local files go past the page cache where they can, with the same bytes either way."""
 
+import ctypes
 import errno
 import mmap
 import os
@@ -54,6 +55,29 @@ def test_large_row_groups_reach_the_disk_without_a_copy(out, monkeypatch):
     hfx.save(data, out, num_proc=1)
     assert pq.ParquetFile(*shards(out)).num_row_groups == 3
     assert 0 < sum(copied) < MB
+    assert_same(out, data)
+
+
+def cached_bytes(path):
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
+        pages = ctypes.create_string_buffer(-(-len(mapped) // mmap.PAGESIZE))
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(mapped)))
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(mapped)), pages) == 0
+    return mmap.PAGESIZE * sum(page & 1 for page in pages.raw)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux what it has cached")
+def test_shards_that_were_read_back_do_not_stay_in_the_page_cache(tmp_path, out):
+    with (tmp_path / "probe").open("wb", buffering=0) as probe:
+        probe.write(bytes(MB))
+        os.fsync(probe)
+        os.posix_fadvise(probe.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_bytes(tmp_path / "probe"):
+        pytest.skip("this file system keeps its files in memory")
+    data = Dataset.from_dict({"blob": [random.Random(n).randbytes(MB) for n in range(80)]})
+    data.save_to_disk(tmp_path / "saved")
+    hfx.migrate(tmp_path / "saved", out, verify=True)
+    assert sum(map(cached_bytes, shards(out))) < 8 * MB
     assert_same(out, data)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hfx import compat
 from hfx.arrow.values import Digest
@@ -20,6 +21,8 @@ def read_back(target: Target, shard: Finished, context: Context) -> Iterator[pa.
         for index in range(parquet.num_row_groups):
             context.crew.check()
             table = parquet.read_row_group(index, use_threads=False)
+            # Or a large export fills the page cache, and pushes out the source it is compared with.
+            target.uncache(file.name, _end_of(parquet.metadata.row_group(index)))
             try:
                 table = compat.cast_as_stock_does(table, shard.schema.features)
             except (ValueError, TypeError, pa.ArrowException) as error:
@@ -34,3 +37,8 @@ def digest_of(target: Target, shard: Finished, context: Context) -> str:
     for table in read_back(target, shard, context):
         digest.update(table)
     return digest.hexdigest()
+
+
+def _end_of(group: pq.RowGroupMetaData) -> int:
+    last = group.column(group.num_columns - 1)
+    return int((last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size)

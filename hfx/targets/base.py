@@ -108,6 +108,9 @@ class Target(ABC):
     def at(self, name: str) -> "Target":
         """A folder inside this one, or with "..", the one around it."""
 
+    def uncache(self, name: str, size: int) -> None:  # noqa: B027
+        """The first `size` bytes of a file were read, and will not be needed again soon."""
+
     def local_path(self, name: str) -> str | None:
         return None
 

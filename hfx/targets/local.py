@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -53,6 +54,11 @@ class LocalTarget(StepwiseTarget):
 
     def at(self, name: str) -> "LocalTarget":
         return LocalTarget(self._root / name)
+
+    def uncache(self, name: str, size: int) -> None:
+        if sys.platform == "linux":
+            with suppress(OSError), (self._root / name).open("rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
 
     def local_path(self, name: str) -> str:
         return str(self._root / name)
