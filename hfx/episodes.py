@@ -10,19 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfx import compat
-from hfx.arrow.reshape import is_list_type, list_lengths, storage_of
-from hfx.errors import HfxError
-from hfx.extras import require
-from hfx.features.schema import Schema
-from hfx.features.spec import Spec, is_array, is_list, kind
-from hfx.format.layout import Layout
+from hfx.common.errors import HfxError, require
+from hfx.common.options import Access, PathLike
+from hfx.common.text import listed
+from hfx.data import compat
+from hfx.data.arrow.reshape import is_list_type, list_lengths, storage_of
+from hfx.data.schema import Schema
+from hfx.data.spec import Spec, is_array, is_list, kind
 from hfx.format.manifest import SplitRecord
-from hfx.options import Access, PathLike
+from hfx.format.snapshot import Snapshot
 from hfx.parquet.read import open_parquet
 from hfx.sources.arrays.extras import ARRAYS_FILE, METADATA_FILE
-from hfx.targets import open_target
-from hfx.text import listed
+from hfx.stores import open_store
 
 __all__ = ["metadata", "nest", "read"]
 
@@ -62,12 +61,14 @@ def read(
     token: str | bool | None = None,
 ) -> dict[str, Any]:
     """Fetch one episode as `nest` gives it, reading only the footers and its own row group."""
-    layout, record = _find(path, name, split, Access(storage_options, token))
-    schema = Schema(layout.features_of(record))
+    snapshot, record = _find(path, name, split, Access(storage_options, token))
+    schema = Schema(snapshot.features_of(record))
     if "id" not in schema.spec:
-        raise HfxError(f"{layout.target} has no column 'id', so it does not hold episodes.")
-    if len(rows := list(_with_id(layout, record, schema, id))) != 1:
-        raise HfxError(f"{layout.target} has {len(rows):,} rows with the id {id}, not one episode.")
+        raise HfxError(f"{snapshot.store} has no column 'id', so it does not hold episodes.")
+    if len(rows := list(_with_id(snapshot, record, schema, id))) != 1:
+        raise HfxError(
+            f"{snapshot.store} has {len(rows):,} rows with the id {id}, not one episode."
+        )
     return nest(rows[0], schema.features)
 
 
@@ -84,10 +85,10 @@ def metadata(
     "minari" is Minari's metadata.json, "attributes" maps a path to its attributes, and "arrays"
     maps a path to an array such as a mask or a weight matrix.
     """
-    layout, record = _find(path, name, split, Access(storage_options, token))
-    files = {posixpath.basename(file.path): layout.file(file.path) for file in record.attachments}
+    snapshot, record = _find(path, name, split, Access(storage_options, token))
+    files = {posixpath.basename(file.path): snapshot.file(file.path) for file in record.attachments}
     if METADATA_FILE not in files:
-        raise HfxError(f"{layout.target} was not converted from arrays.")
+        raise HfxError(f"{snapshot.store} was not converted from arrays.")
     with files[METADATA_FILE].open() as stream:
         sources: list[dict[str, Any]] = json.loads(stream.read())["sources"]
     for source in sources:
@@ -103,22 +104,24 @@ def metadata(
 
 def _find(
     path: PathLike, config: str | None, split: str | None, access: Access
-) -> tuple[Layout, SplitRecord]:
-    layout = Layout.read(open_target(path, access))
+) -> tuple[Snapshot, SplitRecord]:
+    snapshot = Snapshot.read(open_store(path, access))
     found = [
         each
-        for each in layout.splits
+        for each in snapshot.splits
         if config in (None, each.config) and split in (None, each.name)
     ]
     if len(found) != 1:
-        there = listed(f"{each.config}/{each.name}" for each in layout.splits) or "none"
-        raise HfxError(f"Name one config and split of {layout.target}. It has: {there}.")
-    return layout, found[0]
+        there = listed(f"{each.config}/{each.name}" for each in snapshot.splits) or "none"
+        raise HfxError(f"Name one config and split of {snapshot.store}. It has: {there}.")
+    return snapshot, found[0]
 
 
-def _with_id(layout: Layout, record: SplitRecord, schema: Schema, id: int) -> Iterator[pa.Table]:
+def _with_id(
+    snapshot: Snapshot, record: SplitRecord, schema: Schema, id: int
+) -> Iterator[pa.Table]:
     for shard in record.shards:
-        with open_parquet(layout.file(shard.path)) as parquet:
+        with open_parquet(snapshot.file(shard.path)) as parquet:
             footer = parquet.metadata
             column = [footer.schema.column(n).path for n in range(footer.num_columns)].index("id")
             for index in range(footer.num_row_groups):

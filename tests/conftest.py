@@ -13,7 +13,7 @@ import datasets  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, Phase, settings  # noqa: E402
 
-from hfx.targets import hub_calls  # noqa: E402
+from hfx.stores import hub_calls  # noqa: E402
 from tests.support import places, servers  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False

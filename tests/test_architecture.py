@@ -1,27 +1,17 @@
-"""Data flows one way. docs/architecture.md gives the reasons."""
+"""The rules of the code that import-linter does not hold. docs/architecture.md has the reasons."""
 
 import ast
 import re
+import subprocess
+import sys
+from importlib import metadata
 from pathlib import Path
-
-import pytest
 
 import hfx
 
 ROOT = Path(hfx.__file__).parent
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")
-}
-EVERYWHERE = {"errors", "text", "options", "compat", "extras"}
-LOWER = {"arrow", "features", "targets", "parquet", "format"}
-MAY_IMPORT = {
-    "arrow": set(),
-    "targets": set(),
-    "features": {"arrow"},
-    "parquet": {"arrow", "features", "targets"},
-    "format": {"features", "targets", "parquet"},
-    "sources": LOWER | {"crew"},
-    "stages": LOWER | {"sources", "tasks", "runner", "shards"},
 }
 
 
@@ -33,33 +23,42 @@ def imports(path):
             yield from (name.name for name in node.names)
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_packages_import_only_downwards_and_no_stage_imports_another(package):
-    allowed = MAY_IMPORT[package] | EVERYWHERE | ({package} - {"stages"})
-    paths = [path for name, path in MODULES.items() if name.startswith(f"{package}.")]
-    used = {
-        name.split(".")[1] for path in paths for name in imports(path) if name.startswith("hfx.")
-    }
-    assert used
-    assert used <= allowed
-
-
 def test_private_names_of_dependencies_stay_in_compat():
     for name, path in MODULES.items():
         private = [each for each in imports(path) if "._" in each and not each.startswith("hfx.")]
-        assert not private or name == "compat"
+        assert not private or name.endswith(".compat"), name
+
+
+def foreign_private_attributes(source):
+    """The private attributes that a module uses and does not define itself."""
+    nodes = list(ast.walk(ast.parse(source)))
+    used = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.attr for node in used if ast.unparse(node.value) in ("self", "cls", "super()")}
+    public = {"_asdict", "_replace", "_exit"}  # Despite their names.
+    return {node.attr for node in used if re.match("_[a-z]", node.attr)} - own - public
 
 
 def test_private_attributes_of_dependencies_stay_in_compat():
-    trees = {name: ast.parse(path.read_text("utf-8")) for name, path in MODULES.items()}
-    del trees["compat"]
-    nodes = [node for tree in trees.values() for node in ast.walk(tree)]
-    used = [node for node in nodes if isinstance(node, ast.Attribute)]
-    own = {node.attr for node in used if getattr(node.value, "id", "") in ("self", "cls")}
-    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    private = {node.attr for node in used if re.match("_[a-z]", node.attr)}
-    assert private - own == {"_asdict", "_replace", "_exit"}  # Public, despite their names.
+    found = {
+        name: foreign_private_attributes(path.read_text("utf-8")) for name, path in MODULES.items()
+    }
+    assert "_indices" in found["data.compat"]
+    assert {name: used for name, used in found.items() if used and "compat" not in name} == {}
+
+
+def test_every_class_says_what_it_is():
+    trees = [ast.parse(path.read_text("utf-8")) for path in MODULES.values()]
+    classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    assert len(classes) > 100
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
 
 
 def test_the_public_surface():
     assert hfx.__all__ == ["Export", "HfxError", "convert", "load", "migrate", "save", "verify"]
+    assert hfx.__version__ == metadata.version("hfx")
+
+
+def test_importing_hfx_imports_no_heavy_library():
+    script = "import sys, hfx; print(*{'datasets', 'pyarrow', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -67,7 +67,9 @@ def test_every_argument_flag_and_attribute_is_documented(out):
 def test_the_flags_are_the_keyword_arguments(name):
     renamed = {"paths": "path", "to": "dest", "sources": "source", "scheduler": "executor"}
     flags = {renamed.get(each.name, each.name) for each in main.commands[name].params}
-    assert flags - {"as_json", "recursive"} == set(inspect.signature(getattr(hfx, name)).parameters)
+    assert flags - {"as_json", "recursive", "verbose"} == set(
+        inspect.signature(getattr(hfx, name)).parameters
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

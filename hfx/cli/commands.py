@@ -12,26 +12,27 @@ import click
 
 import hfx
 from hfx.cli import flags, output
-from hfx.errors import HfxError
-from hfx.options import Access, Options, pick
+from hfx.cli.flags import flag
+from hfx.common.errors import HfxError, require
+from hfx.common.options import Access, Options
 
 if TYPE_CHECKING:
-    from hfx.migrating import Job
+    from hfx.cli.migration_items import MigrationItem
 
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _EXIT_CODES = "Exit codes: 0 success, 1 refused or failed, 2 wrong usage, 130 interrupted."
 
 
 def _examples(*commands: str) -> str:
-    return (
-        "\b\nExamples:\n" + "".join(f"  {command}\n" for command in commands) + f"\n{_EXIT_CODES}"
-    )
+    return "\n  ".join(["\b\nExamples:", *commands]) + f"\n\n{_EXIT_CODES}"
 
 
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=_examples("hfx inspect my_data", "hfx migrate my_data", "hfx convert corpus/ out/"),
 )
-@click.version_option(package_name="hfx", message="hfx %(version)s")
+@click.version_option(hfx.__version__, message="hfx %(version)s")
+@flags.verbose
 def main() -> None:
     """Turn datasets into sharded Parquet that stock load_dataset reads."""
 
@@ -44,10 +45,10 @@ def main() -> None:
     )
 )
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
-@click.option("--to", metavar="DEST", help="Write there, and leave the source alone.")
-@click.option("-r", "--recursive", is_flag=True, help="Migrate every saved dataset under PATH.")
-@click.option("--keep-source", is_flag=True, help="Move the old files to .save_to_disk/.")
-@click.option("--remove-cache", is_flag=True, help="Also remove cache-*.arrow leftovers.")
+@flag("--to DEST", "Write there, and leave the source alone.")
+@flag("-r --recursive", "Migrate every saved dataset under PATH.")
+@flag("--keep-source", "Move the old files to .save_to_disk/.")
+@flag("--remove-cache", "Also remove cache-*.arrow leftovers.")
 @flags.writing
 @flags.access
 def migrate(
@@ -61,10 +62,10 @@ def migrate(
         if len(paths) == 1 and not recursive:
             _show(hfx.migrate(paths[0], to, **arguments), as_json)
             return
-        from hfx.migrating import jobs_for
+        from hfx.cli.migration_items import items_for
 
-        jobs = jobs_for(paths, to, recursive, pick(Access, arguments))
-        results = [_migrate_one(job, arguments, as_json) for job in jobs]
+        items = items_for(paths, to, recursive, _access(arguments))
+        results = [_migrate_one(item, arguments, as_json) for item in items]
         failed = sum("error" in result for result in results)
         if as_json:
             output.show_json({"results": results, "failed": failed})
@@ -74,17 +75,17 @@ def migrate(
             sys.exit(output.FAILED)
 
 
-def _migrate_one(job: "Job", arguments: dict[str, Any], as_json: bool) -> dict[str, Any]:
+def _migrate_one(item: "MigrationItem", arguments: dict[str, Any], as_json: bool) -> dict[str, Any]:
     try:
-        if job.problem:
-            raise job.problem
-        export = hfx.migrate(job.path, job.dest, **arguments)
+        if item.problem:
+            raise item.problem
+        export = hfx.migrate(item.path, item.dest, **arguments)
     except HfxError as error:
         output.show_error(error)
-        return {"source": job.shown, "error": str(error)}
+        return {"source": item.shown, "error": str(error)}
     if not as_json:
         output.show(f"{export}\n")
-    return {"source": job.shown, **export.to_dict()}
+    return {"source": item.shown, **export.to_dict()}
 
 
 @main.command(
@@ -97,17 +98,9 @@ def _migrate_one(job: "Job", arguments: dict[str, Any], as_json: bool) -> dict[s
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
 @click.argument("dest")
 @flags.reading
-@click.option(
-    "--features",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A JSON file of Features.to_dict(), to set the schema.",
-)
-@click.option("--one-to-one", is_flag=True, help="Write one shard for each input file.")
-@click.option(
-    "--on-error",
-    type=click.Choice(["raise", "skip"]),
-    help="With skip, bad lines go to a rejects file. Default: raise.",
-)
+@flag("--features FILE", "A JSON file of Features.to_dict(), to set the schema.", type=_FILE)
+@flag("--one-to-one", "Write one shard for each input file.")
+@flag("--on-error raise|skip", "With skip, bad lines go to a rejects file. Default: raise.")
 @flags.writing
 @flags.access
 def convert(sources: Sequence[str], dest: str, as_json: bool, **rest: Any) -> None:
@@ -135,13 +128,9 @@ def verify(path: str, as_json: bool, **rest: Any) -> None:
 
 @main.command(epilog=_examples("hfx inspect my_data", "hfx inspect oscar/ --compare-compression"))
 @click.argument("path")
-@click.option(
-    "--compare-compression",
-    is_flag=True,
-    help="Project the size, write time and read time of several codecs, from samples.",
-)
+@flag("--compare-compression", "Project the size, write time and read time of several codecs.")
 @flags.reading
-@click.option("--split", metavar="NAME", help="Take all files for this one split.")
+@flag("--split NAME", "Take all files for this one split.")
 @flags.access
 def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) -> None:
     """Say what a path is, and what to run next.
@@ -149,15 +138,13 @@ def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) ->
     It shows the splits, features and sizes, and whether stock load_dataset reads them correctly.
     """
     with output.reporting(as_json):
-        from hfx import inspecting
-        from hfx.inspecting.compression import compare_compression as compare
-        from hfx.sources.files import Request
+        from hfx.api import inspect as inspecting
+        from hfx.api.inspect.compression import compare_compression as compare
+        from hfx.sources.entry import Request
 
-        access = pick(Access, rest)
-        request = Request(
-            **{name: flag for name, flag in rest.items() if not hasattr(access, name)}
-        )
-        report, source = inspecting.inspect(path, request, access)
+        options = {name: rest[name] for name in ("rows", "arrays")}
+        request = Request(rest["format"], rest["pattern"], rest["split"], None, options)
+        report, source = inspecting.inspect(path, request, _access(rest))
         if compare_compression and source is None:
             raise HfxError(f"There is nothing to sample in this {report.kind}.")
         if not as_json:
@@ -168,6 +155,10 @@ def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) ->
             output.show_json({**asdict(report), "compression": list(map(asdict, projections))})
         elif projections:
             output.show_projections(projections, cores)
+
+
+def _access(arguments: dict[str, Any]) -> Access:
+    return Access(arguments.get("storage_options"), arguments.get("token"))
 
 
 def _show(export: hfx.Export, as_json: bool) -> None:
@@ -184,8 +175,6 @@ def _arguments(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if not (address := arguments.pop("scheduler", None)):
         yield arguments
         return
-    from hfx.extras import require
-
     try:
         client = require("distributed", "dask").Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -1,25 +1,32 @@
 """The flags that several commands share, and how their text becomes keyword arguments."""
 
 import json
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import click
 
-from hfx.options import CODEC_LEVELS
+from hfx.common.options import CODEC_LEVELS
 
 Decorator = Callable[[Any], Any]
 _ALWAYS_TEXT = ("key", "secret", "token", "username", "password", "profile")
 
 
-def _together(*decorators: Decorator) -> Decorator:
-    def apply(command: Any) -> Any:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
+def flag(usage: str, help: str, **settings: Any) -> Decorator:
+    """An option, from how it is written: "-r --recursive", "--to DEST" or "--rows episode|step"."""
+    *names, value = usage.split()
+    if "|" in value:
+        return click.option(*names, help=help, type=click.Choice(value.split("|"), False))
+    if value.isupper():
+        return click.option(*names, help=help, metavar=value, **settings)
+    return click.option(*names, value, help=help, is_flag=True, **settings)
 
-    return apply
+
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, each: each(inner), reversed(decorators), command)
 
 
 def _storage_options(_: Any, __: Any, pairs: Sequence[str]) -> dict[str, Any] | None:
@@ -50,72 +57,51 @@ def _num_shards(_: Any, __: Any, text: str | None) -> int | dict[str, int] | Non
         raise click.BadParameter("write it as 8, or as train=8,test=1.") from None
 
 
+def _show_log(_: Any, __: Any, wanted: bool) -> None:
+    if wanted:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("hfx").setLevel(logging.INFO)
+
+
+verbose = flag("-v --verbose", "Log what hfx decides.", expose_value=False, callback=_show_log)
+
 access = _together(
-    click.option(
-        "--storage-option",
-        "storage_options",
+    flag(
+        "--storage-option storage_options KEY=VALUE",
+        "A setting for S3 or another fsspec store, such as endpoint_url=URL. Repeatable.",
         multiple=True,
-        metavar="KEY=VALUE",
         callback=_storage_options,
-        help="A setting for S3 or another fsspec store, such as endpoint_url=URL. Repeatable.",
     ),
-    click.option("--token", metavar="TOKEN", help="The Hub token. Default: HF_TOKEN or the login."),
-    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, for scripts."),
+    flag("--token TOKEN", "The Hub token. Default: HF_TOKEN or the login."),
+    flag("--json as_json", "Print the result as JSON, for scripts."),
+    verbose,
 )
 
 reading = _together(
-    click.option(
-        "--format",
-        metavar="NAME",
-        help="json, parquet, hdf5, zarr, safetensors, npz or minari. Default: by file name.",
-    ),
-    click.option(
-        "--pattern", help="Where names give config and split: '{config}/{split}-*.jsonl'."
-    ),
-    click.option(
-        "--rows", type=click.Choice(["episode", "step"]), help="For arrays: what a row is."
-    ),
-    click.option(
-        "--arrays",
-        multiple=True,
-        metavar="GLOB",
-        help="For arrays of unequal length: those that are the rows. Repeatable.",
-    ),
+    flag("--format NAME", "Such as json, parquet or hdf5. Default: by file name."),
+    flag("--pattern TEXT", "Where names give config and split: '{config}/{split}-*.jsonl'."),
+    flag("--rows episode|step", "For arrays: what a row is."),
+    flag("--arrays GLOB", "Of arrays of unequal length, the rows. Repeatable.", multiple=True),
 )
 
 writing = _together(
-    click.option("--split", metavar="NAME", help="The split to write. Default: the source's own."),
-    click.option("--config-name", metavar="NAME", help="The config to write."),
-    click.option(
-        "--max-shard-size", metavar="SIZE", help="The most bytes on disk. Default: 500MB."
-    ),
-    click.option(
-        "--num-shards",
-        metavar="N",
-        callback=_num_shards,
-        help="The number of shards instead: 8, or train=8,test=1.",
-    ),
-    click.option(
-        "--compression",
-        type=click.Choice(list(CODEC_LEVELS), case_sensitive=False),
-        help="The codec. Default: zstd.",
-    ),
-    click.option("--compression-level", type=int, metavar="N", help="Default: 1 for zstd."),
-    click.option("--num-proc", type=int, metavar="N", help="The cores to use. Default: all."),
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's cluster."),
-    click.option("--verify", is_flag=True, help="Compare with the source before the commit."),
-    click.option("--dry-run", is_flag=True, help="Write nothing; show the plan and its sizes."),
-    click.option("--private", is_flag=True, help="Make a new Hub repository private."),
-    click.option("--revision", metavar="BRANCH", help="The Hub branch, created if needed."),
-    click.option("--commit-message", metavar="TEXT", help="The title of the Hub commits."),
-    click.option("--create-pr", is_flag=True, help="Open a pull request on the Hub."),
+    flag("--split NAME", "The split to write. Default: the source's own."),
+    flag("--config-name NAME", "The config to write."),
+    flag("--max-shard-size SIZE", "The most bytes on disk. Default: 500MB."),
+    flag("--num-shards N", "Or the number of shards: 8, or train=8,test=1.", callback=_num_shards),
+    flag(f"--compression {'|'.join(CODEC_LEVELS)}", "The codec. Default: zstd."),
+    flag("--compression-level N", "Default: 1 for zstd.", type=int),
+    flag("--num-proc N", "The cores to use. Default: all.", type=int),
+    flag("--scheduler ADDRESS", "Run on this Dask scheduler's cluster."),
+    flag("--verify", "Compare with the source before the commit."),
+    flag("--dry-run", "Write nothing; show the plan and its sizes."),
+    flag("--private", "Make a new Hub repository private."),
+    flag("--revision BRANCH", "The Hub branch, created if needed."),
+    flag("--commit-message TEXT", "The title of the Hub commits."),
+    flag("--create-pr", "Open a pull request on the Hub."),
 )
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """Only the flags that were set, so that the defaults stay those of the functions."""
-    return {
-        name: flag
-        for name, flag in flags.items()
-        if not (flag is None or flag is False or flag == ())
-    }
+    return {name: value for name, value in flags.items() if value or type(value) in (int, str)}

@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from hfx.errors import HfxError
-from hfx.export import ALREADY_MIGRATED
-from hfx.render import table
-from hfx.text import counted, printable, size
+from hfx.api.export import ALREADY_MIGRATED
+from hfx.common.errors import HfxError
+from hfx.common.text import counted, listed, printable, shortened, size, table
 
 if TYPE_CHECKING:
-    from hfx.inspecting.compression import Projection
-    from hfx.inspecting.report import Report
+    from hfx.api.inspect.compression import Projection
+    from hfx.api.inspect.report import Report
 
 FAILED, INTERRUPTED = 1, 130
-_MOST_SPLITS = 40
 
 
 @contextmanager
@@ -72,20 +70,17 @@ def show_totals(results: Sequence[dict[str, Any]], verb: str) -> None:
 
 def show_report(report: "Report") -> None:
     show(f"{report.path}: {report.kind}")
-    splits = report.splits[:_MOST_SPLITS]
-    if splits:
+    if splits := report.splits:
         rows = [
             [s.name, "?" if s.rows is None else f"{s.rows:,}", f"{s.files:,}", size(s.bytes)]
             for s in splits
         ]
-        if more := len(report.splits) - len(splits):
-            rows.append([f"and {more:,} more", "", "", ""])
-        show("\n".join(table([["split", "rows", "files", "size"], *rows])))
+        show("\n".join(table([["split", "rows", "files", "size"], *shortened(rows)])))
     sharing: dict[tuple[tuple[str, str], ...], list[str]] = {}
     for split in filter(lambda split: split.features, splits):
         sharing.setdefault(tuple(split.features.items()), []).append(split.name)
     for features, names in sharing.items():
-        show("Features:" if len(sharing) == 1 else f"Features of {', '.join(names)}:")
+        show("Features:" if len(sharing) == 1 else f"Features of {listed(names)}:")
         for name, feature in features:
             show(f"  {name}: {feature}".replace("\n", "\\n"))
     answer = {True: "yes", False: "no", None: "perhaps"}[report.stock_reads_it]

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from hfx.errors import HfxError
+from hfx.common.errors import HfxError
 
 # The block that `huggingface_hub` takes for the metadata.
 _HEADER = re.compile(r"\A(\s*---(?:\r\n|\r|\n))(.*?)((?:\r\n|\r|\n)---[ \t]*(?:\r\n|\n|\Z))", re.S)
@@ -18,11 +18,15 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes no anchors, which would tie hfx's keys to the user's."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
 class Card:
+    """A README.md, as YAML and prose."""
+
     def __init__(self, raw: bytes | None, where: str) -> None:
         self.raw = raw
         try:
@@ -52,7 +56,7 @@ class Card:
         with suppress(yaml.YAMLError):
             if yaml.load(header, _Loader) == wanted:
                 return self._assembled(header, about)
-        # Flow style and anchors do not survive splicing. Comments are the price.
+        # RowReader style and anchors do not survive splicing. Comments are the price.
         return self._assembled(self._dump(wanted), about)
 
     def _spliced(self, values: Mapping[str, Any]) -> str:
@@ -73,11 +77,8 @@ class Card:
 
     def _dump(self, data: Mapping[str, Any]) -> str:
         # Sorted keys break fixed-length lists, and unescaped text alters some labels.
-        return str(
-            yaml.dump(
-                data, Dumper=_Dumper, sort_keys=False, width=1 << 30, line_break=self._newline
-            )
-        )
+        newline = self._newline
+        return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=1 << 30, line_break=newline)
 
     def _assembled(self, header: str, about: Mapping[str, str] | None) -> bytes:
         prose = self._prose

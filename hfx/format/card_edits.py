@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hfx.features import notation
+from hfx.data import notation
 from hfx.format import names
-from hfx.format.layout import NOTHING, Entry, Layout
 from hfx.format.manifest import FORMAT, SplitRecord
 from hfx.format.patterns import literal_prefix, pinned
+from hfx.format.snapshot import NOTHING, Entry, Snapshot
 
 # Options for the reader describe the old files, and would misread or hide the new ones.
 _LASTING_CONFIG_KEYS = ("default", "description", "version")
@@ -20,33 +20,33 @@ _HUB_LICENSES = {
 }
 
 
-def guard_card(layout: Layout, prefixes: Collection[str]) -> bytes | None:
+def guard_card(snapshot: Snapshot, prefixes: Collection[str]) -> bytes | None:
     """A card that gives what the present one gives, and matches no new name under `prefixes`.
 
     None if the present card does that already.
     """
-    configs = dict(layout.configs)
-    for config, splits in _by_card_config(layout.splits).items():
-        safe = [_pinned(layout, split, prefixes) for split in splits]
+    configs = dict(snapshot.configs)
+    for config, splits in _by_card_config(snapshot.splits).items():
+        safe = [_pinned(snapshot, split, prefixes) for split in splits]
         if safe != splits or "data_files" not in configs.get(config, {}):
             configs[config] = _config_entry(config, configs.get(config, {}), safe)
-    if layout.marker and configs == layout.configs and not layout.is_inferred:
+    if snapshot.marker and configs == snapshot.configs and not snapshot.is_inferred:
         return None
-    values: dict[str, Any] = {"hfx": _marker(layout, layout.manifest_path)}
-    if configs != layout.configs or layout.is_inferred:
+    values: dict[str, Any] = {"hfx": _marker(snapshot, snapshot.manifest_path)}
+    if configs != snapshot.configs or snapshot.is_inferred:
         values["configs"] = _config_list(configs)
-    return layout.card.edited(values)
+    return snapshot.card.edited(values)
 
 
 def final_card(
-    layout: Layout,
+    snapshot: Snapshot,
     splits: Sequence[SplitRecord],
     export_id: str,
     touched: Collection[str],
     about_configs: Mapping[str, Mapping[str, str]],
 ) -> bytes:
     """The card for `splits`. Only the entries of the `touched` configs are written anew."""
-    configs, infos = dict(layout.configs), dict(layout.infos)
+    configs, infos = dict(snapshot.configs), dict(snapshot.infos)
     grouped = _by_card_config(splits)
     for config in dict.fromkeys([*grouped, *touched]):
         if config not in touched:
@@ -57,7 +57,7 @@ def final_card(
             entry = {key: entry[key] for key in entry if not fresh or key in _LASTING_CONFIG_KEYS}
             configs[config] = _config_entry(config, entry, members)
             about = about_configs.get(members[0].config, {})
-            infos[config] = _info_entry(layout, config, members, export_id, about)
+            infos[config] = _info_entry(snapshot, config, members, export_id, about)
         else:
             configs.pop(config, None)
             infos.pop(config, None)
@@ -66,13 +66,13 @@ def final_card(
     values: dict[str, Any] = {
         "configs": _config_list(configs),
         "dataset_info": described[0] if len(described) == 1 else described or None,
-        "hfx": _marker(layout, names.manifest_of(export_id)),
+        "hfx": _marker(snapshot, names.manifest_of(export_id)),
     }
     about = next(filter(None, about_configs.values()), {})
     licence = about.get("license", "").strip().lower()
-    if licence in _HUB_LICENSES and "license" not in layout.card.data:
+    if licence in _HUB_LICENSES and "license" not in snapshot.card.data:
         values["license"] = licence
-    return layout.card.edited(values, about)
+    return snapshot.card.edited(values, about)
 
 
 def _by_card_config(splits: Sequence[SplitRecord]) -> dict[str, list[SplitRecord]]:
@@ -83,7 +83,7 @@ def _by_card_config(splits: Sequence[SplitRecord]) -> dict[str, list[SplitRecord
     return grouped
 
 
-def _pinned(layout: Layout, split: SplitRecord, prefixes: Collection[str]) -> SplitRecord:
+def _pinned(snapshot: Snapshot, split: SplitRecord, prefixes: Collection[str]) -> SplitRecord:
     def could_match(pattern: str) -> bool:
         start = literal_prefix(pattern)
         if start == pattern or names.is_own_pattern(pattern) or not split.foreign:
@@ -94,17 +94,17 @@ def _pinned(layout: Layout, split: SplitRecord, prefixes: Collection[str]) -> Sp
         exact
         for pattern in split.patterns
         for exact in (
-            pinned(layout.resolver.data_files([pattern])) if could_match(pattern) else [pattern]
+            pinned(snapshot.resolver.data_files([pattern])) if could_match(pattern) else [pattern]
         )
     ]
     return replace(split, patterns=patterns or [NOTHING])
 
 
-def _marker(layout: Layout, manifest: str | None) -> Entry:
+def _marker(snapshot: Snapshot, manifest: str | None) -> Entry:
     marker: Entry = {"format": FORMAT}
     if manifest:
         marker["manifest"] = manifest
-    if layout.marker.get("inferred") or (layout.is_inferred and layout.splits):
+    if snapshot.marker.get("inferred") or (snapshot.is_inferred and snapshot.splits):
         marker["inferred"] = True
     return marker
 
@@ -124,7 +124,7 @@ def _config_entry(config: str, old: Entry, splits: Sequence[SplitRecord]) -> Ent
 
 
 def _info_entry(
-    layout: Layout,
+    snapshot: Snapshot,
     config: str,
     splits: Sequence[SplitRecord],
     export_id: str,
@@ -134,15 +134,15 @@ def _info_entry(
         {
             "name": split.card_name,
             "num_bytes": sum(shard.arrow_bytes for shard in split.shards)
-            or layout.card_sizes(split).get("num_bytes", 0),
-            "num_examples": layout.rows_of(split),
+            or snapshot.card_sizes(split).get("num_bytes", 0),
+            "num_examples": snapshot.rows_of(split),
         }
         for split in splits
     ]
     written = next((split for split in splits if split.export == export_id), None)
-    features = written.features if written else layout.features_of(splits[0])
+    features = written.features if written else snapshot.features_of(splits[0])
     return {
-        **layout.infos.get(config, {}),
+        **snapshot.infos.get(config, {}),
         "config_name": config,
         **about,
         "features": notation.for_card(features or {}),

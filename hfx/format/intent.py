@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from hfx.common.text import fingerprint
 from hfx.format import names
-from hfx.format.layout import Layout
 from hfx.format.manifest import FORMAT, SplitRecord, require_known_format
-from hfx.text import fingerprint
+from hfx.format.snapshot import Snapshot
 
 # A config, and one of its splits or None for all of them.
 Scope = Sequence[tuple[str, str | None]]
@@ -16,6 +16,8 @@ Scope = Sequence[tuple[str, str | None]]
 
 @dataclass(frozen=True)
 class Intent:
+    """Says which splits an export is going to write."""
+
     id: str
     scope: Scope
     # The state of the scope when the export began. It may commit only while that holds.
@@ -39,15 +41,15 @@ def state_of(splits: Iterable[SplitRecord], scope: Scope) -> str:
     )
 
 
-def intents_in(layout: Layout) -> list[Intent]:
+def intents_in(snapshot: Snapshot) -> list[Intent]:
     found = []
-    for path in layout.resolver.resolve(names.intent_of("*")):
+    for path in snapshot.resolver.resolve(names.intent_of("*")):
         match = re.search(r"/([0-9a-f]{12})\.intent$", path)
-        if not match or (data := layout.target.read(path)) is None:
+        if not match or (data := snapshot.store.read(path)) is None:
             continue
         try:
             content = json.loads(data)
-            require_known_format(content["format"], layout.target.locate(path))
+            require_known_format(content["format"], snapshot.store.locate(path))
             scope = [(config, split) for config, split in content["scope"]]
             found.append(Intent(match[1], scope, content["base"]))
         except (ValueError, KeyError, TypeError):  # Cut by a crash, before any shard.
@@ -55,6 +57,6 @@ def intents_in(layout: Layout) -> list[Intent]:
     return found
 
 
-def is_committed(layout: Layout, export_id: str) -> bool:
-    current = layout.manifest_path == names.manifest_of(export_id)
-    return current or any(split.export == export_id for split in layout.splits)
+def is_committed(snapshot: Snapshot, export_id: str) -> bool:
+    current = snapshot.manifest_path == names.manifest_of(export_id)
+    return current or any(split.export == export_id for split in snapshot.splits)

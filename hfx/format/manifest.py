@@ -7,16 +7,16 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from hfx.errors import HfxError
-from hfx.features.spec import Spec
+from hfx.common.errors import HfxError
+from hfx.data.spec import Spec
 from hfx.format.names import Key
-from hfx.targets.base import Removal
+from hfx.stores.base import Removal
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredFile:
     """A shard or an attachment. Files adopted from another tool have no checksum."""
 
     path: str
@@ -29,6 +29,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class SplitRecord:
+    """One split of an export."""
+
     config: str
     name: str
     # The names under which stock `load_dataset` finds it.
@@ -36,8 +38,8 @@ class SplitRecord:
     card_name: str
     features: Spec | None
     patterns: list[str]
-    shards: list[Stored]
-    attachments: list[Stored] = field(default_factory=list)
+    shards: list[StoredFile]
+    attachments: list[StoredFile] = field(default_factory=list)
     # The export that last wrote to it. None for a split that only the card knows.
     export: str | None = None
 
@@ -54,13 +56,15 @@ class SplitRecord:
         return self.export is None
 
     @property
-    def files(self) -> Iterator[Stored]:
+    def files(self) -> Iterator[StoredFile]:
         yield from self.shards
         yield from self.attachments
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """All splits that hfx has written to a folder, as of one commit."""
+
     id: str
     splits: list[SplitRecord]
     # What the export replaced. It is removed after the commit, by a rerun if need be.
@@ -69,13 +73,9 @@ class Manifest:
     migrated: list[Removal] = field(default_factory=list)
 
     def dump(self) -> bytes:
-        content = {
-            "format": FORMAT,
-            "id": self.id,
-            "splits": [asdict(split) for split in self.splits],
-            "replaced": [removal._asdict() for removal in self.replaced],
-            "migrated": [removal._asdict() for removal in self.migrated],
-        }
+        content: dict[str, Any] = {"format": FORMAT, **asdict(self)}
+        for key in ("replaced", "migrated"):
+            content[key] = [removal._asdict() for removal in content[key]]
         return json.dumps(content).encode()
 
     @classmethod
@@ -128,5 +128,7 @@ def require_known_format(version: object, where: str) -> None:
 
 
 def _split(content: dict[str, Any]) -> SplitRecord:
-    files = {key: [Stored(**file) for file in content[key]] for key in ("shards", "attachments")}
+    files = {
+        key: [StoredFile(**file) for file in content[key]] for key in ("shards", "attachments")
+    }
     return SplitRecord(**{**content, **files})

@@ -5,20 +5,22 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hfx.format import names
-from hfx.format.layout import Layout
 from hfx.format.names import Key
-from hfx.targets.base import CARD
+from hfx.format.snapshot import Snapshot
+from hfx.stores.base import CARD
 
 _CROWDED = 4000  # Entries in a folder, beyond which new shards go into folders of their own.
 
 
-class Namer:
-    def __init__(self, layout: Layout, splits: Sequence[Key], export_id: str) -> None:
+class ShardNamer:
+    """Names the shards of an export's splits. A split may be among them twice."""
+
+    def __init__(self, snapshot: Snapshot, splits: Sequence[Key], export_id: str) -> None:
         self.splits = list(dict.fromkeys(splits))
         self._id = export_id
-        self._uses: Counter[Key] = Counter()
-        self._entries = Counter(map(posixpath.dirname, layout.files))
-        self._folders = _folders(layout, list(dict.fromkeys(config for config, _ in splits)))
+        self._keys, self._counts = splits, Counter(splits)
+        self._entries = Counter(map(posixpath.dirname, snapshot.files))
+        self._folders = _folders(snapshot, list(dict.fromkeys(config for config, _ in splits)))
         self._stems: dict[Key, str] = {}
         taken: dict[str, list[str]] = {config: [] for config in self._folders}
         for config, name in self.splits:
@@ -30,29 +32,30 @@ class Namer:
         """Every new shard's path starts with one of these."""
         return [f"{self._folders[key[0]]}/{stem}-" for key, stem in self._stems.items()]
 
-    def names(self, split: Key) -> names.ShardNames:
-        """Each call has a token of its own, so a late task cannot add to another attempt."""
-        use, folder = self._uses[split], self._folders[split[0]]
-        self._uses[split] += 1
+    def names(self, place: int, attempt: int = 0) -> names.ShardNames:
+        """Each attempt has a token of its own, so a late task cannot add to another."""
+        split = self._keys[place]
+        ahead = self._keys[:place].count(split) if self._counts[split] > 1 else 0
+        use, folder = ahead + attempt * self._counts[split], self._folders[split[0]]
         token = f"{self._id}r{use}" if use else self._id
         crowded = self._entries[folder] > _CROWDED
         return names.ShardNames(folder, self._stems[split], token, crowded=crowded)
 
 
-def _folders(layout: Layout, configs: Sequence[str]) -> dict[str, str]:
+def _folders(snapshot: Snapshot, configs: Sequence[str]) -> dict[str, str]:
     """A config keeps its folder. A new one avoids files, and folders of other letter case."""
     folders = {
         split.config: shard.path.partition("/")[0]
-        for split in layout.splits
+        for split in snapshot.splits
         for shard in split.shards[-1:]
         if not split.foreign and shard.xxh3
     }
-    top = {path.partition("/")[0] for path in layout.files}
+    top = {path.partition("/")[0] for path in snapshot.files}
     for config in configs:
         if config not in folders:
             default = config == names.DEFAULT_CONFIG
             wanted = names.DEFAULT_FOLDER if default else names.file_safe(config, keep="-")
-            taken = {name for name in top if name != wanted or name in layout.files}
+            taken = {name for name in top if name != wanted or name in snapshot.files}
             taken |= {*folders.values(), CARD} | (set() if default else {names.DEFAULT_FOLDER})
             folders[config] = names.unique(wanted, taken)
     return {config: folders[config] for config in configs}

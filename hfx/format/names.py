@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from hfx.errors import HfxError
+from hfx.common.errors import HfxError
 
 DEFAULT_CONFIG = "default"
 DEFAULT_SPLIT = "train"

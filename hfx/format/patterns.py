@@ -10,10 +10,12 @@ from itertools import islice, takewhile
 
 from fsspec.utils import glob_translate
 
-from hfx import compat
+from hfx.data import compat
 
 
-class Resolver:
+class PatternResolver:
+    """Finds the names that a pattern matches, without trying every name."""
+
     def __init__(self, names: Iterable[str]) -> None:
         self._names = sorted(names)
 

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hfx.arrow.reshape import conform, conform_table, is_list_type, items_of, storage_of
-from hfx.arrow.sizes import is_bytes_type
-from hfx.features.schema import Schema
-from hfx.features.spec import MEDIA, Spec, is_list, is_struct, kind
-from hfx.options import Codec
+from hfx.common.options import Codec
+from hfx.data.arrow.reshape import conform, conform_table, is_list_type, items_of, storage_of
+from hfx.data.arrow.sizes import is_bytes_type
+from hfx.data.schema import Schema
+from hfx.data.spec import MEDIA, Spec, is_list, is_struct, kind
 from hfx.parquet.group import RowGroup
 from hfx.parquet.integers import integer_pages
 
@@ -41,6 +41,8 @@ class _Leaf(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder:
+    """Turns a table into a row group."""
+
     codec: Codec
     # Cut pages by content, so that a store which deduplicates finds the unchanged ones.
     content_defined: bool = False

@@ -16,7 +16,7 @@ _OFFSET_GROWTH = 6  # The most bytes that a varint gains when its row group move
 # Field numbers from parquet.thrift, by the struct that they belong to.
 FILE_ROWS, FILE_GROUPS = 3, 4
 _GROUP_CHUNKS, _GROUP_RAW_SIZE, _GROUP_OFFSET, _GROUP_SIZE, _GROUP_ORDINAL = 1, 2, 5, 6, 7
-_CHUNK_OFFSET, _CHUNK_META, CHUNK_OFFSET_INDEX, CHUNK_COLUMN_INDEX = 2, 3, 4, 6
+_CHUNK_OFFSET, _CHUNK_META, OFFSET_INDEX, COLUMN_INDEX = 2, 3, 4, 6
 _META_TYPE, _META_ENCODINGS, _META_PATH, _META_CODEC, _META_VALUES = 1, 2, 3, 4, 5
 _META_RAW_SIZE, _META_SIZE, _META_DATA_OFFSET, _META_DICTIONARY_OFFSET = 6, 7, 9, 11
 _INDEX_PAGES = 1
@@ -28,6 +28,8 @@ Bytes: TypeAlias = "bytes | pa.Buffer"
 
 
 class Page(NamedTuple):
+    """A compressed page with its header."""
+
     header: bytes
     body: pa.Buffer
     # The size of the body before it was compressed.
@@ -51,10 +53,10 @@ class Chunk:
             """An index is given by two fields: its offset, then its length."""
             return bytes(file.slice(struct[field][1], struct[field + 1][1]))
 
-        chunk = cls(struct, [], thrift.load(index(CHUNK_OFFSET_INDEX)))
+        chunk = cls(struct, [], thrift.load(index(OFFSET_INDEX)))
         chunk.pieces.append(file.slice(chunk.start, chunk.size))
-        if CHUNK_COLUMN_INDEX in struct:
-            chunk.column_index = index(CHUNK_COLUMN_INDEX)
+        if COLUMN_INDEX in struct:
+            chunk.column_index = index(COLUMN_INDEX)
         return chunk
 
     @property

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from hfx.arrow.reshape import Integers
-from hfx.arrow.sizes import spans
-from hfx.arrow.values import Vector
+from hfx.data.arrow.reshape import Integers
+from hfx.data.arrow.sizes import spans
+from hfx.data.arrow.values import Vector
 from hfx.parquet import thrift
 from hfx.parquet.group import PLAIN, RLE, RLE_DICTIONARY, Page
 from hfx.parquet.levels import levels, nesting, packed_runs, unnested

@@ -2,16 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from hfx.parquet import group as fields
 from hfx.parquet import thrift
-from hfx.parquet.group import (
-    CHUNK_COLUMN_INDEX,
-    CHUNK_OFFSET_INDEX,
-    FILE_GROUPS,
-    FILE_ROWS,
-    MAGIC,
-    Bytes,
-    RowGroup,
-)
+from hfx.parquet.group import MAGIC, Bytes, RowGroup
 from hfx.parquet.thrift import I32, I64, LIST, STRUCT, Struct
 
 
@@ -44,14 +37,14 @@ class JoinedFile:
         chunks = [chunk for group in self._groups for chunk in group.chunks]
         for chunk in chunks:
             if chunk.column_index:
-                place(chunk.struct, CHUNK_COLUMN_INDEX, chunk.column_index)
+                place(chunk.struct, fields.COLUMN_INDEX, chunk.column_index)
         for chunk in chunks:
-            place(chunk.struct, CHUNK_OFFSET_INDEX, thrift.dump(chunk.offset_index))
+            place(chunk.struct, fields.OFFSET_INDEX, thrift.dump(chunk.offset_index))
         footer = thrift.dump(
             {
                 **self._groups[0].footer,
-                FILE_ROWS: (I64, self.rows),
-                FILE_GROUPS: (LIST, (STRUCT, [group.meta for group in self._groups])),
+                fields.FILE_ROWS: (I64, self.rows),
+                fields.FILE_GROUPS: (LIST, (STRUCT, [group.meta for group in self._groups])),
             }
         )
         self._write([bytes(indexes), footer, len(footer).to_bytes(4, "little"), MAGIC])

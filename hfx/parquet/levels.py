@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hfx.arrow.reshape import Integers, storage_of
-from hfx.arrow.sizes import offsets_of
-from hfx.arrow.values import Vector
+from hfx.data.arrow.reshape import Integers, storage_of
+from hfx.data.arrow.sizes import offsets_of
+from hfx.data.arrow.values import Vector
 from hfx.parquet import thrift
 
 # Some readers unpack a whole run at once. A multiple of eight, since only the last may be padded.
@@ -17,6 +17,8 @@ _LONGEST_RUN = 1 << 19
 
 
 class Unnested(NamedTuple):
+    """Nested lists without their nesting."""
+
     # The innermost items, by chunk.
     items: list[Vector]
     # For each row, its number of items.

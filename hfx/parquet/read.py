@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hfx.errors import HfxError
-from hfx.targets.base import File
+from hfx.common.errors import HfxError
+from hfx.stores.base import File
 
 _READ_BUFFER = 4 << 20
 _FIRST_BATCH_ROWS = 64

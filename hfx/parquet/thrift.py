@@ -24,6 +24,8 @@ def dump(struct: Struct) -> bytes:
 
 
 class _Reader:
+    """A position in Thrift data."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._position = 0

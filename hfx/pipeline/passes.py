@@ -1,83 +1,73 @@
-"""Run the write or the verify stage over many tasks, under one progress bar."""
+"""Run the write or the verify step over many tasks, under one progress bar."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from hfx.crew import Result
-from hfx.features.shape import has_drifted
-from hfx.journal import Journal
-from hfx.pipeline.work import Work
-from hfx.progress import progress
-from hfx.runner import Context, Runner
-from hfx.stages import verify, write
-from hfx.tasks import Mode, Outcome, Task
+from hfx.common.progress import progress
+from hfx.common.threads import Result
+from hfx.pipeline import verify, write
+from hfx.pipeline.attempts import SplitState
+from hfx.pipeline.journal import Journal
+from hfx.pipeline.runner import Runner, Worker
+from hfx.pipeline.tasks import Mode, Task, TaskResult, Written
+from hfx.sources.base import is_outgrown
 
 
-class Passes:
-    def __init__(self, runner: Runner, journal: Journal) -> None:
-        self._runner, self._journal = runner, journal
-        # The configs whose rows, in this pass, have not fit the features guessed for them.
-        self._drifted: set[str] = set()
+def write_all(
+    tasks: Sequence[Task], title: str, runner: Runner, journal: Journal
+) -> list[TaskResult]:
+    """Once a task has outgrown its features, the others of its config stop writing too."""
+    outgrown: set[str] = set()
 
-    def write(self, works: Sequence[Work], title: str, mode: Mode) -> None:
-        """After a drift, a config's tasks give up; or they read on, to find every other drift."""
-        self._drifted = set()
+    def prepared(task: Task) -> Task:
+        if task.mode is not Mode.SCAN and task.split[0] in outgrown and not task.is_stream:
+            return replace(task, mode=Mode.SKIP if task.mode is Mode.WRITE else Mode.SCAN)
+        return task if task.mode is Mode.SCAN else journal.resumed(task)
 
-        def prepared(task: Task) -> Task:
-            if task.mode is Mode.SCAN:
-                return task
-            if task.split[0] in self._drifted:
-                return replace(task, mode=Mode.SKIP if mode is Mode.WRITE else Mode.SCAN)
-            return replace(task, mode=mode, earlier=self._journal.earlier(task))
+    def done(task: Task, result: TaskResult) -> None:
+        if isinstance(result, Written):
+            journal.note_written(task, result)
+        if is_outgrown(task.types, result.types) and not task.is_stream:
+            outgrown.add(task.split[0])
 
-        def done(task: Task, outcome: Outcome) -> None:
-            self._journal.note_outcome(task, outcome)
-            if has_drifted(task.shape, outcome.shape):
-                self._drifted.add(task.split[0])
+    def reports(task: Task) -> dict[str, Any]:
+        note = partial(journal.note_shard, task)
+        return {"report": note, "is_outgrown": lambda: task.split[0] in outgrown}
 
-        tasks = [task for work in works for task in work.tasks]
-        outcomes = iter(self._each(write.write, tasks, title, prepared, done))
-        for work in works:
-            work.outcomes = list(islice(outcomes, len(work.tasks)))
+    return _each(write.write, tasks, title, runner, prepared, done, reports)
 
-    def verify(self, works: Sequence[Work]) -> None:
-        self._journal.publish()
-        pairs = [pair for work in works for pair in zip(work.tasks, work.outcomes, strict=True)]
-        tasks = [replace(task, earlier=outcome) for task, outcome in pairs if outcome.shards]
-        self._each(verify.compare, tasks, "Verifying")
 
-    def _each(
-        self,
-        stage: Callable[[Task, Context], Result],
-        tasks: Sequence[Task],
-        title: str,
-        prepared: Callable[[Task], Task] = lambda task: task,
-        done: Callable[[Task, Result], None] = lambda task, result: None,
-    ) -> list[Result]:
-        """Streams run on this thread, which their generators may be bound to."""
-        if not tasks:
-            return []
-        has_stream = any(task.is_stream for task in tasks)
-        with progress(title, None if has_stream else sum(task.size for task in tasks)) as advance:
+def verify_all(states: Sequence[SplitState], runner: Runner) -> None:
+    pairs = [pair for state in states for pair in zip(state.tasks, state.written, strict=True)]
+    tasks = [replace(task, earlier_shards=result.shards) for task, result in pairs if result.shards]
+    _each(verify.compare, tasks, "Verifying", runner)
 
-            def context(task: Task) -> dict[str, Any]:
-                return {
-                    "advance": advance,
-                    "report": partial(self._journal.note_shard, task),
-                    "is_stale": lambda: task.split[0] in self._drifted,
-                }
 
-            def ended(task: Task, result: Result) -> None:
-                done(task, result)
-                if self._runner.is_remote and task.mode is not Mode.SKIP and not task.is_stream:
-                    advance(task.size)
+def _each(
+    step: Callable[[Task, Worker], Result],
+    tasks: Sequence[Task],
+    title: str,
+    runner: Runner,
+    prepared: Callable[[Task], Task] = lambda task: task,
+    done: Callable[[Task, Result], None] = lambda task, result: None,
+    reports: Callable[[Task], dict[str, Any]] = lambda task: {},
+) -> list[Result]:
+    """Streams run on this thread, which their generators may be bound to."""
+    if not tasks:
+        return []
+    has_stream = any(task.is_stream for task in tasks)
+    with progress(title, None if has_stream else sum(task.size for task in tasks)) as advance:
 
-            results = {}
-            for here in (False, True):
-                some = (prepared(task) for task in tasks if task.is_stream == here)
-                found = self._runner.run(stage, some, context=context, done=ended, here=here)
-                results[here] = iter(found)
-        return [next(results[task.is_stream]) for task in tasks]
+        def ended(task: Task, result: Result) -> None:
+            done(task, result)
+            if runner.is_remote and task.mode is not Mode.SKIP and not task.is_stream:
+                advance(task.size)
+
+        run = partial(runner.run, reports=lambda task: {"advance": advance, **reports(task)})
+        results = {}
+        for here in (False, True):
+            some = (prepared(task) for task in tasks if task.is_stream == here)
+            results[here] = iter(run(step, some, done=ended, here=here))
+    return [next(results[task.is_stream]) for task in tasks]

@@ -1,1 +1,1 @@
-"""The inputs that hfx reads. A new input format is one module here; see `base`."""
+"""The inputs that hfx reads. `base` says what a source is, and `registry` lists the formats."""

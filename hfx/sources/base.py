@@ -7,39 +7,84 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from hfx.crew import Crew
-from hfx.features.schema import Schema
-from hfx.features.shape import Shape
+from hfx.common.threads import CorePool
+from hfx.data.schema import Schema
+from hfx.data.spec import Spec
 from hfx.format.names import Key
-from hfx.targets.base import File, Target
+from hfx.stores.base import File, Store
 
 ROW_GROUP_BYTES = 32 << 20
 
 
-@dataclass
-class Reading:
-    """One pass over some parts: what they may use, and what they report."""
+class InferredTypes(ABC):
+    """What the rows that were read have shown of their types, where no features are given.
 
-    # A part whose features are unknown widens these as it reads.
+    It is a value: reading more rows gives a new one.
+    """
+
+    # The features that hold those rows.
     schema: Schema
-    shape: Shape | None = None
-    crew: Crew = field(default_factory=Crew)
+
+    @property
+    def recipe(self) -> Spec:
+        """Equal for types under which the same rows are stored as the same values."""
+        return self.schema.spec
+
+    @abstractmethod
+    def merge(self, other: Any) -> "InferredTypes":
+        """The types of both sets of rows. Raises ConflictError if there are none."""
+
+    def ordered_after(self, guess: Any) -> "InferredTypes":
+        """With what was found since `guess` in an order that does not depend on timing."""
+        return self
+
+    def warnings(self) -> Iterable[tuple[str, str]]:
+        """The fields that are not stored as one would expect, each with the rest of a sentence."""
+        return ()
+
+    def to_json(self) -> Any:  # noqa: B027
+        """What a later run can start from. None if it must read the rows again anyway."""
+
+    def from_json(self, content: Any) -> "InferredTypes":
+        return self
+
+
+def is_outgrown(guess: InferredTypes | None, seen: InferredTypes | None) -> bool:
+    """Whether rows that were written by `guess` have to be written again."""
+    return bool(guess and seen and guess.recipe != seen.recipe)
+
+
+@dataclass(frozen=True)
+class ReadContext:
+    """What a part is told when it is read."""
+
+    schema: Schema
+    types: InferredTypes | None = None
+    pool: CorePool = field(default_factory=CorePool)
     # About how much a part should load at once.
     batch_bytes: int = ROW_GROUP_BYTES // 2
-    # Told how much of a part's weight lies behind.
-    advance: Callable[[int], None] = lambda weight: None
-    # Takes a bad line as a JSON record. Without it, a bad line is an error.
-    reject: Callable[[bytes], None] | None = None
+    skip_bad_lines: bool = False
     # Whether an earlier pass has checked the same files for damage.
     is_second: bool = False
-    warnings: dict[str, str] = field(default_factory=dict)
 
-    def warn(self, topic: str, message: str) -> None:
-        """Only the first warning on a topic is kept."""
-        self.warnings.setdefault(topic, message)
+
+class Batch(NamedTuple):
+    """Some rows of a part, and all that reading them has brought to light."""
+
+    table: pa.Table
+    # How much of the part's weight they stand for.
+    weight: int
+    # The context's types, widened by the part's rows so far.
+    types: InferredTypes | None = None
+    # The bad lines that were skipped, each as a line of JSON.
+    rejects: Sequence[bytes] = ()
+    # A topic and a message. Only the first on each topic is shown.
+    warnings: Sequence[tuple[str, str]] = ()
 
 
 class Part(ABC):
+    """A run of rows, such as a file. It can be sent to another machine and read there."""
+
     # Its size as an input, in bytes. Only the ratios between parts need to be right.
     weight: int
     # Known only for a part that can be sliced.
@@ -54,12 +99,12 @@ class Part(ABC):
     is_stream: bool = False
 
     @abstractmethod
-    def tables(self, reading: Reading) -> Iterator[pa.Table]: ...
+    def batches(self, context: ReadContext) -> Iterator[Batch]: ...
 
     def slice(self, start: int, stop: int) -> "Part":
         raise NotImplementedError
 
-    def taster(self) -> "Part":
+    def for_sampling(self) -> "Part":
         """A part whose first rows are like this one's, and cheap to reach."""
         return self
 
@@ -74,18 +119,21 @@ class Attachment(NamedTuple):
     """A file that belongs to a split but holds no rows."""
 
     name: str
-    chunks: Callable[[], Iterable[bytes]]
+    # Writes its content to a binary file.
+    write_to: Callable[[Any], object]
 
 
 @dataclass(frozen=True)
 class Split:
+    """The parts that become one split."""
+
     config: str
     name: str
     parts: Sequence[Part]
     # None until all rows have been read.
     schema: Schema | None
-    # For JSON without given features: what its values have looked like so far.
-    shape: Shape | None = None
+    # In that case, what is known of them before any was read.
+    types: InferredTypes | None = None
     append: bool = False
     attachments: Sequence[Attachment] = ()
     group_bytes: int = ROW_GROUP_BYTES
@@ -106,6 +154,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Source:
+    """All that one call writes."""
+
     splits: Sequence[Split] = ()
     # Configs whose other splits go away.
     whole_configs: frozenset[str] = frozenset()
@@ -117,15 +167,11 @@ class Source:
     stored_bytes: int | None = None
     # Files that must outlive the export, even if they lie in its destination.
     inputs: Sequence[File] = ()
-    # The config, and perhaps the split, that a saved directory in the destination becomes.
-    migrate_as: tuple[str, str | None] | None = None
-    # Whether to refuse to replace the splits of such a directory.
-    spares_saved: bool = False
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
-    def inputs_within(self, target: Target) -> set[str]:
-        root = f"{target.address.rstrip('/')}/"
+    def inputs_within(self, store: Store) -> set[str]:
+        root = f"{store.address.rstrip('/')}/"
         return {file.address.removeprefix(root) for file in self.inputs}
 
 

@@ -1,5 +1,6 @@
 """Turn paths, folders and globs into a list of inputs, each with its format."""
 
+import json
 import os
 import posixpath
 import re
@@ -9,42 +10,29 @@ from dataclasses import dataclass, field, replace
 
 from fsspec.utils import glob_translate
 
-from hfx.errors import HfxError
-from hfx.format.names import DICT, INFO, STATE
+from hfx.common.errors import HfxError
+from hfx.common.options import Access, PathLike
+from hfx.common.text import natural_order
+from hfx.format.names import DICT, INFO, PRIVATE, STATE
 from hfx.format.patterns import builder_of
-from hfx.options import Access, PathLike
-from hfx.sources.formats import bundles_in, format_of, is_description, is_metadata, sniff
-from hfx.targets import is_url, open_target
-from hfx.targets.base import File, Listing, Target
-from hfx.text import natural_order
+from hfx.sources.entry import Input
+from hfx.sources.naming import SPLIT_WORDS
+from hfx.sources.registry import FORMATS, format_named, format_of, sniff
+from hfx.stores import is_url, open_store
+from hfx.stores.base import File, Listing, Store
 
-
-@dataclass(frozen=True)
-class Input:
-    """A file, or a folder that is one dataset."""
-
-    format: str | None
-    folder: Target
-    # Relative to `folder`; empty for the folder itself.
-    path: str
-    files: list[File]
-    # Relative to what all inputs share.
-    name: str = ""
-
-    @property
-    def address(self) -> str:
-        return f"{self.folder.address.rstrip('/')}/{self.path}".rstrip("/")
-
-    def __str__(self) -> str:
-        return self.folder.locate(self.path)
+_DESCRIPTIONS = {INFO, "dataset_infos.json", "config.json", "metadata.json"}
+_SMALL = 1 << 20
 
 
 @dataclass
 class Found:
+    """The inputs that some paths mean, and the other files there."""
+
     inputs: list[Input] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     # The one folder that was given, with all that it holds.
-    only_folder: tuple[Target, Listing] | None = None
+    only_folder: tuple[Store, Listing] | None = None
     root: str = ""
 
     @property
@@ -56,9 +44,9 @@ class Found:
 
 
 def find(
-    paths: Sequence[PathLike], wanted: str | None, access: Access, dest: Target | None
+    paths: Sequence[PathLike], wanted: str | None, access: Access, dest: Store | None
 ) -> Found:
-    found, roots = Found(), []
+    found, roots, wanted = Found(), [], format_named(wanted)
     for path in paths:
         folder, files, is_folder = _expand(os.fspath(path), access)
         roots.append(folder.address)
@@ -66,7 +54,7 @@ def find(
             files = _outside(dest, folder, files, is_folder)
         if not files:
             raise HfxError(
-                f"There are no files at {open_target(path, access)}: it is missing or empty."
+                f"There are no files at {open_store(path, access)}: it is missing or empty."
             )
         if is_folder and len(paths) == 1:
             found.only_folder = folder, files
@@ -97,12 +85,12 @@ def _named(inputs: Sequence[Input], root: str) -> list[Input]:
     return sorted(named, key=lambda each: natural_order(each.name))
 
 
-def _expand(text: str, access: Access) -> tuple[Target, Listing, bool]:
+def _expand(text: str, access: Access) -> tuple[Store, Listing, bool]:
     """A folder, the files in it that `text` means, and whether that is all of them.
 
     A path that exists is never taken for a glob.
     """
-    whole = open_target(text, access)
+    whole = open_store(text, access)
     around, name = whole.at(".."), re.split(r"[/\\]", whole.url)[-1]
     with suppress(HfxError):  # Rights may end at the folder. Other faults show again below.
         if around.url != whole.url and (info := around.info(name)):
@@ -111,18 +99,15 @@ def _expand(text: str, access: Access) -> tuple[Target, Listing, bool]:
         return whole, files, True
     text = text if is_url(text) else text.replace(os.sep, "/")
     start = text.rfind("/", 0, len(re.split(r"[*?\[]", text)[0])) + 1
-    folder, pattern = open_target(text[:start] or ".", access), text[start:].rstrip("/")
+    folder, pattern = open_store(text[:start] or ".", access), text[start:].rstrip("/")
     # What a matching folder holds is meant too.
     expression = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}")
     depth = pattern.count("/") + 1 if format_of(pattern) and "**" not in pattern else None
-    return (
-        folder,
-        {n: info for n, info in folder.files(depth).items() if expression.match(n)},
-        False,
-    )
+    matching = {name: info for name, info in folder.files(depth).items() if expression.match(name)}
+    return folder, matching, False
 
 
-def _outside(dest: Target, folder: Target, files: Listing, is_folder: bool) -> Listing:
+def _outside(dest: Store, folder: Store, files: Listing, is_folder: bool) -> Listing:
     root, output = folder.address.rstrip("/"), dest.address.rstrip("/")
     if root == output or (not is_folder and any(f"{root}/{name}" == output for name in files)):
         raise HfxError(
@@ -136,10 +121,10 @@ def _outside(dest: Target, folder: Target, files: Listing, is_folder: bool) -> L
     }
 
 
-def _inputs(folder: Target, files: Listing, is_folder: bool) -> Iterator[Input]:
+def _inputs(folder: Store, files: Listing, is_folder: bool) -> Iterator[Input]:
     if is_folder and (DICT in files or {STATE, INFO} <= files.keys()):
         raise HfxError(f"{folder} is a save_to_disk directory. Use `hfx migrate` for it.")
-    bundles = bundles_in(files)
+    bundles = _bundles(files)
     members: dict[str, list[File]] = {path: [] for path in bundles}
     singles = []
     for name, info in files.items():
@@ -154,7 +139,7 @@ def _inputs(folder: Target, files: Listing, is_folder: bool) -> Iterator[Input]:
         each.format and not each.path.lower().endswith(".json") for each in singles
     )
     for each in singles:
-        is_aside = len(files) > 1 and is_description(each.files[0], has_others)
+        is_aside = len(files) > 1 and _is_description(each.files[0], has_others)
         yield replace(each, format=None) if is_aside else each
 
 
@@ -163,3 +148,30 @@ def _as(wanted: str, each: Input) -> Input:
     base = posixpath.basename(each.path)
     unknown = each.format is None and not re.match(r"(?i)[._]|readme|license|checksum", base)
     return replace(each, format=wanted) if unknown and not format_of(base) else each
+
+
+def _bundles(files: Listing) -> dict[str, str | None]:
+    """The folders that are one thing: those that a format claims, and earlier exports."""
+    folders = map(posixpath.split, set(map(posixpath.dirname, files)))
+    exports = dict.fromkeys(folder for folder, base in folders if folder and base == PRIVATE)
+    return exports | {path: each.name for each in FORMATS.values() for path in each.folders(files)}
+
+
+def _is_description(file: File, has_others: bool) -> bool:
+    """Whether a file only sits beside the data: hidden, or one JSON object among other files."""
+    base = posixpath.basename(file.name)
+    if base.startswith("."):
+        return True
+    if not base.lower().endswith(".json") or not (has_others or base.lower() in _DESCRIPTIONS):
+        return False
+    if posixpath.splitext(base)[0].lower() in SPLIT_WORDS:  # A split of one row.
+        return False
+    try:
+        return file.info.size < _SMALL and isinstance(json.loads(file.head(_SMALL)), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def is_metadata(path: str) -> bool:
+    """Whether stock would take a file for the labels of the media beside it."""
+    return posixpath.basename(path).startswith("metadata.")

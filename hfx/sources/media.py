@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from hfx import compat
-from hfx.arrow.reshape import Integers, conform_table, items_of, null_mask, relist
-from hfx.arrow.sizes import row_sizes, spans
-from hfx.errors import HfxError
-from hfx.features.schema import Schema
-from hfx.features.spec import MEDIA, Spec, has_media, is_struct, kind
-from hfx.sources.base import Reading
-from hfx.targets.base import Target
-from hfx.targets.secrets import scrub, without_credentials
+from hfx.common.errors import HfxError
+from hfx.data import compat
+from hfx.data.arrow.reshape import Integers, conform_table, items_of, null_mask, relist
+from hfx.data.arrow.sizes import row_sizes, spans
+from hfx.data.schema import Schema
+from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
+from hfx.sources.base import Batch, ReadContext
+from hfx.stores.base import OnDisk, Store
+from hfx.stores.secrets import scrub, without_credentials
 
 _MEDIA_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _ASSUMED_REMOTE_SIZE = 1 << 20
@@ -28,37 +28,36 @@ class MediaFiles:
     """Finds the files that rows name."""
 
     # The folder that the rows came from, where a relative path is also looked for.
-    folder: Target | None = None
+    folder: Store | None = None
     tokens: Mapping[str, str | bool | None] = field(default_factory=dict, repr=False)
 
     def embedded(
-        self, tables: Iterable[tuple[pa.Table, int]], schema: Schema, reading: Reading
-    ) -> Iterator[pa.Table]:
-        """Yield each table with its media inside, and report its weight as read."""
-        if schema.has_media:
-            pieces = self._pieces(tables, schema, reading.batch_bytes)
-            tables = reading.crew.map(lambda piece: self._embed_piece(*piece, schema), pieces)
-        for table, weight in tables:
-            reading.advance(weight)
-            yield table
+        self, batches: Iterable[Batch], schema: Schema, context: ReadContext
+    ) -> Iterator[Batch]:
+        """The same rows with their media inside."""
+        if not schema.has_media:
+            return iter(batches)
+        pieces = self._pieces(batches, schema, context.batch_bytes)
+        return context.pool.map(lambda piece: self._embed_piece(piece, schema), pieces)
 
-    def _pieces(
-        self, tables: Iterable[tuple[pa.Table, int]], schema: Schema, budget: int
-    ) -> Iterator[tuple[pa.Table, int]]:
-        for table, weight in tables:
-            table = conform_table(table, schema.arrow)
+    def _pieces(self, batches: Iterable[Batch], schema: Schema, budget: int) -> Iterator[Batch]:
+        for batch in batches:
+            table = conform_table(batch.table, schema.arrow)
+            if batch.types or batch.rejects or batch.warnings:
+                yield batch._replace(table=table[:0], weight=0)
             for start, stop in spans(row_sizes(table, self._sizes), budget):
-                share = weight * stop // len(table) - weight * start // len(table)
-                yield table[start:stop], share
+                share = batch.weight * stop // len(table) - batch.weight * start // len(table)
+                yield Batch(table[start:stop], share)
 
-    def _embed_piece(self, table: pa.Table, weight: int, schema: Schema) -> tuple[pa.Table, int]:
+    def _embed_piece(self, piece: Batch, schema: Schema) -> Batch:
+        table = piece.table
         columns = [
             pa.chunked_array(
                 [self._embed(chunk, spec, name) for chunk in table[name].chunks], table[name].type
             )
             for name, spec in schema.spec.items()
         ]
-        return pa.Table.from_arrays(columns, schema=schema.arrow), weight
+        return piece._replace(table=pa.Table.from_arrays(columns, schema=schema.arrow))
 
     def _embed(self, array: pa.Array, spec: Spec, column: str) -> pa.Array:
         if not has_media(spec):
@@ -110,7 +109,7 @@ class MediaFiles:
         if re.match(r"(https?|hf|s3|gs)://", path.split("::")[-1]):
             return compat.read_url(path, self._token(path))
         # Rows from elsewhere must not be able to pull this machine's files into an export.
-        if self.folder is None or self.folder.local_path(""):
+        if self.folder is None or isinstance(self.folder, OnDisk):
             if "://" in path:
                 return compat.read_url(path, None)
             if self.folder is None or os.path.exists(path):

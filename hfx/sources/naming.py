@@ -4,9 +4,9 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-from hfx.errors import HfxError
+from hfx.common.errors import HfxError
+from hfx.common.text import listed
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
-from hfx.text import listed
 
 _CORPORA = [
     re.compile(r"(?:(?:.*/)?(?P<config>[^/]+)/)?c4-(?P<split>train|validation)\.\d+-of-\d+\..*"),

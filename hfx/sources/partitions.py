@@ -8,13 +8,11 @@ import pyarrow as pa
 
 from hfx.sources.naming import SPLIT_WORDS
 
-Constants = dict[str, pa.Scalar]
-
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-def partitions(paths: Sequence[str], *, split_is_named: bool) -> dict[str, Constants]:
+def partitions(paths: Sequence[str], *, split_is_named: bool) -> dict[str, dict[str, pa.Scalar]]:
     """By path. A column is text, unless every value of it is an integer without leading zeros."""
     found = {path: _pairs(path, split_is_named) for path in paths}
     texts = {

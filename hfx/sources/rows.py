@@ -1,24 +1,26 @@
-"""The rows of some parts as one flow, which can be cut by count or by bytes."""
+"""The rows of some parts as one sequence, which can be cut by count or by bytes."""
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from hfx.arrow.reshape import conform_table
-from hfx.arrow.sizes import row_sizes
-from hfx.features.schema import Schema
-from hfx.features.shape import has_drifted
-from hfx.sources.base import Part, Reading
+from hfx.data.arrow.reshape import conform_table
+from hfx.data.arrow.sizes import row_sizes
+from hfx.data.schema import Schema
+from hfx.sources.base import Batch, Part, ReadContext, is_outgrown
 
 _MAX_GROUP_ROWS = 1 << 20
 
 
 class Rows(NamedTuple):
+    """A table with its features."""
+
     schema: Schema
     table: pa.Table
 
@@ -30,31 +32,43 @@ class Rows(NamedTuple):
         return Rows(self.schema, self.table[:count]), Rows(self.schema, self.table[count:])
 
 
-class DriftError(Exception):
-    """The rows do not fit the schema that was guessed for them. The reading has the wider one."""
+class RowReader:
+    """Reads parts in order, and gathers what their batches tell."""
 
-
-class Flow:
-    """Reads parts in order, and remembers which rows came from which."""
-
-    def __init__(self, parts: Sequence[Part], reading: Reading) -> None:
-        self.rows = 0
-        self._reading = reading
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        context: ReadContext,
+        advance: Callable[[int], None] = lambda weight: None,
+        reject: Callable[[bytes], None] = lambda line: None,
+    ) -> None:
+        self.rows = self.weight = 0
+        self.types, self.schema = context.types, context.schema
+        self.warnings: dict[str, str] = {}
+        self._context, self._advance, self._reject = context, advance, reject
         self._origins: list[tuple[str, int, int]] = []
         self._tables = self._read(parts)
 
     def __iter__(self) -> Iterator[Rows]:
-        reading, guess = self._reading, self._reading.shape
         for table in self._tables:
-            if has_drifted(guess, reading.shape):
-                raise DriftError
-            yield Rows(reading.schema, conform_table(table, reading.schema.arrow))
+            yield Rows(self.schema, conform_table(table, self.schema.arrow))
 
     def drain(self) -> None:
-        """Read what is left, only to count it and learn its shape."""
+        """Read what is left, only to count it and learn its types."""
         deque(self._tables, maxlen=0)
 
+    def sample(self) -> Rows | None:
+        """About one batch from the start."""
+        held, size = [], 0
+        for table in self._tables:
+            held.append(Rows(self.schema, table))
+            size += table.nbytes
+            if size >= self._context.batch_bytes // 2 or (self.types and size):
+                break
+        return _joined(held) if held else None
+
     def origins(self, start: int, stop: int) -> list[str]:
+        """The input files that these rows came from."""
         names = (name for name, low, high in self._origins if name and low < stop and start < high)
         return list(dict.fromkeys(names))
 
@@ -62,54 +76,53 @@ class Flow:
         for part in parts:
             start = self.rows
             self._origins.append(("", start, start))
-            for table in part.tables(self._reading):
-                self._reading.crew.check()
-                if table.num_rows:
-                    self.rows += table.num_rows
+            for batch in part.batches(replace(self._context, types=self.types)):
+                self._context.pool.check()
+                self._note(batch)
+                if batch.table.num_rows:
+                    self.rows += batch.table.num_rows
                     self._origins[-1] = (part.name, start, self.rows)
-                    yield table
+                    yield batch.table
+
+    def _note(self, batch: Batch) -> None:
+        self.weight += batch.weight
+        self._advance(batch.weight)
+        for line in batch.rejects:
+            self._reject(line)
+        for topic, message in batch.warnings:
+            self.warnings.setdefault(topic, message)
+        if batch.types and batch.types is not self.types:
+            if is_outgrown(self.types, batch.types):
+                self.schema = batch.types.schema
+            self.types = batch.types
 
 
 class Cursor:
-    """Hands out a flow in portions of any number of rows."""
+    """Hands out rows in portions of any number of rows."""
 
-    def __init__(self, flow: Iterable[Rows]) -> None:
-        self._flow = iter(flow)
+    def __init__(self, tables: Iterable[Rows]) -> None:
+        self._tables = iter(tables)
         self._held: Rows | None = None
 
     def __iter__(self) -> Iterator[Rows]:
         if self._held:
             held, self._held = self._held, None
             yield held
-        yield from self._flow
+        yield from self._tables
 
     def take(self, count: int) -> Iterator[Rows]:
-        while count and (rows := self._held or next(self._flow, None)):
+        while count and (rows := self._held or next(self._tables, None)):
             head, rest = rows.cut(count)
             self._held = rest if rest.length else None
             count -= head.length
             yield head
 
 
-def first_rows(part: Part, reading: Reading) -> tuple[Rows | None, int]:
-    """About one batch from the start of a part, and the weight that it stands for."""
-    weights: list[int] = []
-    reading.advance = weights.append
-    tables, size = [], 0
-    for table in part.tables(reading):
-        tables.append(Rows(reading.schema, table))
-        size += table.nbytes
-        if size >= reading.batch_bytes // 2 or (reading.shape and size):
-            break
-    tables = [rows for rows in tables if rows.length]
-    return _joined(tables) if tables else None, sum(weights)
-
-
-def row_groups(flow: Iterable[Rows], budget: int) -> Iterator[Rows]:
+def row_groups(tables: Iterable[Rows], budget: int) -> Iterator[Rows]:
     """Runs of at most `budget` bytes. A larger row is a run of its own."""
     held: list[Rows] = []
     size = count = 0
-    for rows in flow:
+    for rows in tables:
         whole = rows.table.nbytes
         if size + whole <= budget and count + rows.length <= _MAX_GROUP_ROWS:
             held.append(rows)

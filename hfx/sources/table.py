@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hfx.arrow.batches import Batches
-from hfx.arrow.reshape import Integers
-from hfx.arrow.sizes import row_sizes, spans
-from hfx.errors import HfxError
-from hfx.features.schema import Schema
-from hfx.sources.base import Part, Reading
+from hfx.common.errors import HfxError
+from hfx.data.arrow.batches import Batches
+from hfx.data.arrow.reshape import Integers
+from hfx.data.arrow.sizes import row_sizes, spans
+from hfx.data.schema import Schema
+from hfx.sources.base import Batch, Part, ReadContext
 from hfx.sources.media import MediaFiles
-from hfx.targets.base import File
+from hfx.stores.base import File
 
 _ROWS_MEASURED_AT_ONCE = 1 << 18
 
 
-class Opened:
+class SharedTable:
     """A table that each process opens once. Pickling sends the way to open it, not the rows."""
 
     def __init__(self, load: Callable[[], pa.Table], files: Sequence[File]) -> None:
@@ -29,7 +29,7 @@ class Opened:
         self.files = files
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Opened, (self._load, self.files)
+        return SharedTable, (self._load, self.files)
 
     @cached_property
     def batches(self) -> Batches:
@@ -42,7 +42,9 @@ class Opened:
 
 @dataclass(repr=False, eq=False)
 class TablePart(Part):
-    table: Opened
+    """Some rows of a table, in any order."""
+
+    table: SharedTable
     schema: Schema
     # Which rows, in which order.
     chosen: range | Integers
@@ -62,8 +64,8 @@ class TablePart(Part):
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "weight": self.weight}
         if not self.files:  # Send these rows, not the whole table.
-            own = _Packed([table for table, _ in self._tables(1 << 26)])
-            state |= {"table": Opened(own, ()), "chosen": range(len(self.chosen))}
+            own = _Packed([batch.table for batch in self._batches(ReadContext(self.schema))])
+            state |= {"table": SharedTable(own, ()), "chosen": range(len(self.chosen))}
         return state
 
     @cached_property
@@ -79,39 +81,34 @@ class TablePart(Part):
     def close(self) -> None:
         self.table.close()
 
-    def tables(self, reading: Reading) -> Iterator[pa.Table]:
-        return self.media.embedded(self._tables(reading.batch_bytes, reading), self.schema, reading)
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        return self.media.embedded(self._batches(context), self.schema, context)
 
-    def _tables(
-        self, budget: int, reading: Reading | None = None
-    ) -> Iterator[tuple[pa.Table, int]]:
-        batches, chosen = self.table.batches, self.chosen
+    def _batches(self, context: ReadContext) -> Iterator[Batch]:
+        batches, chosen, budget = self.table.batches, self.chosen, context.batch_bytes
         if isinstance(chosen, range):
             for batch in batches.between(chosen.start, chosen.stop):
-                if self.from_files and not (reading and reading.is_second):
+                if self.from_files and not context.is_second:
                     require_valid(batch, self.files[0])
                 yield from _cut(batch, budget)
             return
-
-        def take(block: tuple[Integers, int]) -> tuple[pa.Table, int]:
-            return batches.take(block[0]), block[1]
 
         blocks = (
             (run[start:stop], int(sizes[start:stop].sum()))
             for run, sizes in batches.sizes_of(chosen)
             for start, stop in spans(sizes, 2 * budget)
         )
-        yield from (reading.crew.map if reading else map)(take, blocks)
+        yield from context.pool.map(lambda block: Batch(batches.take(block[0]), block[1]), blocks)
 
 
-def _cut(batch: pa.RecordBatch, budget: int) -> Iterator[tuple[pa.Table, int]]:
+def _cut(batch: pa.RecordBatch, budget: int) -> Iterator[Batch]:
     if (size := batch.nbytes) <= budget:
-        yield pa.Table.from_batches([batch]), size
+        yield Batch(pa.Table.from_batches([batch]), size)
         return
     for first in range(0, batch.num_rows, _ROWS_MEASURED_AT_ONCE):
         run = pa.Table.from_batches([batch.slice(first, _ROWS_MEASURED_AT_ONCE)])
         for start, stop in spans(row_sizes(run), budget):
-            yield run[start:stop], run[start:stop].nbytes
+            yield Batch(run[start:stop], run[start:stop].nbytes)
 
 
 def require_valid(batch: pa.RecordBatch, file: File) -> None:

@@ -5,6 +5,7 @@ Workloads are written into DATA on first use. Run it while the machine does noth
 
 import argparse
 import importlib
+import os
 import tempfile
 from pathlib import Path
 
@@ -14,11 +15,14 @@ parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("suite", choices=["peers", "scaling", "episodes"])
 parser.add_argument("data", type=Path)
 parser.add_argument("--mb", type=float, default=1000, help="the size of a workload")
-parser.add_argument("--repeat", type=int, default=3, help="the best of this many runs counts")
+parser.add_argument("--repeat", type=int, default=5, help="the number of paired runs")
 parser.add_argument("--workloads", nargs="+", help="peers: only these workloads")
 parser.add_argument("--only", nargs="+", help="peers: only these beside hfx, and no loading")
 parser.add_argument("--chart", type=Path, help="peers: where to draw the times, as SVG")
+parser.add_argument("--baseline", type=Path, help="a checkout of an earlier hfx, to run beside it")
 arguments = parser.parse_args()
+if arguments.baseline:
+    os.environ["HFX_BASELINE"] = str(arguments.baseline.resolve())
 with tempfile.TemporaryDirectory() as home:
     loopback.confine(home)
     importlib.import_module(f"tests.benchmarks.{arguments.suite}").run(arguments)

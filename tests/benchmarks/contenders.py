@@ -6,11 +6,14 @@ as people use them.
 """
 
 import contextlib
+import importlib
 import json
 import os
+import pkgutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -43,17 +46,22 @@ def corpus_files(workload, data):
     return sorted(map(str, (data / workload).rglob("*.json*")))
 
 
-def import_all_of_hfx():
-    import hfx.migrating
-    import hfx.sources.dataset
-    import hfx.sources.files
+def import_all_of_hfx(checkout=None):
+    sys.path[:0] = [checkout] if checkout else []
+    import hfx
 
+    assert hfx.__file__.startswith(checkout or "")
+    for name in ("api.save", "api.convert", "api.migrate"):
+        importlib.import_module(f"hfx.{name}")
+    for module in pkgutil.walk_packages([f"{hfx.__path__[0]}/sources"], "hfx.sources."):
+        if ".arrays" not in module.name:
+            importlib.import_module(module.name)
     return hfx
 
 
 @contender("hfx", *TABLES, "images", *CORPORA)
-def hfx_default(workload, data, out):
-    hfx = import_all_of_hfx()
+def hfx_default(workload, data, out, checkout=None):
+    hfx = import_all_of_hfx(checkout)
     if workload in TABLES or workload == "images":
         rows = dataset(workload, data)
         return lambda: hfx.save(rows, out)
@@ -61,10 +69,15 @@ def hfx_default(workload, data, out):
 
 
 @contender("hfx migrate", "text")
-def hfx_migrate(workload, data, out):
+def hfx_migrate(workload, data, out, checkout=None):
     """With the read-back comparison that migrating in place makes."""
-    hfx = import_all_of_hfx()
+    hfx = import_all_of_hfx(checkout)
     return lambda: hfx.migrate(data / workload, out, verify=True)
+
+
+if baseline := os.environ.get("HFX_BASELINE"):
+    for name, (function, able) in list(CONTENDERS.items()):
+        contender(name.replace("hfx", "baseline"), *able)(partial(function, checkout=baseline))
 
 
 @contender("recipe", *TABLES, "images", *CORPORA)

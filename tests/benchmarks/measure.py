@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import psutil
@@ -54,12 +55,15 @@ def measure(name, workload, data, scratch, *, keep_output=False):
     return Measured(json.loads(process.stdout.read()), peak, written)
 
 
-def best_of(runs):
-    """The shortest time, with the highest memory peak of any run."""
-    if None in runs:
-        return None
-    peak = max(run.peak_bytes for run in runs)
-    return Measured(min(run.seconds for run in runs), peak, runs[0].written_bytes)
+def spread(values, digits=2):
+    """The median, and the range in brackets."""
+    low, middle, high = (f"{pick(values):,.{digits}f}" for pick in (min, median, max))
+    return f"{middle} ({low}\N{EN DASH}{high})"
+
+
+def ratios(values, bases):
+    """Each value over the one that was measured in the same turn."""
+    return [value / base for value, base in zip(values, bases, strict=True)]
 
 
 def seconds(call):

@@ -1,8 +1,10 @@
 """hfx beside its peers, taking turns within one run."""
 
+from statistics import median
+
 from tests.benchmarks import workloads
 from tests.benchmarks.contenders import CONTENDERS
-from tests.benchmarks.measure import best_of, measure, megabytes, print_table
+from tests.benchmarks.measure import measure, megabytes, print_table, ratios, spread
 
 WORKLOADS = ("text", "shuffled", "tokens", "images", "c4", "oscar")
 
@@ -14,21 +16,22 @@ def run(arguments):
             arguments.data, "text" if workload == "shuffled" else workload, arguments.mb
         )
         results[workload], loads = _contest(workload, arguments)
-        if (ours := results[workload]["hfx"]) is None:
+        if None in results[workload]["hfx"]:
             raise SystemExit(1)
-        for name, best in results[workload].items():
-            if best is None:
+        ours = [run.seconds for run in results[workload]["hfx"]]
+        for name, runs in results[workload].items():
+            if None in runs:
                 rows.append([workload, name, "fails", "", "", "", ""])
                 continue
-            load = loads.get(name, "")
+            times, load = [run.seconds for run in runs], loads.get(name, "")
             rows.append(
                 [
                     workload,
                     name,
-                    f"{best.seconds:.2f}",
-                    f"{best.seconds / ours.seconds:.2f}",
-                    megabytes(best.written_bytes) if best.written_bytes else "",
-                    megabytes(best.peak_bytes),
+                    spread(times),
+                    "" if name == "hfx" else spread(ratios(times, ours)),
+                    megabytes(runs[0].written_bytes) if runs[0].written_bytes else "",
+                    megabytes(median(run.peak_bytes for run in runs)),
                     load and f"{load.seconds:.2f}" if load is not None else "fails",
                 ]
             )
@@ -46,14 +49,14 @@ def _contest(workload, arguments):
     ]
     runs, loads = {name: [] for name in names}, {}
     for turn in range(arguments.repeat):
-        for name in names:
+        for name in names[:: -1 if turn % 2 else 1]:  # Nobody always runs first.
             if None in runs[name]:
                 continue
             place = workload, arguments.data, arguments.data / "scratch"
             runs[name].append(latest := measure(name, *place))
             if turn == 0 and latest and latest.written_bytes and not arguments.only:
                 loads[name] = measure("stock load", *place, keep_output=True)
-    return {name: best_of(each) for name, each in runs.items()}, loads
+    return runs, loads
 
 
 def _draw(results, path):
@@ -65,11 +68,15 @@ def _draw(results, path):
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     figure, grid = plt.subplots(-(-len(results) // 3), 3, figsize=(10, 4.4), layout="constrained")
     for axes, (workload, contest) in zip(grid.flat, results.items(), strict=False):
-        shown = {name: best.seconds for name, best in contest.items() if best}
+        shown = {
+            name: median(run.seconds for run in runs)
+            for name, runs in contest.items()
+            if None not in runs
+        }
         colours = ["#2f6fde" if name.startswith("hfx") else "#a8adb5" for name in shown]
         axes.bar_label(axes.barh(list(shown), shown.values(), color=colours), fmt="%.1f", padding=2)
         axes.set(title=workload, xticks=[], xlim=(0, 1.18 * max(shown.values())))
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Seconds to write 1 GB, best of three (shorter is better)")
+    figure.suptitle("Seconds to write 1 GB, median of the runs (shorter is better)")
     figure.savefig(path, metadata={"Date": None})

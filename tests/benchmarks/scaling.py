@@ -6,12 +6,13 @@ The large inputs repeat the 1 GB workloads, through hard links where they can.
 import json
 import os
 import shutil
+from statistics import median
 
 import datasets
 
 import hfx
 from tests.benchmarks import workloads
-from tests.benchmarks.measure import best_of, measure, megabytes, print_table, seconds
+from tests.benchmarks.measure import measure, megabytes, print_table, ratios, seconds, spread
 
 
 def run(arguments):
@@ -26,23 +27,15 @@ def run(arguments):
         ("hfx migrate", ["text", "text-10x"]),
         ("hfx", ["c4", "c4-10x", "c4-one-file-5x"]),
     ):
-        found = [
-            best_of([measure(tool, name, data, scratch) for _ in range(arguments.repeat)])
-            for name in sizes
+        turns = [
+            [measure(tool, name, data, scratch) for name in sizes] for _ in range(arguments.repeat)
         ]
-        for name, best in zip(sizes, found, strict=True):
-            ratios = best.seconds / found[0].seconds, best.peak_bytes / found[0].peak_bytes
+        times = [[run.seconds for run in runs] for runs in zip(*turns, strict=True)]
+        peaks = [[run.peak_bytes for run in runs] for runs in zip(*turns, strict=True)]
+        for name, time, peak in zip(sizes, times, peaks, strict=True):
             command = "migrate" if "migrate" in tool else "convert"
-            rows.append(
-                [
-                    command,
-                    name,
-                    f"{best.seconds:.1f}",
-                    f"{ratios[0]:.1f}",
-                    megabytes(best.peak_bytes),
-                    f"{ratios[1]:.2f}",
-                ]
-            )
+            longer, larger = spread(ratios(time, times[0]), 1), spread(ratios(peak, peaks[0]))
+            rows.append([command, name, spread(time, 1), longer, megabytes(median(peak)), larger])
     print_table(["Command", "Input", "Seconds", "Time / 1 GB's", "Peak MB", "Peak / 1 GB's"], rows)
     header = [
         "Files",

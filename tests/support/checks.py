@@ -79,7 +79,7 @@ def manifest(folder):
     return json.loads((Path(folder) / card(folder)["hfx"]["manifest"]).read_bytes())
 
 
-def assert_no_litter(place, others=()):
+def assert_no_leftovers(place, others=()):
     """Nothing is there but the card, one manifest, what that names, and `others`."""
     (path,) = [name for name in place.names() if name.startswith(".hfx/") and name.count("/") == 1]
     listed = json.loads(place.read(path))["splits"]

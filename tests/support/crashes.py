@@ -3,6 +3,7 @@
 Operations are caught below hfx: in the interpreter's file calls, and in the S3 and Hub clients.
 """
 
+import math
 import os
 import sys
 import threading
@@ -67,7 +68,15 @@ def before_s3_calls(hook):
 
 @contextmanager
 def killed_after(budget, place, counts=lambda operation: True):
-    """Allow `budget` of the operations that `counts` picks. `fuse.blown` tells if more came."""
+    """Kill the block after `budget` of the operations that `counts` picks. It must make more."""
+    with fused(place, counts, budget) as fuse:
+        yield fuse
+    assert fuse.blown, f"nothing was killed: there were only {fuse.operations}"
+
+
+@contextmanager
+def fused(place, counts=lambda operation: True, budget=math.inf):
+    """List the operations that `counts` picks. `fuse.blown` tells if more than `budget` came."""
     fuse = Fuse(budget, counts)
 
     def guarded_s3(operation, arguments):
@@ -101,9 +110,14 @@ def killed_after(budget, place, counts=lambda operation: True):
             except BaseException:
                 if not fuse.blown:
                     raise
-            until(lambda: not any(t.name.startswith("hfx-") for t in threading.enumerate()))
+            until(_no_task_runs)
     finally:
         _watching.clear()
+
+
+def _no_task_runs():
+    names = [thread.name for thread in threading.enumerate()]
+    return not any(name.startswith("hfx-") and not name.startswith("hfx-io") for name in names)
 
 
 def stores_a_shard(operation):
@@ -117,7 +131,7 @@ def every_crash(place, prepare, call):
     for budget in range(1000):
         fresh = place.fresh()
         prepare(fresh)
-        with killed_after(budget, fresh) as fuse:
+        with fused(fresh, budget=budget) as fuse:
             call(fresh)
         if not fuse.blown:
             assert budget >= 4, "the operations were not seen"

@@ -4,7 +4,7 @@ import io
 from contextlib import contextmanager
 from unittest import mock
 
-from hfx.targets.local import LocalTarget
+from hfx.stores.local import LocalStore
 
 
 @contextmanager
@@ -16,5 +16,5 @@ def bytes_read():
             counts.append(len(data := super().read(size)))
             return data
 
-    with mock.patch.object(LocalTarget, "open", lambda self, name: Counted(self.local_path(name))):
+    with mock.patch.object(LocalStore, "open", lambda self, name: Counted(self.local_path(name))):
         yield counts

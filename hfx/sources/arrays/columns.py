@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hfx.arrow.reshape import conform
-from hfx.errors import HfxError
-from hfx.features.shape import Shape, with_text_as_strings
-from hfx.features.spec import Spec, list_of, value
+from hfx.common.errors import HfxError
+from hfx.data.arrow.reshape import conform
+from hfx.data.spec import Spec, list_of, value
 from hfx.sources.arrays.tree import Array, Leaf, dtype_name
 from hfx.sources.json.build import build_array
+from hfx.sources.json.types import JsonTypes, with_text_as_strings
 
 _NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _TIMES = re.compile(r"(datetime|timedelta)64\[(s|ms|us|ns)\]")
@@ -110,6 +110,8 @@ class Column:
 
 @dataclass(frozen=True)
 class AttributeColumn:
+    """An attribute as all episodes have it."""
+
     name: str
     # JSON_TEXT where no one type holds the values.
     recipe: Spec
@@ -125,7 +127,7 @@ class AttributeColumn:
             for _ in range(form[1]):
                 spec = list_of(spec)
             return cls(name, spec, True)
-        shape = Shape.of([{name: as_json(given, name)} for given in present])
+        shape = JsonTypes.of([{name: as_json(given, name)} for given in present])
         return cls(name, shape.recipe.get(name, value("null")), False)
 
     @property

@@ -1,19 +1,18 @@
 """Keep what is not row data, as two attachments. docs/episodes.md describes them."""
 
-import io
 import json
 import math
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
-from hfx.errors import HfxError
+from hfx.common.errors import HfxError
 from hfx.sources.arrays.columns import arrow_dtype, as_json
-from hfx.sources.arrays.layouts import Layout
+from hfx.sources.arrays.layouts import EpisodeLayout
 from hfx.sources.arrays.part import Opener, runs_of
 from hfx.sources.arrays.tree import Leaf, Tree
 from hfx.sources.base import Attachment
@@ -23,9 +22,11 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 class Container(NamedTuple):
+    """One input file or folder, with what was found in it."""
+
     name: str
     opener: Opener
-    layout: Layout
+    layout: EpisodeLayout
     # Minari's own metadata.json.
     minari: Mapping[str, Any] | None
 
@@ -33,9 +34,9 @@ class Container(NamedTuple):
 def attachments_for(containers: Sequence[Container]) -> list[Attachment]:
     described = [_described(index, container) for index, container in enumerate(containers)]
     text = json.dumps({"sources": described}, indent=1).encode()
-    found = [Attachment(METADATA_FILE, lambda: [text])]
+    found = [Attachment(METADATA_FILE, lambda file: file.write(text))]
     if any(container.layout.other_arrays for container in containers):
-        found.append(Attachment(ARRAYS_FILE, partial(_archive, containers)))
+        found.append(Attachment(ARRAYS_FILE, partial(_write_archive, containers)))
     return found
 
 
@@ -74,23 +75,9 @@ def _dtypes(attributes: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-class _Pipe(io.RawIOBase):
-    def __init__(self) -> None:
-        self.pieces: list[bytes] = []
-
-    def write(self, data: Any) -> int:
-        self.pieces.append(bytes(data))
-        return len(self.pieces[-1])
-
-    def drain(self) -> bytes:
-        data, self.pieces = b"".join(self.pieces), []
-        return data
-
-
-def _archive(containers: Sequence[Container]) -> Iterator[bytes]:
+def _write_archive(containers: Sequence[Container], file: Any) -> None:
     """An npz file, in pieces, so that no large array is held whole."""
-    pipe = _Pipe()
-    with zipfile.ZipFile(pipe, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for index, container in enumerate(containers):
             if not container.layout.other_arrays:
                 continue
@@ -98,18 +85,15 @@ def _archive(containers: Sequence[Container]) -> Iterator[bytes]:
                 for path, leaf in container.layout.other_arrays.items():
                     entry = zipfile.ZipInfo(f"{index}/{path}.npy")
                     with archive.open(entry, "w", force_zip64=True) as member:
-                        for _ in _write_array(member, tree, path, leaf):
-                            yield pipe.drain()
-    yield pipe.drain()
+                        _write_array(member, tree, path, leaf)
 
 
-def _write_array(member: Any, tree: Tree, path: str, leaf: Leaf) -> Iterator[None]:
+def _write_array(member: Any, tree: Tree, path: str, leaf: Leaf) -> None:
     if leaf.dtype in ("string", "binary") or math.prod(leaf.shape) <= _VALUES_AT_ONCE:
         array = tree.read(path)
         if array.dtype.kind in "OT":  # Fixed widths need no pickle.
             array = np.array(array.tolist(), str if leaf.dtype == "string" else bytes)
         npy.write_array(member, array.view(array.dtype.str), allow_pickle=False)
-        yield
         return
     dtype = np.dtype(leaf.dtype)
     npy.write_array_header_2_0(
@@ -119,4 +103,3 @@ def _write_array(member: Any, tree: Tree, path: str, leaf: Leaf) -> Iterator[Non
     for start in range(0, leaf.shape[0], step):
         rows = tree.read(path, slice(start, min(start + step, leaf.shape[0])))
         member.write(rows.astype(dtype, copy=False).tobytes())
-        yield

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hfx.extras import require
+from hfx.common.errors import require
 from hfx.sources.arrays.tree import Array, Leaf, Tree, dtype_name
-from hfx.targets.base import File
+from hfx.stores.base import File
 
 _CHUNK_CACHE = 32 << 20
 
@@ -17,12 +17,14 @@ _CHUNK_CACHE = 32 << 20
 def open_hdf5(file: File) -> Iterator[Tree]:
     h5py = require("h5py", "hdf5")
     with ExitStack() as stack:
-        where = file.folder.local_path(file.name) or stack.enter_context(file.open())
+        where = file.local_path or stack.enter_context(file.open())
         root = stack.enter_context(h5py.File(where, "r", rdcc_nbytes=_CHUNK_CACHE))
         yield _Hdf5Tree(h5py, root)
 
 
 class _Hdf5Tree(Tree):
+    """An open HDF5 file."""
+
     def __init__(self, h5py: Any, root: Any) -> None:
         self._h5py, self._root = h5py, root
         self._sliced: dict[str, Any] = {}

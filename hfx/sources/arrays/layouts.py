@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hfx.errors import HfxError
+from hfx.common.errors import HfxError
+from hfx.common.text import listed
 from hfx.sources.arrays.tree import Leaf, Tree, join
-from hfx.text import listed
 
 _EPISODE_WORD = "(?:episode|demo|traj(?:ectory)?)"
 _EPISODE_GROUP = re.compile(rf"{_EPISODE_WORD}_(\d+)")
@@ -38,7 +38,9 @@ class Episode:
 
 
 @dataclass
-class Layout:
+class EpisodeLayout:
+    """Where the episodes of one container lie."""
+
     name: str
     episodes: list[Episode]
     by_step: bool
@@ -47,14 +49,16 @@ class Layout:
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-def find_layout(tree: Tree, where: str, rows: str | None, chosen: Sequence[str]) -> Layout:
+def find_layout(tree: Tree, where: str, rows: str | None, chosen: Sequence[str]) -> EpisodeLayout:
     nodes = dict(tree.walk())
     leaves = {path: leaf for path, leaf in nodes.items() if leaf}
     if not leaves:
         raise HfxError(f"{where} holds no arrays.")
     groups = _episode_groups(nodes)
     if groups:
-        layout = Layout("episode groups", _grouped(tree, groups, leaves, chosen), rows == "step")
+        layout = EpisodeLayout(
+            "episode groups", _grouped(tree, groups, leaves, chosen), rows == "step"
+        )
     else:
         layout = _flat(tree, where, leaves, rows, chosen)
     used = {join(each.group, name) for each in layout.episodes for name in each.leaves}
@@ -100,7 +104,7 @@ def _grouped(
 
 def _flat(
     tree: Tree, where: str, leaves: Mapping[str, Leaf], rows: str | None, chosen: Sequence[str]
-) -> Layout:
+) -> EpisodeLayout:
     is_buffer = _EPISODE_ENDS in leaves and any(path.startswith("data/") for path in leaves)
     group = "data" if is_buffer else ""
     columns = {
@@ -126,14 +130,16 @@ def _flat(
     if is_buffer:
         ends = _stated_ends(tree, where, steps)
     elif match := _EPISODE_FILE.search(where):
-        return Layout("episode file", [episode(int(match[1]), range(steps))], rows != "episode")
+        return EpisodeLayout(
+            "episode file", [episode(int(match[1]), range(steps))], rows != "episode"
+        )
     elif rows == "episode":
         ends = _flagged_ends(tree, where, leaves, steps)
     else:
-        return Layout("flat", [Episode(group, range(steps), columns, {})], by_step=True)
+        return EpisodeLayout("flat", [Episode(group, range(steps), columns, {})], by_step=True)
     spans = [range(start, stop) for start, stop in pairwise([0, *ends])]
     episodes = [episode(number, span) for number, span in enumerate(spans)]
-    return Layout("replay buffer" if is_buffer else "flat", episodes, rows == "step")
+    return EpisodeLayout("replay buffer" if is_buffer else "flat", episodes, rows == "step")
 
 
 def _stated_ends(tree: Tree, where: str, steps: int) -> list[int]:

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hfx.arrow.reshape import is_list_type, list_lengths
+from hfx.common.text import natural_order
+from hfx.data.arrow.reshape import is_list_type, list_lengths
 from hfx.sources.arrays.hdf5 import open_hdf5
 from hfx.sources.arrays.tree import Array, FlatTree, Leaf, Tree, dtype_name, join
-from hfx.targets.base import File
-from hfx.text import natural_order
+from hfx.stores.base import File
 
 METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"
 _PADDED = ("actions", "rewards", "terminations", "truncations")
@@ -25,8 +25,7 @@ Space = Mapping[str, Any]
 
 
 def read_json(file: File) -> dict[str, Any]:
-    with file.open() as stream:
-        return dict(json.loads(stream.read()))
+    return dict(json.loads(file.head()))
 
 
 def box_spaces(metadata: Mapping[str, Any]) -> dict[str, tuple[tuple[int, ...], bool]]:
@@ -67,6 +66,8 @@ def open_minari_tables(files: Sequence[File], metadata: File) -> Iterator[Tree]:
 
 
 class _WithFrames(Tree):
+    """Shows the arrays that hold JPEG frames as such."""
+
     def __init__(self, tree: Tree, spaces: Mapping[str, tuple[tuple[int, ...], bool]]) -> None:
         self._tree = tree
         self._images = {path for path, (_, is_image) in spaces.items() if is_image}
@@ -171,6 +172,8 @@ class _TablesTree(Tree):
 
 
 class _Episode(FlatTree):
+    """The arrays of one episode, in memory."""
+
     def __init__(self, leaves: dict[str, tuple[Leaf, Array]]) -> None:
         super().__init__(list(leaves))
         self._leaves = leaves

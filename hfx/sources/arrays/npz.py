@@ -9,9 +9,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from hfx.errors import HfxError
+from hfx.common.errors import HfxError
 from hfx.sources.arrays.tree import Array, FlatTree, Leaf, Tree, dtype_name
-from hfx.targets.base import File
+from hfx.stores.base import File
 
 
 @contextmanager
@@ -24,6 +24,8 @@ def open_npz(file: File) -> Iterator[Tree]:
 
 
 class _Member(NamedTuple):
+    """One array of an archive, and where its values start."""
+
     stream: IO[bytes]
     start: int
     shape: tuple[int, ...]
@@ -38,6 +40,8 @@ def _member(stream: IO[bytes]) -> _Member:
 
 
 class _NpzTree(FlatTree):
+    """The arrays of an archive."""
+
     sequential = True
 
     def __init__(self, members: dict[str, _Member]) -> None:

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hfx.errors import HfxError
-from hfx.features.schema import Schema
+from hfx.common.errors import HfxError
+from hfx.common.text import fingerprint
+from hfx.data.schema import Schema
 from hfx.sources.arrays.columns import AttributeColumn, Column
 from hfx.sources.arrays.layouts import Episode
 from hfx.sources.arrays.tree import Tree, join
-from hfx.sources.base import Part, Reading
-from hfx.targets.base import File
-from hfx.text import fingerprint
+from hfx.sources.base import Batch, Part, ReadContext
+from hfx.stores.base import File
 
 Opener = Callable[[], AbstractContextManager[Tree]]
 NEXT, STEP = "next_", "step"
@@ -78,6 +78,8 @@ class RowForm:
 
 
 class ArrayPart(Part):
+    """Some episodes or steps of one container."""
+
     def __init__(
         self, opener: Opener, form: RowForm, runs: list[Run], name: str, files: Sequence[File]
     ) -> None:
@@ -98,15 +100,13 @@ class ArrayPart(Part):
         part._choose(runs, self._offset + start)
         return part
 
-    def tables(self, reading: Reading) -> Iterator[pa.Table]:
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
         with self._opener() as tree:
             for episode, rows, row_weight in self._runs:
-                step = max(1, int(reading.batch_bytes / max(1, row_weight)))
+                step = max(1, int(context.batch_bytes / max(1, row_weight)))
                 for start in range(0, len(rows), step):
                     some = rows[start : start + step]
-                    table = self._form.table(tree, episode, some)
-                    reading.advance(int(row_weight * len(some)))
-                    yield table
+                    yield Batch(self._form.table(tree, episode, some), int(row_weight * len(some)))
 
     def _choose(self, runs: list[Run], offset: int) -> None:
         self._runs, self._offset = runs, offset

@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from hfx.extras import require
+from hfx.common.errors import require
 from hfx.sources.arrays.tree import Array, FlatTree, Leaf, Tree
-from hfx.targets.base import File
+from hfx.stores.base import File
 
 _DTYPES = {
     "BOOL": "bool",
@@ -27,11 +27,13 @@ _LONGEST_HEADER = 100_000_000  # The format's own limit.
 def open_safetensors(file: File) -> Iterator[Tree]:
     library = require("safetensors", "safetensors")
     with file.open() as stream:
-        path = file.folder.local_path(file.name)
+        path = file.local_path
         yield _SafetensorsTree(stream, file.info.size, path and library.safe_open(path, "numpy"))
 
 
 class _SafetensorsTree(FlatTree):
+    """Tensors, grouped by the slashes in their names."""
+
     def __init__(self, stream: BinaryIO, size: int, local: Any) -> None:
         self._stream, self._local = stream, local
         length = int.from_bytes(stream.read(8), "little")

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from hfx.errors import HfxError
+from hfx.common.errors import HfxError
 
 Array = npt.NDArray[Any]
 
 
 class Leaf(NamedTuple):
+    """The shape and type of an array."""
+
     shape: tuple[int, ...]
     # A numpy name such as "float32"; or "string", "binary", "jpeg"; or one that is refused.
     dtype: str

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hfx.errors import HfxError
-from hfx.extras import require
+from hfx.common.errors import HfxError, require
 from hfx.sources.arrays.tree import Array, FlatTree, Leaf, Tree, dtype_name, join
-from hfx.targets.base import File, Target
+from hfx.stores.base import File, Store
 
 NODE_FILES = ("zarr.json", ".zgroup", ".zarray")
 _TEXT_CODECS = {"vlen-utf8": "string", "vlen-bytes": "binary"}
@@ -22,7 +21,7 @@ Read = Callable[[str], bytes | None]
 
 
 @contextmanager
-def open_zarr_folder(folder: Target, node_files: list[str]) -> Iterator[Tree]:
+def open_zarr_folder(folder: Store, node_files: list[str]) -> Iterator[Tree]:
     yield _ZarrTree(folder.read, node_files)
 
 
@@ -44,6 +43,8 @@ def open_zarr_zip(file: File) -> Iterator[Tree]:
 
 
 class _ZarrTree(FlatTree):
+    """A Zarr store, whose files are read through hfx's own stores."""
+
     def __init__(self, read: Read, node_files: list[str]) -> None:
         self._zarr = require("zarr", "zarr")
         self._is_zarr3 = int(self._zarr.__version__.partition(".")[0]) >= 3

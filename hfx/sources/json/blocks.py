@@ -11,7 +11,7 @@ import pyarrow as pa
 from hfx.sources.json.documents import Scanner, spans_lines
 from hfx.sources.json.faults import MAX_LINE_BYTES, BrokenFileError
 from hfx.sources.json.inflate import ARCHIVE_ERRORS, inflated
-from hfx.targets.base import File
+from hfx.stores.base import File
 
 _HEAD_BYTES = 64 << 10
 
@@ -19,6 +19,8 @@ ReadInto = Callable[[memoryview], int]
 
 
 class Block(NamedTuple):
+    """Whole lines of UTF-8."""
+
     data: memoryview
     # The bytes of the stored file that it took.
     weight: int = 0

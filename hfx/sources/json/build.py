@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hfx.arrow.reshape import conform
-from hfx.features.from_arrow import spec_of
-from hfx.features.schema import Schema
-from hfx.features.shape import Number
-from hfx.features.spec import MEDIA, Spec, describe, is_list, is_struct, join, kind
+from hfx.data.arrow.reshape import conform
+from hfx.data.from_arrow import spec_of
+from hfx.data.schema import Schema
+from hfx.data.spec import MEDIA, Spec, describe, is_list, is_struct, join, kind
+from hfx.sources.json.types import Number
 
 _REFUSALS = (ValueError, TypeError, KeyError, ArithmeticError, pa.ArrowException)
 
@@ -31,9 +31,13 @@ def _misfit(path: str, given: Any, spec: Spec) -> MisfitError:
 
 def build_table(records: list[dict[str, Any]], recipe: Spec, schema: Schema) -> pa.Table:
     if not recipe:
-        return pa.table({"rows": pa.nulls(len(records))}).select([])
+        return without_columns(len(records))
     rows = build_array(records, recipe, pa.struct(schema.arrow), "")
     return pa.Table.from_arrays(rows.flatten(), schema=schema.arrow)
+
+
+def without_columns(rows: int) -> pa.Table:
+    return pa.table({"rows": pa.nulls(rows)}).select([])
 
 
 def json_text(given: Any) -> str:

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hfx.features.shape import Number
 from hfx.sources.json.faults import MAX_DEPTH, TOO_DEEP, reason_of
+from hfx.sources.json.types import Number
 
 HALF_CHARACTER = "half of a character (a lone surrogate) was replaced by U+FFFD"
 REPEATED_KEY = "a key is repeated within one object, and its last value was kept"
@@ -17,6 +17,8 @@ _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "nul
 
 
 class BadLine(NamedTuple):
+    """A line that gives no record."""
+
     # Counted from zero, within the block.
     line: int
     reason: str
@@ -25,6 +27,8 @@ class BadLine(NamedTuple):
 
 @dataclass
 class Records:
+    """The records of some lines, each with the number of its line."""
+
     values: list[dict[str, Any]] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     bad: list[BadLine] = field(default_factory=list)

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
 
-from hfx import compat
-from hfx.arrow.reshape import Integers
-from hfx.features.schema import Schema
-from hfx.features.shape import INEXACT, NEGATIVE, Shape
-from hfx.features.spec import is_struct, kind, walk
+from hfx.data import compat
+from hfx.data.arrow.reshape import Integers
+from hfx.data.schema import Schema
+from hfx.data.spec import is_struct, kind, walk
+from hfx.sources.json.types import INEXACT, NEGATIVE, JsonTypes
 
 _PLAIN_DTYPES = re.compile(r"null|bool|string|float(32|64)|u?int(8|16|32|64)")
 _NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
@@ -25,9 +25,9 @@ _LONG_INTEGERS = {
 }
 
 
-def parse(data: memoryview, schema: Schema, shape: Shape | None) -> pa.Table | None:
+def parse(data: memoryview, schema: Schema, types: JsonTypes | None) -> pa.Table | None:
     """One row for each line, or None where the exact parser has to decide."""
-    if not _is_plain(schema) or (shape and shape.recipe != schema.spec):
+    if not _is_plain(schema) or (types and types.recipe != schema.spec):
         return None
     if not (lines := _lines_of_one_object(np.frombuffer(data, np.uint8))):
         return None
@@ -42,7 +42,7 @@ def parse(data: memoryview, schema: Schema, shape: Shape | None) -> pa.Table | N
     except pa.ArrowException:
         return None
     exact = table.num_rows == lines and all(
-        _numbers_are_exact(chunk, shape and shape.fields[name], data)
+        _numbers_are_exact(chunk, types and types.fields[name], data)
         for name, column in zip(table.column_names, table.columns, strict=True)
         for chunk in column.chunks
     )
@@ -86,17 +86,17 @@ def _line_ends(text: npt.NDArray[np.uint8]) -> Integers:
     return ends
 
 
-def _numbers_are_exact(array: pa.Array, shape: Shape | None, data: memoryview) -> bool:
-    """Whether no integer was rounded, and the shape knows all that matters of the integers."""
+def _numbers_are_exact(array: pa.Array, types: JsonTypes | None, data: memoryview) -> bool:
+    """Whether no integer was rounded, and the types knows all that matters of the integers."""
     if pa.types.is_struct(array.type):
         return all(
-            _numbers_are_exact(array.field(index), shape and shape.fields[member.name], data)
+            _numbers_are_exact(array.field(index), types and types.fields[member.name], data)
             for index, member in enumerate(array.type)
         )
     if pa.types.is_list(array.type):
-        return _numbers_are_exact(array.values, shape and shape.item, data)
+        return _numbers_are_exact(array.values, types and types.item, data)
     is_float = pa.types.is_floating(array.type)
-    if not (is_float or (shape and pa.types.is_integer(array.type))):
+    if not (is_float or (types and pa.types.is_integer(array.type))):
         return True
     low, high = (bound or 0 for bound in pc.min_max(array).as_py().values())
     largest = max(-low, high)
@@ -104,5 +104,5 @@ def _numbers_are_exact(array: pa.Array, shape: Shape | None, data: memoryview) -
         width = array.type.bit_width
         safe = 2 ** (np.finfo(f"float{width}").nmant + 1)
         return largest < safe or (largest < np.inf and not _LONG_INTEGERS[width].search(data))
-    assert shape
-    return (low >= 0 or NEGATIVE in shape.facts) and (largest <= 2**53 or INEXACT in shape.facts)
+    assert types
+    return (low >= 0 or NEGATIVE in types.facts) and (largest <= 2**53 or INEXACT in types.facts)

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from hfx import compat
-from hfx.errors import HfxError
-from hfx.targets.base import File
+from hfx.common.errors import HfxError
+from hfx.data import compat
+from hfx.stores.base import File
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -33,7 +33,7 @@ ARCHIVE_ERRORS = (EOFError, OSError, zlib.error, _GzipError, lzma.LZMAError, zst
 _LARGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
-class Counted(io.RawIOBase):
+class CountingReader(io.RawIOBase):
     """Tells how much of a file was used. Reading in small steps keeps that exact."""
 
     def __init__(self, stream: BinaryIO, step: int) -> None:
@@ -50,12 +50,12 @@ class Counted(io.RawIOBase):
 
 
 @contextmanager
-def inflated(file: File, step: int) -> Iterator[tuple[Any, Counted]]:
+def inflated(file: File, step: int) -> Iterator[tuple[Any, CountingReader]]:
     file.refuse_lfs_pointer()
     with file.open() as stream:
         magic = stream.read(8)
         stream.seek(0)
-        raw = Counted(stream, step)
+        raw = CountingReader(stream, step)
         if not magic and re.search(f"(?i){COMPRESSED}$", file.name):
             raise HfxError(f"{file} is empty, which no archive is. Download it again.")
         if magic.startswith((b"PK\3\4", b"\4\x22\x4d\x18", b"7z\xbc\xaf", b"PAR1")):
@@ -85,7 +85,7 @@ class _Streams(io.RawIOBase):
     `BZ2File` and `LZMAFile` take a damaged one for the end, and `ZstdFile` reads in tiny steps.
     """
 
-    def __init__(self, raw: Counted, decompressor: Any) -> None:
+    def __init__(self, raw: CountingReader, decompressor: Any) -> None:
         self._raw, self._new = raw, decompressor
         self._current = decompressor()
 

@@ -1,22 +1,23 @@
 """One JSON file as a part."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 import pyarrow as pa
 
-from hfx.errors import HfxError
-from hfx.features.schema import Schema
-from hfx.features.shape import Shape
-from hfx.sources.base import Part, Reading
+from hfx.common.errors import HfxError
+from hfx.data.schema import Schema
+from hfx.sources.base import Batch, Part, ReadContext
 from hfx.sources.json import exact, fast
 from hfx.sources.json.blocks import Block, blocks
-from hfx.sources.json.build import MisfitError, build_table
+from hfx.sources.json.build import MisfitError, build_table, without_columns
 from hfx.sources.json.exact import BadLine
 from hfx.sources.json.faults import BrokenFileError
+from hfx.sources.json.types import JsonTypes
 from hfx.sources.media import MediaFiles
-from hfx.targets.base import File
+from hfx.stores.base import File
 
 # Where the fast parser gives up on a block, it still gets most pieces of this size.
 _PIECE_BYTES = 256 << 10
@@ -24,7 +25,9 @@ _PIECE_BYTES = 256 << 10
 
 @dataclass
 class Parsed:
-    shape: Shape | None
+    """What one block held."""
+
+    types: JsonTypes | None
     tables: list[pa.Table] = field(default_factory=list)
     lines: int = 0
     bad: list[BadLine] = field(default_factory=list)
@@ -32,40 +35,40 @@ class Parsed:
 
 
 class JsonPart(Part):
+    """Parses blocks of lines on idle cores, while it inflates the next."""
+
     def __init__(self, file: File, name: str, schema: Schema | None) -> None:
         self._file, self._given = file, schema
         self.name, self.files, self.weight = name, [file], file.info.size
         self.identity = None if schema and schema.has_media else file.identity
 
-    def tables(self, reading: Reading) -> Iterator[pa.Table]:
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
         media = MediaFiles(self._file.folder)
-        return media.embedded(self._tables(reading), self._given or Schema({}), reading)
+        return media.embedded(self._batches(context), self._given or Schema({}), context)
 
-    def _tables(self, reading: Reading) -> Iterator[tuple[pa.Table, int]]:
+    def _batches(self, context: ReadContext) -> Iterator[Batch]:
+        types, line = cast("JsonTypes | None", context.types), 1
+
         def parsed(block: Block | BrokenFileError) -> tuple[Block, Parsed] | BrokenFileError:
             if isinstance(block, BrokenFileError):
                 return block
-            result = parse_block(block.data, reading.shape, self._given, not reading.reject)
+            result = parse_block(block.data, types, self._given, not context.skip_bad_lines)
             return block._replace(data=memoryview(b"")), result
 
-        line = 1
-        for each in reading.crew.map(parsed, self._blocks(reading.batch_bytes)):
+        for each in context.pool.map(parsed, self._blocks(context.batch_bytes)):
             if isinstance(each, BrokenFileError):
                 where = each.line or line + each.further
                 raise HfxError(f"{self._file}, line {where}: {each.reason}.")
             block, result = each
-            self._report(result, block.lines or range(line, line + result.lines), reading)
+            lines = block.lines or range(line, line + result.lines)
             line += result.lines
-            if reading.shape:
-                before, reading.shape = reading.shape, reading.shape.merge(result.shape)
-                if reading.shape.recipe != before.recipe:
-                    reading.schema = reading.shape.schema
-            if not (tables := result.tables):
-                continue
-            if tables[0].num_columns:
-                yield pa.concat_tables(tables), block.weight
-            else:  # Joining tables without columns would lose their number of rows.
-                yield from ((table, 0) for table in tables)
+            types = types and types.merge(result.types)
+            rejects = [self._rejected(bad, lines[bad.line], context) for bad in result.bad]
+            warnings = [
+                (change, f"{self._file}, line {lines[index]}: {change}. There may be more.")
+                for change, index in result.changes.items()
+            ]
+            yield Batch(_joined(result.tables), block.weight, types, rejects, warnings)
 
     def _blocks(self, size: int) -> Iterator[Block | BrokenFileError]:
         """A fault comes in its turn, when the lines before it have been counted."""
@@ -74,37 +77,40 @@ class JsonPart(Part):
         except BrokenFileError as error:
             yield error
 
-    def _report(self, result: Parsed, lines: Sequence[int], reading: Reading) -> None:
-        for change, index in result.changes.items():
-            reading.warn(change, f"{self._file}, line {lines[index]}: {change}. There may be more.")
-        for index, reason, text in result.bad:
-            if reading.reject is None:
-                raise HfxError(
-                    f"{self._file}, line {lines[index]}: {reason}. Fix the line, or set bad lines "
-                    "aside with --on-error skip (on_error='skip')."
-                )
-            kept = text.removesuffix(b"\r").decode(errors="surrogateescape")
-            record = {"file": self.name, "line": lines[index], "error": reason, "text": kept}
-            reading.reject(json.dumps(record).encode() + b"\n")
+    def _rejected(self, bad: BadLine, line: int, context: ReadContext) -> bytes:
+        if not context.skip_bad_lines:
+            raise HfxError(
+                f"{self._file}, line {line}: {bad.reason}. Fix the line, or set bad lines aside "
+                "with --on-error skip (on_error='skip')."
+            )
+        text = bad.text.removesuffix(b"\r").decode(errors="surrogateescape")
+        record = {"file": self.name, "line": line, "error": bad.reason, "text": text}
+        return json.dumps(record).encode() + b"\n"
+
+
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    if tables and tables[0].num_columns:
+        return pa.concat_tables(tables)
+    return without_columns(sum(map(len, tables)))  # Joining those would lose their rows.
 
 
 def parse_block(
-    data: memoryview, shape: Shape | None, given: Schema | None, stop_at_bad: bool = False
+    data: memoryview, types: JsonTypes | None, given: Schema | None, stop_at_bad: bool = False
 ) -> Parsed:
-    """Parse with the `given` schema, or else with `shape`, widened until all records fit."""
+    """Parse with the `given` schema, or else with `types`, widened until all records fit."""
     while True:
-        schema = shape.schema if shape else given
+        schema = types.schema if types else given
         assert schema
-        if (table := fast.parse(data, schema, shape)) is not None:
-            return Parsed(shape, [table], table.num_rows)
-        result = Parsed(shape)
+        if (table := fast.parse(data, schema, types)) is not None:
+            return Parsed(types, [table], table.num_rows)
+        result = Parsed(types)
         for piece in _pieces(bytes(data)):
             _parse_piece(piece, result, given)
             if result.bad and stop_at_bad:
                 return result
-        if not (shape and result.shape) or result.shape.recipe == shape.recipe:
+        if not (types and result.types) or result.types.recipe == types.recipe:
             return result
-        shape = result.shape
+        types = result.types
 
 
 def _pieces(data: bytes) -> Iterator[bytes]:
@@ -118,19 +124,19 @@ def _pieces(data: bytes) -> Iterator[bytes]:
 def _parse_piece(piece: bytes, result: Parsed, given: Schema | None) -> None:
     lines = piece.removesuffix(b"\n").split(b"\n")
     first, result.lines = result.lines, result.lines + len(lines)
-    shape = result.shape
-    schema = shape.schema if shape else given
+    types = result.types
+    schema = types.schema if types else given
     assert schema
     tidy = b"\n".join(filter(None, (line.strip(b" \t\r") for line in lines)))
     if not tidy:
         return
-    if (table := fast.parse(memoryview(tidy), schema, shape)) is not None:
+    if (table := fast.parse(memoryview(tidy), schema, types)) is not None:
         result.tables.append(table)
         return
     records = exact.parse(lines)
-    if shape:
-        result.shape = shape = shape.merge(Shape.of(records.values))
-        table = build_table(records.values, shape.recipe, shape.schema)
+    if types:
+        result.types = types = types.merge(JsonTypes.of(records.values))
+        table = build_table(records.values, types.recipe, types.schema)
     else:
         table = _fitting(records, lines, schema)
     if records.values:

@@ -1,0 +1,69 @@
+"""`hfx.convert`."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, Literal
+
+from datasets import Features
+
+from hfx.api.export import Export, announced
+from hfx.api.migration import write_or_migrate
+from hfx.common.options import Access, DaskClient, Options, PathLike
+from hfx.sources.entry import Request
+from hfx.sources.files import files_source
+from hfx.stores import open_store
+
+
+def convert(
+    source: PathLike | Sequence[PathLike],
+    dest: PathLike,
+    *,
+    format: str | None = None,
+    features: Features | Mapping[str, Any] | None = None,
+    pattern: str | None = None,
+    rows: Literal["episode", "step"] | None = None,
+    arrays: str | Sequence[str] | None = None,
+    one_to_one: bool = False,
+    on_error: Literal["raise", "skip"] = "raise",
+    split: str | None = None,
+    config_name: str | None = None,
+    verify: bool = False,
+    max_shard_size: int | str | None = None,
+    num_shards: int | Mapping[str, int] | None = None,
+    compression: str | None = "zstd",
+    compression_level: int | None = None,
+    num_proc: int | None = None,
+    executor: Executor | DaskClient | None = None,
+    dry_run: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    token: str | bool | None = None,
+    private: bool | None = None,
+    revision: str | None = None,
+    commit_message: str | None = None,
+    create_pr: bool = False,
+) -> Export:
+    """Convert JSON Lines, Parquet or array files. The source is never changed.
+
+    Args:
+        source: Files, folders or globs, local or remote.
+        dest: Where to write. The splits that the source gives are replaced; others stay.
+        format: "json", "parquet", "hdf5", "zarr", "safetensors", "npz" or "minari". By default,
+            the files' names tell.
+        features: The `datasets.Features` to write. By default they come from all rows.
+        pattern: Which config and split a file belongs to: "{config}/{split}-*.jsonl.zst".
+        rows: For arrays, whether a row is an "episode" or a "step".
+        arrays: For arrays of unequal length, globs for those that become the rows.
+        one_to_one: Write one shard for each input file, with the input's stem in its name.
+        on_error: "skip" keeps bad JSON lines in a rejects file instead of failing.
+        split: The split of all files. By default their names tell, or it is "train".
+        config_name: The config of all files. By default their names tell, or it is "default".
+
+    The other arguments are those of `hfx.save`.
+    """
+    how = max_shard_size, num_shards, compression, compression_level, num_proc, executor
+    options = Options(*how, dry_run, verify, one_to_one, on_error)
+    access = Access(storage_options, token, private, revision, commit_message, create_pr)
+    store, given = open_store(dest, access), {"features": features, "rows": rows, "arrays": arrays}
+    request = Request(format, pattern, split, config_name, given)
+    found = files_source(source, request, access.for_reading(), store)
+    return announced(write_or_migrate(found, store, options))

@@ -1,0 +1,146 @@
+"""`hfx.load`: stock `load_dataset`, and then what stock cannot express put back."""
+
+import copy
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict, Split
+
+from hfx.api import stock
+from hfx.common.errors import HfxError
+from hfx.common.options import Access, PathLike
+from hfx.common.text import fingerprint, listed
+from hfx.data import compat
+from hfx.data.schema import Schema
+from hfx.format import names
+from hfx.format.assignment import difference_to_stock
+from hfx.format.manifest import SplitRecord
+from hfx.format.snapshot import Snapshot
+from hfx.stores import open_store
+from hfx.stores.base import OnDisk, Repository, Store
+from hfx.stores.local import LocalStore
+from hfx.stores.remote import FsspecStore
+
+
+def load(
+    path: PathLike,
+    name: str | None = None,
+    *,
+    split: str | Split | list[str] | None = None,
+    streaming: bool = False,
+    **kwargs: Any,
+) -> Dataset | DatasetDict | IterableDataset | IterableDatasetDict:
+    """Load an export through stock `load_dataset`, and return what that returns.
+
+    Unlike stock, it takes "s3://" folders and restores empty splits, rejected split names and
+    splits with features of their own. `kwargs` go to `load_dataset`.
+    """
+    options, token = kwargs.pop("storage_options", None), kwargs.get("token")
+    access = Access(options, token, revision=kwargs.get("revision"))
+    snapshot = Snapshot.read(store := open_store(path, access))
+    _require_export(snapshot)
+    config = name or _default_config(snapshot)
+    members = [each for each in snapshot.splits if each.config == config] or [
+        replace(each, config=each.card_config, name=each.card_name)
+        for each in snapshot.splits
+        if each.card_config == config
+    ]
+    if not members:
+        known = sorted({each.config for each in snapshot.splits})
+        raise HfxError(f"{store} has no config {config!r}. It has: {listed(known)}.")
+    loader = _Loader(snapshot, {**kwargs, "streaming": streaming})
+    if not any(map(difference_to_stock, members)):
+        return loader.stock(config, split)
+    if split is None:
+        whole = IterableDatasetDict if streaming else DatasetDict
+        return whole({each.name: loader.restored(members, each.name) for each in members})
+    if isinstance(split, list):
+        return [loader.restored(members, str(one)) for one in split]
+    return loader.restored(members, str(split))
+
+
+class _Loader:
+    """Calls stock `load_dataset` on one export."""
+
+    def __init__(self, snapshot: Snapshot, arguments: dict[str, Any]) -> None:
+        self._snapshot, self._arguments = snapshot, arguments
+
+    def stock(self, config: str, split: Any) -> Any:
+        snapshot, store = self._snapshot, self._snapshot.store
+        arguments = {**self._arguments, "split": split}
+        members = [each for each in snapshot.splits if each.card_config == config and each.patterns]
+        if isinstance(store, FsspecStore):  # Stock adds keys to the options that it is given.
+            arguments["storage_options"] = copy.deepcopy(store.options)
+        if any(each.foreign for each in members) and not isinstance(store, Repository):
+            # Other tools reuse file names, and stock's caches go by names alone.
+            arguments.setdefault("download_mode", "force_redownload")
+        if arguments.get("filters") is not None:  # Stock would compare with the card's row counts.
+            arguments.setdefault("verification_mode", "no_checks")
+        call = stock.folder_call(store)
+        if call and names.STATE not in snapshot.files:
+            return datasets.load_dataset(call[0], config, **{**call[1], **arguments})
+        arguments.setdefault("features", Schema(snapshot.features_of(members[0])).features)
+        files = stock.data_files(_plainly_named(store), members)
+        return datasets.load_dataset("parquet", data_files=files, **arguments)
+
+    def restored(self, members: Sequence[SplitRecord], wanted: str) -> Any:
+        """One split by its saved name, which may be sliced or summed as stock allows."""
+        by_name = {each.name: each for each in members}
+        match = re.fullmatch(r"(.*?)(\[[^\[\]]*\])", wanted)
+        name, rows = match.groups() if match and wanted not in by_name else (wanted, "")
+        if name not in by_name:
+            terms = list(by_name) if wanted == "all" else wanted.split("+")
+            if terms == [wanted]:
+                raise HfxError(f"There is no split {wanted!r}. There are: {listed(by_name)}.")
+            return datasets.concatenate_datasets([self.restored(members, t.strip()) for t in terms])
+        split = by_name[name]
+        if split.patterns:
+            return self.stock(split.card_config, split.card_name + rows)
+        features = self._arguments.get("features") or Schema(split.features or {}).features
+        if self._arguments["streaming"]:
+            return IterableDataset.from_generator(_no_rows, features=features)
+        nothing = Schema(compat.spec_of(features)).arrow.empty_table()
+        return Dataset(nothing, info=datasets.DatasetInfo(features=features))
+
+
+def _no_rows() -> Iterator[dict[str, Any]]:
+    yield from ()
+
+
+def _require_export(snapshot: Snapshot) -> None:
+    store, manifest = snapshot.store, snapshot.manifest
+    migrated = manifest and any(each.applies_to(snapshot.files) for each in manifest.migrated[:1])
+    if not migrated and snapshot.looks_saved:
+        raise HfxError(f"{store} holds a save_to_disk directory. Run `hfx migrate` on it first.")
+    if not snapshot.files:
+        raise HfxError(
+            f"There is nothing at {store}. A Hub repository is written hf://datasets/user/name."
+        )
+    if not snapshot.splits or not all(map(snapshot.is_parquet, snapshot.splits)):
+        raise HfxError(f"{store} holds no finished Parquet export. `hfx inspect` says what it is.")
+
+
+def _default_config(snapshot: Snapshot) -> str:
+    configs = list(dict.fromkeys(split.config for split in snapshot.splits))
+    marked = [name for name, entry in snapshot.configs.items() if entry.get("default")]
+    if names.DEFAULT_CONFIG in configs:
+        return names.DEFAULT_CONFIG
+    if marked or len(configs) == 1:
+        return (marked or configs)[0]
+    raise HfxError(f"{snapshot.store} has several configs. Name one of: {listed(configs)}.")
+
+
+def _plainly_named(store: Store) -> Store:
+    """Stock splits a path at "::", and nothing escapes that, so such a folder gets a link."""
+    if not isinstance(store, OnDisk) or "::" not in store.url:
+        return store
+    link = Path(datasets.config.HF_DATASETS_CACHE, "hfx-links", fingerprint(store.address))
+    link.parent.mkdir(parents=True, exist_ok=True)
+    if not link.is_symlink():
+        os.symlink(store.address, link, target_is_directory=True)
+    return LocalStore(link)

@@ -1,0 +1,1 @@
+"""Features, operations on Arrow data, and the private names of `datasets`."""

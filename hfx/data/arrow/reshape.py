@@ -1,0 +1,108 @@
+"""Give Arrow data another type without changing its values."""
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hfx.common.errors import HfxError
+
+Integers = npt.NDArray[np.int64]
+
+
+def is_list_type(arrow_type: pa.DataType) -> bool:
+    return isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def storage_of(array: pa.Array) -> pa.Array:
+    return array.storage if isinstance(array, pa.ExtensionArray) else array
+
+
+def null_mask(array: pa.Array) -> pa.Array | None:
+    return array.is_null() if array.null_count else None
+
+
+def list_lengths(array: pa.Array | pa.ChunkedArray) -> Integers:
+    """The length of each list, which is zero for a null."""
+    return np.asarray(pc.list_value_length(array).fill_null(0), dtype=np.int64)
+
+
+def items_of(lists: pa.Array) -> pa.Array:
+    """The items of all lists but null ones. `flatten` cannot make an empty extension array."""
+    return lists.flatten() if list_lengths(lists).any() else lists.values.slice(0, 0)
+
+
+def conform_table(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Match columns and fields by name, and fill the absent ones with nulls."""
+    if table.schema.equals(schema):
+        return table
+    present = set(table.column_names)
+    columns = []
+    for member in schema:
+        chunks = table[member.name].chunks if member.name in present else [pa.nulls(len(table))]
+        try:
+            converted = [conform(chunk, member.type) for chunk in chunks]
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            raise HfxError(
+                f"A value in column {member.name!r} does not fit the type {member.type}: {error}"
+            ) from error
+        columns.append(pa.chunked_array(converted, member.type))
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
+    if array.type == target:
+        return array
+    array = storage_of(array)
+    if isinstance(target, pa.BaseExtensionType):
+        return target.wrap_array(conform(array, target.storage_type))
+    if pa.types.is_null(array.type):
+        return pa.nulls(len(array), target)
+    if pa.types.is_dictionary(array.type):
+        return conform(array.dictionary_decode(), target)
+    if pa.types.is_struct(target):
+        return _conform_struct(array, target)
+    if pa.types.is_map(array.type):
+        array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
+    if is_list_type(array.type) and is_list_type(target):
+        return relist(array, items_of(array), target)
+    return array.cast(target)
+
+
+def relist(lists: pa.Array, items: pa.Array, target: pa.DataType) -> pa.Array:
+    """Lists with the lengths and nulls of `lists` and the values of `items`."""
+    lengths, mask = list_lengths(lists), null_mask(lists)
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    if not pa.types.is_fixed_size_list(target):
+        large = pa.types.is_large_list(target)
+        return (pa.LargeListArray if large else pa.ListArray).from_arrays(
+            pa.array(offsets, pa.int64() if large else pa.int32()),
+            conform(items, target.value_type),
+            type=target,
+            mask=mask,
+        )
+    width, absent = target.list_size, np.asarray(lists.is_null())
+    if np.any(lengths[~absent] != width):
+        raise pa.ArrowInvalid(f"a list does not have {width} items")
+    if mask is not None:  # A null list of fixed length still takes up its slots.
+        slots = (offsets[:-1, None] + np.arange(width)).ravel()
+        items = items.take(pa.array(slots, mask=np.repeat(absent, width)))
+    validity = None if mask is None else lists.is_valid().buffers()[1]
+    children = [conform(items, target.value_type)]
+    return pa.Array.from_buffers(target, len(lists), [validity], children=children)
+
+
+def _conform_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
+    if pa.types.is_struct(array.type):
+        given = dict(zip((member.name for member in array.type), array.flatten(), strict=True))
+    elif pa.types.is_string(array.type) and target.names == ["bytes", "path"]:
+        given = {"path": array}  # Media, as early releases stored it.
+    else:
+        raise pa.ArrowInvalid(f"{array.type} is not a struct")
+    if extra := given.keys() - set(target.names):
+        raise pa.ArrowInvalid(f"there is no place for the field {min(extra)!r}")
+    if not target.num_fields:
+        return array
+    absent = pa.nulls(len(array))
+    children = [conform(given.get(member.name, absent), member.type) for member in target]
+    return pa.StructArray.from_arrays(children, fields=list(target), mask=null_mask(array))

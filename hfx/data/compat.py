@@ -1,0 +1,154 @@
+"""The private names of `datasets`, and the differences between its releases."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import datasets
+import pyarrow as pa
+from datasets import data_files
+from datasets.arrow_writer import TypedSequence
+from datasets.features.features import cast_to_python_objects, encode_nested_example
+from datasets.iterable_dataset import BufferShuffledExamplesIterable
+from datasets.packaged_modules import _EXTENSION_TO_MODULE, _PACKAGED_DATASETS_MODULES
+from datasets.table import list_table_cache_files, table_cast
+from datasets.utils.file_utils import xopen
+from datasets.utils.py_utils import asdict
+
+from hfx.common.errors import HfxError
+from hfx.data import notation
+from hfx.data.spec import Spec, modernize
+
+BUILDER_NAMES = frozenset(_PACKAGED_DATASETS_MODULES)
+BUILDER_BY_SUFFIX = {suffix: module[0] for suffix, module in _EXTENSION_TO_MODULE.items()}
+IGNORED_FILES = frozenset(data_files.FILES_TO_IGNORE)
+# Older JSON readers let bytes through that are not UTF-8.
+JSON_READER_CHECKS_TEXT = int(pa.__version__.partition(".")[0]) >= 27
+
+
+# Features
+
+
+def spec_of(features: Any) -> Spec:
+    return modernize(json.loads(json.dumps(asdict(features), default=str)))
+
+
+def readable(spec: Spec) -> Any:
+    """The spec in the notation that `Features.from_dict` takes in the installed release."""
+    return spec if hasattr(datasets, "List") else notation.for_footer(spec)
+
+
+def features_of(spec: Spec) -> Any:
+    try:
+        return datasets.Features.from_dict(readable(spec))
+    except (ValueError, TypeError) as error:
+        raise HfxError(
+            f"datasets {datasets.__version__} cannot read these features. Upgrade it. ({error})"
+        ) from error
+
+
+def canonical(spec: Spec) -> Spec:
+    """The spec as the installed release would write it."""
+    return spec_of(features_of(spec))
+
+
+def spec_from_card(entries: list[Any]) -> Spec:
+    return spec_of(datasets.Features._from_yaml_list(entries))
+
+
+def leaf_spec(arrow_type: pa.DataType) -> Spec | None:
+    try:
+        return spec_of(datasets.features.features.generate_from_arrow_type(arrow_type))
+    except ValueError:
+        return None
+
+
+def cast_as_stock_does(table: pa.Table, features: Any) -> pa.Table:
+    return table_cast(table, features.arrow_schema)
+
+
+def python_objects(values: Any) -> Any:
+    """Turn tensors and data frames into lists, and leave one-dimensional numpy arrays."""
+    return cast_to_python_objects(values, only_1d_for_numpy=True, optimize_list_casting=False)
+
+
+def encode_column(values: list[Any], name: str, features: Any) -> pa.Array:
+    """Python values as Arrow, the way a `Dataset` with these features would take them."""
+    encoded = [
+        None if given is None else encode_nested_example(features[name], given, level=1)
+        for given in values
+    ]
+    return pa.array(TypedSequence(encoded, type=features[name]))
+
+
+# Datasets and streams
+
+
+def row_indices(dataset: Any) -> pa.ChunkedArray | None:
+    """The rows of `dataset.data` that a shuffle, select or filter has chosen."""
+    return None if dataset._indices is None else dataset._indices.table.column(0)
+
+
+def mapped_files(table: Any) -> list[str]:
+    """The files behind a `datasets` table; none if any of its rows live in memory alone."""
+    blocks = [block for row in getattr(table, "blocks", [[table]]) for block in row]
+    files = [list_table_cache_files(block) for block in blocks]
+    return sorted({name for names in files for name in names}) if all(files) else []
+
+
+def stream_tables(stream: Any, rows: int) -> Iterator[pa.Table] | None:
+    """The stream's own Arrow tables, if it is made of them."""
+    rows_inside = stream._ex_iterable
+    is_formatted = stream._formatting or stream.features not in (None, rows_inside.features)
+    # A buffer shuffles tables into another order than the one that iterating the stream gives.
+    if not rows_inside.iter_arrow or (_is_shuffled(rows_inside) and not is_formatted):
+        return None
+    bare = _undecoded(stream)._prepare_ex_iterable_for_iteration(batch_size=rows)
+    return (table for _, table in bare.iter_arrow()) if bare.iter_arrow else None
+
+
+def stream_examples(stream: Any) -> Iterator[dict[str, Any]]:
+    return (example for _, example in _undecoded(stream)._prepare_ex_iterable_for_iteration())
+
+
+def stream_tokens(stream: Any) -> dict[str, Any]:
+    return dict(stream._token_per_repo_id)
+
+
+def _is_shuffled(rows: Any) -> bool:
+    inner = [
+        *getattr(rows, "ex_iterables", ()),
+        *filter(None, [getattr(rows, "ex_iterable", None)]),
+    ]
+    return isinstance(rows, BufferShuffledExamplesIterable) or any(map(_is_shuffled, inner))
+
+
+def _undecoded(stream: Any) -> Any:
+    bare = object.__new__(type(stream))  # `copy.copy` would share the stream's own attributes.
+    vars(bare).update(vars(stream))
+    bare._info = datasets.DatasetInfo()
+    bare._formatting = None
+    return bare
+
+
+# Files
+
+
+def read_url(url: str, token: str | bool | None) -> bytes:
+    """Read a URL of the kinds that `datasets` puts into media columns, archives included."""
+    with xopen(url, "rb", download_config=datasets.DownloadConfig(token=token)) as file:
+        return bytes(file.read())
+
+
+def direct_reader(stream: Any) -> Any:
+    """A gzip file's own `readinto` makes a copy. That of the reader inside it does not."""
+    return getattr(stream, "_buffer", stream)
+
+
+def infer_patterns(resolve: Callable[[str], list[str]]) -> dict[str, list[str]]:
+    """The splits that stock `load_dataset` finds in a folder whose card names none."""
+    try:
+        found = data_files._get_data_files_patterns(resolve)
+    except (FileNotFoundError, ValueError):
+        return {}
+    return {str(split): patterns for split, patterns in found.items()}

@@ -1,0 +1,120 @@
+"""A split's features, with the Arrow types in which its rows travel and are stored."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from hfx.common.errors import HfxError
+from hfx.common.text import fingerprint
+from hfx.data import compat, notation
+from hfx.data.spec import Spec, has_media, is_array, is_list, is_struct, kind, transform, walk
+
+# pyarrow's dataset scanner, which stock `load_dataset` reads with, adds columns of these names.
+_RESERVED_COLUMNS = ("__filename", "__fragment_index", "__batch_index", "__last_in_fragment")
+_MAX_DECIMAL_DIGITS = 76
+
+# What Parquet lacks is stored as a wider type. The card's features make stock cast it back.
+_STORED_DTYPES = {
+    "timestamp[s]": "timestamp[ms]",
+    "time32[s]": "time32[ms]",
+    "date64": "int64",
+    "string_view": "string",
+    "binary_view": "binary",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    """Features, equal to others of the same types in the same order."""
+
+    spec: Spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schema, (self.spec,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for equal features in the same order."""
+        spec = transform(self.spec, lambda n: n if is_struct(n) else dict(sorted(n.items())))
+        return fingerprint(spec)
+
+    @cached_property
+    def features(self) -> Any:
+        return compat.features_of(self.spec)
+
+    @cached_property
+    def arrow(self) -> pa.Schema:
+        return pa.schema(self.features.type)
+
+    @cached_property
+    def has_media(self) -> bool:
+        return has_media(self.spec)
+
+    @cached_property
+    def stored_spec(self) -> Spec:
+        return transform(self.spec, _stored)
+
+    @cached_property
+    def stored(self) -> pa.Schema:
+        """The schema of the Parquet files."""
+        footer = {"info": {"features": notation.for_footer(self.stored_spec)}}
+        return Schema(self.stored_spec).arrow.with_metadata({"huggingface": json.dumps(footer)})
+
+    def require_storable(self) -> None:
+        """Refuse what Parquet cannot hold or stock `load_dataset` cannot read."""
+        if not self.spec:
+            raise HfxError("The data has no columns, and Parquet cannot hold rows without any.")
+        for name in _RESERVED_COLUMNS:
+            if name in self.spec:
+                raise HfxError(f"load_dataset cannot read a column named {name!r}. Rename it.")
+        for path, node in walk(self.spec):
+            if reason := _unstorable(node):
+                raise HfxError(
+                    f"Parquet cannot hold column {path!r}: {reason}. Remove or cast that column."
+                )
+
+
+def _stored(spec: Spec) -> Spec:
+    if is_list(spec):  # Most readers fail on a null in a list of fixed length.
+        return {key: given for key, given in spec.items() if key != "length"}
+    if kind(spec) == "Value" or is_array(spec):
+        return {**spec, "dtype": _stored_dtype(spec["dtype"])}
+    return spec
+
+
+def _stored_dtype(dtype: str) -> str:
+    if decimal := _stored_decimal(dtype):
+        digits, scale = decimal
+        return f"{'decimal256' if digits > 38 else dtype.partition('(')[0]}({digits}, {scale})"
+    return _STORED_DTYPES.get(dtype, dtype).replace("timestamp[s,", "timestamp[ms,")
+
+
+def _stored_decimal(dtype: str) -> tuple[int, int] | None:
+    """Digits and scale, for Parquet's rule that the scale lies between zero and the digits."""
+    if not (match := re.fullmatch(r"decimal\d+\((\d+),\s*(-?\d+)\)", dtype)):
+        return None
+    digits, scale = map(int, match.groups())
+    return max(digits, digits - scale, scale), max(scale, 0)
+
+
+def _unstorable(spec: Spec) -> str | None:
+    if is_struct(spec):
+        return None if spec else "it is a struct without fields"
+    if kind(spec) == "Translation" and not spec["languages"]:
+        return "it is a translation without languages"
+    dtype = spec.get("dtype", "")
+    if dtype == "fixed_size_binary[0]":
+        return "its values are zero bytes wide"
+    if (decimal := _stored_decimal(dtype)) and decimal[0] > _MAX_DECIMAL_DIGITS:
+        return f"it needs more than {_MAX_DECIMAL_DIGITS} digits"
+    return None

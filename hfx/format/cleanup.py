@@ -1,0 +1,78 @@
+"""Decide which files may be removed. Everything that hfx deletes is chosen here."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from hfx.format import names
+from hfx.format.intent import Intent
+from hfx.format.manifest import Manifest, SplitRecord
+from hfx.format.snapshot import Snapshot
+from hfx.stores.base import Removal
+
+Removals = list[list[Removal]]
+
+
+def replaced_files(
+    snapshot: Snapshot, splits: Iterable[SplitRecord], protected: Collection[str]
+) -> tuple[list[Removal], list[str]]:
+    """The files that no split needs any more: those to remove, and those that are not ours to."""
+    needed = {file.path for split in splits for file in split.files}
+    removed: dict[str, Removal] = {}
+    left: dict[str, None] = {}
+    for split in snapshot.splits:
+        for path in {file.path for file in split.files} & snapshot.files.keys() - needed:
+            if path not in protected and _is_removable(snapshot, split, path):
+                removed[path] = Removal(path, snapshot.files[path].stamp)
+            else:
+                left[path] = None
+    if snapshot.manifest_path and snapshot.manifest:
+        removed[snapshot.manifest_path] = Removal(snapshot.manifest_path)
+    return sorted(removed.values()), sorted(left)
+
+
+def left_of_source(snapshot: Snapshot, manifest: Manifest) -> list[Removal]:
+    """The files of the migrated directory that are still there, as they were read."""
+    left = [removal for removal in manifest.migrated if removal.applies_to(snapshot.files)]
+    still_loadable = any(marker.path in snapshot.files for marker in manifest.migrated[:1])
+    is_saved_again = still_loadable and left != manifest.migrated  # Newer data, if only in part.
+    return [] if is_saved_again else left
+
+
+def after_commit(snapshot: Snapshot, manifest: Manifest, needed: Collection[str]) -> Removals:
+    """What a committed export has yet to remove, first all that makes a source look loadable."""
+    left = left_of_source(snapshot, manifest)
+    marker = [removal for removal in left[:1] if removal == manifest.migrated[0]]
+    states = [each for each in left[len(marker) :] if each.path.endswith(f"/{names.STATE}")]
+    rest = [each for each in left[len(marker) :] if each not in states]
+    rest += [removal for removal in manifest.replaced if removal.applies_to(snapshot.files)]
+    return [[each for each in group if each.path not in needed] for group in (marker, states, rest)]
+
+
+def of_exports(snapshot: Snapshot, ended: Sequence[Intent], needed: Collection[str]) -> Removals:
+    """What these exports wrote and no reader needs. Their records go last, in this order."""
+    records = [names.intent_of(intent.id) for intent in ended]
+    files = [
+        Removal(path)
+        for path in snapshot.files
+        if path not in needed
+        and path not in records
+        and any(names.was_written_by(path, intent.id) for intent in ended)
+    ]
+    return [files, *([Removal(record)] for record in records)]
+
+
+def _is_removable(snapshot: Snapshot, split: SplitRecord, path: str) -> bool:
+    if not split.foreign:
+        return True
+    if not path.endswith(".parquet"):
+        return False
+    if not snapshot.has_inferred_files:
+        return True
+    # No person's card ever named it. Only its own name can show that it was this split's, and
+    # an hfx shard that lost its card may belong to any split.
+    folder, base = posixpath.split(path)
+    is_named_for_it = folder in ("", names.DEFAULT_FOLDER) and re.fullmatch(
+        rf"{re.escape(split.name)}(-\d+(-of-\d+)?(-[0-9a-f]+)?)?\.parquet", base
+    )
+    return bool(is_named_for_it) and not names.is_shard(path)

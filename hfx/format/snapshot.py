@@ -1,0 +1,197 @@
+"""What a folder holds, as stock `load_dataset` sees it and as its manifest tells it."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from hfx.common.errors import HfxError
+from hfx.data import compat
+from hfx.data.from_arrow import schema_of
+from hfx.data.spec import Spec
+from hfx.format import names
+from hfx.format.card import Card
+from hfx.format.manifest import Manifest, SplitRecord, StoredFile, require_known_format
+from hfx.format.patterns import PatternResolver, are_parquet, pinned, suffix_of
+from hfx.parquet.read import open_parquet
+from hfx.stores.base import CARD, File, Listing, Store
+
+# A card that names only this file makes a load fail, where stock would go looking for data.
+NOTHING = "hfx-has-no-finished-rows-here.parquet"
+
+Entry = dict[str, Any]
+
+
+class Snapshot:
+    """A snapshot. Where the card and the manifest disagree, the card is right."""
+
+    def __init__(self, store: Store, files: Listing, card: bytes | None) -> None:
+        self.store = store
+        self.files = files
+        self.card = Card(card, store.locate(CARD))
+        self.resolver = PatternResolver(files)
+
+    @classmethod
+    def read(cls, store: Store) -> "Snapshot":
+        files = store.files()
+        snapshot = cls(store, files, store.read(CARD) if CARD in files else None)
+        if snapshot.manifest_path not in (None, *files):  # Another writer committed just now.
+            return cls(store, store.files(), store.read(CARD))
+        return snapshot
+
+    @cached_property
+    def marker(self) -> Entry:
+        """The card's `hfx` key."""
+        marker = self.card.data.get("hfx")
+        if not isinstance(marker, dict):
+            return {}
+        require_known_format(marker.get("format"), self.store.locate(CARD))
+        return marker
+
+    @property
+    def manifest_path(self) -> str | None:
+        path = self.marker.get("manifest")
+        return path if isinstance(path, str) else None
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        path = self.manifest_path
+        data = self.store.read(path) if path and path in self.files else None
+        return None if data is None else Manifest.parse(data, self.store.locate(path or ""))
+
+    @cached_property
+    def configs(self) -> dict[str, Entry]:
+        """The card's `configs`, without the placeholder that makes a load fail."""
+        entries = self._entries("configs")
+        return {name: each for name, each in entries.items() if each.get("data_files") != NOTHING}
+
+    @cached_property
+    def infos(self) -> dict[str, Entry]:
+        return self._entries("dataset_info")
+
+    @property
+    def is_inferred(self) -> bool:
+        """Whether stock chooses the files by their names, for want of a card that does."""
+        return not self.card.data.get("configs")
+
+    @property
+    def has_inferred_files(self) -> bool:
+        """Whether its foreign files are in use only because of their names."""
+        return self.is_inferred or bool(self.marker.get("inferred"))
+
+    @property
+    def looks_saved(self) -> bool:
+        """Whether `load_from_disk` would take the folder for its own."""
+        return names.DICT in self.files or names.STATE in self.files
+
+    @cached_property
+    def loose(self) -> dict[str, list[str]]:
+        """The files that stock loads although no card names them."""
+        return self.resolver.infer() if self.is_inferred and not self.looks_saved else {}
+
+    @cached_property
+    def splits(self) -> list[SplitRecord]:
+        known = self.manifest.splits if self.manifest else []
+        recorded, found = {split.card_key: split for split in known}, []
+        for config, name, patterns in self._card_splits():
+            record = recorded.pop((config, name), None)
+            if record is None or record.patterns != patterns:
+                record = self._foreign(config, name, patterns)
+            found.append(record)
+        everything = found + [split for split in recorded.values() if not split.shards]
+        rank = {split.key: index for index, split in enumerate(known)}
+        return sorted(everything, key=lambda split: rank.get(split.key, len(rank)))
+
+    @cached_property
+    def in_use(self) -> set[str]:
+        """Every file that a reader of this snapshot needs."""
+        used = {file.path for split in self.splits for file in split.files}
+        return used | {self.manifest_path or CARD}
+
+    def file(self, path: str) -> File:
+        if path not in self.files:
+            raise HfxError(f"{self.store.locate(path)} is missing. Restore it from a copy.")
+        return File(self.store, path, self.files[path])
+
+    def is_parquet(self, split: SplitRecord) -> bool:
+        return are_parquet(shard.path for shard in split.shards)
+
+    def card_features(self, config: str) -> Spec | None:
+        entries = self.configs.get(config, {}).get("features")
+        entries = entries or self.infos.get(config, {}).get("features")
+        try:
+            return compat.spec_from_card(entries) if entries else None
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise HfxError(
+                f"The features of {config!r} in {self.store.locate(CARD)} are invalid. ({error})"
+            ) from error
+
+    def card_sizes(self, split: SplitRecord) -> Entry:
+        listed = self.infos.get(split.card_config, {}).get("splits") or []
+        return next((entry for entry in listed if entry.get("name") == split.card_name), {})
+
+    def features_of(self, split: SplitRecord) -> Spec:
+        if not split.shards:
+            return split.features or {}
+        if stated := self.card_features(split.card_config) or split.features:
+            return stated
+        with open_parquet(self.file(split.shards[0].path)) as parquet:
+            return schema_of(parquet.schema_arrow).spec
+
+    def rows_of(self, split: SplitRecord) -> int:
+        stated = self.card_sizes(split).get("num_examples") if split.foreign else None
+        if isinstance(stated, int):
+            return stated
+        return sum(shard.rows or 0 for shard in self.counted(split))
+
+    def counted(self, split: SplitRecord) -> Iterator[StoredFile]:
+        """The split's shards, each with its number of rows."""
+        for shard in split.shards:
+            if shard.rows is None:
+                with open_parquet(self.file(shard.path)) as parquet:
+                    shard = replace(shard, rows=parquet.metadata.num_rows)
+            yield shard
+
+    def _entries(self, key: str) -> dict[str, Entry]:
+        given = self.card.data.get(key) or []
+        entries = [given] if isinstance(given, dict) else given
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+            raise HfxError(f"`{key}` in {self.store.locate(CARD)} is not a list of configs.")
+        return {str(entry.get("config_name", names.DEFAULT_CONFIG)): entry for entry in entries}
+
+    def _card_splits(self) -> Iterator[tuple[str, str, list[str]]]:
+        if are_parquet(name for found in self.loose.values() for name in found):
+            for name, found in self.loose.items():
+                if shards := [path for path in found if suffix_of(path) == ".parquet"]:
+                    yield names.DEFAULT_CONFIG, name, pinned(shards)
+        for config, entry in self.configs.items():
+            try:
+                for name, patterns in self._patterns(entry).items():
+                    yield config, name, patterns
+            except (TypeError, KeyError) as error:
+                raise HfxError(
+                    f"The data_files of {config!r} in {self.store.locate(CARD)} are invalid."
+                ) from error
+
+    def _patterns(self, entry: Entry) -> dict[str, list[str]]:
+        folder = str(entry.get("data_dir") or "").strip("/").removeprefix("./")
+        given = entry.get("data_files")
+        if given is None:
+            return {name: pinned(found) for name, found in self.resolver.infer(folder).items()}
+        if isinstance(given, str) or all(isinstance(item, str) for item in given):
+            given = [{"split": names.DEFAULT_SPLIT, "path": given}]
+        return {
+            str(item["split"]): [
+                pattern if "://" in pattern else posixpath.normpath(posixpath.join(folder, pattern))
+                for pattern in ([item["path"]] if isinstance(item["path"], str) else item["path"])
+            ]
+            for item in given
+        }
+
+    def _foreign(self, config: str, name: str, patterns: list[str]) -> SplitRecord:
+        found = self.resolver.data_files(patterns)
+        if are_parquet(found):
+            found = [path for path in found if suffix_of(path) == ".parquet"]
+        shards = [StoredFile(path, self.files[path].size) for path in found]
+        return SplitRecord(config, name, config, name, None, patterns, shards)

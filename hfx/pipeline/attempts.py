@@ -1,0 +1,190 @@
+"""Decide what to write next, from what the tasks have returned. Nothing here has side effects.
+
+Features that are inferred begin as a guess. When later rows outgrow it, their config is written
+again with wider ones.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from hfx.common.errors import HfxError
+from hfx.common.options import Options
+from hfx.data.schema import Schema
+from hfx.data.spec import ConflictError
+from hfx.format.assignment import NewSplit, SplitAssignment
+from hfx.format.namer import ShardNamer
+from hfx.format.snapshot import Snapshot
+from hfx.pipeline.plan import in_fixed_shards
+from hfx.pipeline.tasks import Mode, Outgrown, Task, TaskResult, UploadedFile, Written
+from hfx.sources.base import InferredTypes, Split, is_outgrown
+
+# A rare key usually shows early, when starting over is cheap. After this many restarts, all that
+# is left gets read before anything more is written.
+_RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What the new splits have to fit in with."""
+
+    snapshot: Snapshot
+    whole_configs: frozenset[str]
+    export_id: str
+    namer: ShardNamer
+    options: Options
+
+    def assign(self, states: Sequence["SplitState"]) -> SplitAssignment:
+        expected = [state.expected for state in states]
+        return SplitAssignment(self.snapshot, expected, self.whole_configs, self.export_id)
+
+
+@dataclass(frozen=True)
+class SplitState:
+    """One split of a source on its way to the destination."""
+
+    split: Split
+    # Where its features are inferred: all that is known, and what was known before any task ran.
+    types: InferredTypes | None = None
+    guess: InferredTypes | None = None
+    # What it must be written with, to fit among the other splits.
+    schema: Schema | None = None
+    tasks: Sequence[Task] = ()
+    # What its tasks returned when they last ran, and whether they have to run now.
+    results: Sequence[TaskResult] = ()
+    is_pending: bool = True
+
+    @property
+    def own_schema(self) -> Schema | None:
+        """What its own rows need."""
+        is_known = self.types and (self.types.recipe or self.results)
+        return self.types.schema if self.types and is_known else self.split.schema
+
+    @property
+    def written(self) -> list[Written]:
+        return [result for result in self.results if isinstance(result, Written)]
+
+    @property
+    def shards(self) -> list[UploadedFile]:
+        return [shard for result in self.written for shard in result.shards]
+
+    @property
+    def rejects(self) -> list[UploadedFile]:
+        return [file for result in self.written for file in result.rejects]
+
+    @property
+    def rows(self) -> int | None:
+        counts = [result.rows for result in self.results if not isinstance(result, Outgrown)]
+        return sum(counts) if counts and len(counts) == len(self.results) else self.split.rows
+
+    @property
+    def expected(self) -> NewSplit:
+        patterns = [] if self.rows == 0 else ["not written yet"]
+        features = self.own_schema.spec if self.own_schema else None
+        return NewSplit(*self.split.key, self.split.append, features, patterns)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The splits of an export, some of which are to be written now."""
+
+    states: Sequence[SplitState]
+    number: int = 0
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for state in self.states if state.is_pending for task in state.tasks]
+
+    @property
+    def is_last(self) -> bool:
+        return not any(state.is_pending for state in self.states)
+
+
+def first_attempt(planned: Sequence[SplitState], destination: Destination) -> Attempt:
+    """Rows are scanned first where they must be counted, or no sample has shown a column."""
+    states = []
+    for state in fitted(with_shared_types(planned), destination):
+        split = state.split
+        must_count = destination.options.shards_for(split.name) and split.rows is None
+        must_scan = (must_count or (state.types and not state.types.recipe)) and not split.is_stream
+        state = _with_tasks(state, state.tasks, Mode.SCAN if must_scan else Mode.WRITE)
+        states.append(replace(state, guess=state.types))
+    return Attempt(states)
+
+
+def next_attempt(last: Attempt, results: Iterable[TaskResult], destination: Destination) -> Attempt:
+    """`results` are those of `last.tasks`. A pending stream is to be read from its own shards."""
+    returned, states = iter(results), []
+    for state in last.states:
+        if state.is_pending:
+            state = replace(state, results=[next(returned) for _ in state.tasks])
+            seen = [result.types for result in state.results if result.types]
+            state = replace(state, types=state.types and _merged([state.types, *seen]))
+        states.append(state)
+    states, number = fitted(with_shared_types(states), destination), last.number + 1
+    attempt = Attempt([_next(state, at, number, destination) for at, state in enumerate(states)])
+    if not attempt.is_last and number > _RESTARTS + 1:
+        raise HfxError("The source changed while it was being converted. Run again.")
+    return replace(attempt, number=number)
+
+
+def with_shared_types(states: Sequence[SplitState]) -> list[SplitState]:
+    """The splits of a config get the same features, if any hold the rows of all."""
+    by_config: dict[str, list[SplitState]] = {}
+    for state in filter(lambda state: state.types, states):
+        by_config.setdefault(state.split.config, []).append(state)
+    shared = {}
+    for config, members in by_config.items():
+        with suppress(ConflictError):
+            types, guess = _merged(each.types for each in members), members[0].guess
+            shared[config] = types.ordered_after(guess) if guess else types
+    return [replace(s, types=s.types and shared.get(s.split.config, s.types)) for s in states]
+
+
+def fitted(states: Sequence[SplitState], destination: Destination) -> list[SplitState]:
+    """While some rows are unread, features that do not fit may yet widen until they do."""
+    try:
+        specs = destination.assign(states).features
+    except HfxError:
+        if all(state.rows is not None or not state.types for state in states):
+            raise
+        return [s if s.split.schema else replace(s, schema=s.own_schema) for s in states]
+    return [
+        replace(s, schema=Schema(spec) if spec and s.own_schema and s.rows != 0 else s.own_schema)
+        for s, spec in zip(states, specs, strict=True)
+    ]
+
+
+def _merged(types: Iterable[InferredTypes | None]) -> InferredTypes:
+    return reduce(lambda one, other: one.merge(other), filter(None, types))
+
+
+def _next(state: SplitState, place: int, number: int, destination: Destination) -> SplitState:
+    count = destination.options.shards_for(state.split.name)
+    if _is_done(state, count):
+        return replace(state, is_pending=False)
+    if state.rows and state.schema:
+        state.schema.require_storable()
+    tasks, token = state.tasks, destination.namer.names(place, number).token
+    if count and tasks[0].mode is Mode.SCAN and state.rows:
+        tasks = in_fixed_shards(tasks, state.rows, count)
+    tasks = [replace(task, names=replace(task.names, token=token)) for task in tasks]
+    return _with_tasks(state, tasks, Mode.WRITE if number < _RESTARTS else Mode.WRITE_OR_SCAN)
+
+
+def _is_done(state: SplitState, shard_count: int | None) -> bool:
+    if state.split.is_stream and shard_count:
+        return not state.rows
+    if len(state.written) < len(state.results):
+        return False
+    return state.rows == 0 or not (
+        any(shard.schema != state.schema for shard in state.shards)
+        or any(is_outgrown(result.types, state.types) for result in state.results)
+    )
+
+
+def _with_tasks(state: SplitState, tasks: Sequence[Task], mode: Mode) -> SplitState:
+    schema = state.schema or Schema({})
+    tasks = [replace(task, schema=schema, types=state.types, mode=mode) for task in tasks]
+    return replace(state, tasks=tasks, is_pending=True)

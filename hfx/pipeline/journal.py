@@ -1,0 +1,145 @@
+"""Notes on finished work, from which a later run resumes."""
+
+import json
+import posixpath
+from collections import defaultdict
+from dataclasses import asdict, replace
+from functools import reduce
+from itertools import count, takewhile
+from threading import Lock
+from typing import Any
+
+from hfx.common.threads import map_io
+from hfx.data.schema import Schema
+from hfx.format import names
+from hfx.format.manifest import FORMAT, StoredFile, checksum
+from hfx.format.patterns import PatternResolver
+from hfx.format.snapshot import Snapshot
+from hfx.pipeline.tasks import Task, UploadedFile, Written
+from hfx.sources.base import InferredTypes
+from hfx.stores.base import Change, OnDisk, Removal, Repository, UploadReceipt
+
+_PUBLISHED_AT_ONCE = 100
+_DONE = "done"
+
+
+class Journal:
+    """One note for each finished shard and task, named `<task key>.<shard number or done>`."""
+
+    def __init__(self, snapshot: Snapshot, export_id: str) -> None:
+        self._store, self._files, self._id = snapshot.store, snapshot.files, export_id
+        self._notes = self._store.scratch() if isinstance(self._store, Repository) else self._store
+        self._lock = Lock()
+        self._seen: set[str] = set()
+        self._unpublished: dict[str, UploadReceipt] = {}
+        self.finished_bytes = 0
+        # Task key to the runs that left notes on it, each with its notes by their last name.
+        self._earlier: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+        # The runs whose notes this one has taken up.
+        self._consulted: set[str] = set()
+        listing = self._files if self._notes is self._store else self._notes.files()
+        paths = PatternResolver(listing).resolve(f"{names.workspace_of('*')}/*.note")
+        for path, note in zip(paths, map_io(self._read, paths), strict=True):
+            if note:
+                folder, base = posixpath.split(path)
+                key, last, _ = base.split(".")
+                self._earlier[key][folder][last] = note
+
+    def resumed(self, task: Task) -> Task:
+        """The task with the most that any earlier run has left of it."""
+        runs = self._earlier.get(task.key, {})
+        self._consulted.update(runs)
+        found = [self._resumed(task, notes) for notes in runs.values()]
+        return max(found, key=lambda t: (bool(t.earlier), len(t.earlier_shards)), default=task)
+
+    def earlier_types(self, key: str, guess: InferredTypes) -> InferredTypes:
+        """What earlier runs have learnt of the same inputs, or else the guess."""
+        runs = self._earlier.get(key, {}).values()
+        learnt = [guess.from_json(notes[_DONE]["shape"]) for notes in runs]
+        return reduce(lambda one, other: one.merge(other), learnt) if learnt else guess
+
+    def note_types(self, key: str, types: InferredTypes) -> None:
+        self._write(key, _DONE, {"shape": types.to_json()})
+
+    def note_shard(self, task: Task, index: int, shard: UploadedFile) -> None:
+        self._write(task.key, str(index), _dump(shard))
+        self.add(shard)
+
+    def note_written(self, task: Task, written: Written) -> None:
+        note = {
+            "shards": [_dump(shard) for shard in written.shards],
+            "rejects": [_dump(file) for file in written.rejects],
+            "rows": written.rows,
+            "shape": written.types and written.types.to_json(),
+            "warnings": written.warnings,
+        }
+        self._write(task.key, _DONE, note)
+        for file in (*written.shards, *written.rejects):
+            self.add(file)
+
+    def add(self, finished: UploadedFile) -> None:
+        with self._lock:
+            if finished.file.path not in self._seen:
+                self._seen.add(finished.file.path)
+                self._unpublished[finished.file.path] = finished.receipt
+                self.finished_bytes += finished.file.bytes
+        self.publish(at_least=_PUBLISHED_AT_ONCE)
+
+    def publish(self, at_least: int = 1) -> None:
+        """Make the finished files readable."""
+        with self._lock:
+            if len(self._unpublished) >= at_least and isinstance(self._store, Repository):
+                self._store.publish(self._unpublished)
+                self._unpublished = {}
+
+    def clear(self, ended: set[str], *, consulted: bool) -> None:
+        """Drop notes that are kept apart. Those in the destination go with their export."""
+        if self._notes is not self._store:
+            folders = {names.workspace_of(export_id) for export_id in ended}
+            folders |= self._consulted if consulted else set()
+            paths = [path for path in self._notes.files() if posixpath.dirname(path) in folders]
+            self._notes.commit(Change("Drop notes", removals=[list(map(Removal, paths))]))
+
+    def _resumed(self, task: Task, notes: dict[str, Any]) -> Task:
+        done = notes.get(_DONE)
+        numbered = (notes[name] for name in takewhile(notes.__contains__, map(str, count())))
+        noted = [_load(note) for note in (done["shards"] if done else numbered)]
+        shards = list(takewhile(self._is_intact, noted))
+        rejects = [_load(note) for note in done["rejects"]] if done else []
+        if not done or len(shards) < len(noted) or not all(map(self._is_intact, rejects)):
+            return replace(task, earlier_shards=shards)
+        types = task.types and done["shape"] and task.types.from_json(done["shape"])
+        written = Written(types or None, done["rows"], shards, rejects, done["warnings"])
+        return replace(task, earlier=written, earlier_shards=shards)
+
+    def _is_intact(self, finished: UploadedFile) -> bool:
+        file = finished.file
+        if finished.receipt:  # The store holds it outside the listing.
+            return True
+        if file.path not in self._files or self._files[file.path].size != file.bytes:
+            return False
+        if not isinstance(self._store, OnDisk):
+            return True
+        with self._store.open(file.path) as stream:
+            return checksum(stream) == file.xxh3
+
+    def _write(self, key: str, last: str, note: dict[str, Any]) -> None:
+        path = f"{names.workspace_of(self._id)}/{key}.{last}.note"
+        self._notes.commit(Change("Note", {path: json.dumps({"format": FORMAT, **note}).encode()}))
+
+    def _read(self, path: str) -> dict[str, Any] | None:
+        try:
+            note = json.loads(self._notes.read(path) or b"")
+        except ValueError:  # Cut by a crash.
+            return None
+        return note if isinstance(note, dict) and note.get("format") == FORMAT else None
+
+
+def _dump(finished: UploadedFile) -> dict[str, Any]:
+    file, spec = asdict(finished.file), finished.schema and finished.schema.spec
+    return {"file": file, "ticket": finished.receipt, "schema": spec, "digest": finished.digest}
+
+
+def _load(note: dict[str, Any]) -> UploadedFile:
+    schema = note["schema"] and Schema(note["schema"])
+    return UploadedFile(StoredFile(**note["file"]), note["ticket"], schema, note["digest"])

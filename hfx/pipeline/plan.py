@@ -1,0 +1,253 @@
+"""Estimate a split's size from encoded samples, and cut it into tasks."""
+
+import math
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from hfx.common.options import DEFAULT_MAX_SHARD_SIZE, Options
+from hfx.common.progress import log
+from hfx.common.text import counted, size
+from hfx.common.threads import CorePool
+from hfx.data.schema import Schema
+from hfx.format.names import SHARDS_PER_FOLDER, ShardNames, file_safe
+from hfx.pipeline.runner import Runner, Worker
+from hfx.pipeline.tasks import ExportContext, Task
+from hfx.sources.base import InferredTypes, Part, ReadContext, Split
+from hfx.sources.rows import RowRanges, RowReader
+
+_SMALLEST_DEFAULT_SHARD = 64_000_000
+_WANTED_SHARDS = 32
+_HEADROOM = 0.9  # Aim below the cap, so that a low estimate seldom spills into a small shard.
+# Under a given cap, only a task's last shard is not full. Long tasks keep the average high.
+_SHARDS_PER_TASK, _SHARDS_PER_CLUSTER_TASK = 16, 8
+_MOST_SAMPLES = 32
+_MIB = 1 << 20
+_SMALLEST_GROUP = 256 << 10
+
+Floats = npt.NDArray[np.float64]
+
+
+class Probe(NamedTuple):
+    """A place to take a sample from."""
+
+    export: ExportContext
+    part: Part
+    split: Split
+    size: int
+
+
+class Sample(NamedTuple):
+    """What some rows came to when they were encoded."""
+
+    # Encoded bytes, bytes in memory and rows, each for one unit of the part's weight.
+    density: tuple[float, float, float] | None
+    types: InferredTypes | None
+    # What a file takes besides its pages.
+    footer_bytes: int = 0
+
+
+def plan(
+    splits: Sequence[Split],
+    names: Sequence[ShardNames],
+    export: ExportContext,
+    options: Options,
+    runner: Runner,
+) -> list["Plan"]:
+    surveys = [Survey(split, export, options.dry_run) for split in splits]
+    samples = iter(runner.run(_take_sample, [probe for each in surveys for probe in each.probes]))
+    plans = []
+    for survey, own in zip(surveys, names, strict=True):
+        plans.append(new := survey.plan([next(samples) for _ in survey.probes], own, options))
+        estimate = counted(len(new.tasks), "task"), size(new.estimated_bytes)
+        log.info("Planned %r as %s, about %s.", "/".join(survey.split.key), *estimate)
+    return plans
+
+
+def _take_sample(probe: Probe, worker: Worker) -> Sample:
+    with worker.pool.core():
+        (sample,) = worker.pool.map(_sample, [probe])
+    return sample
+
+
+def _sample(probe: Probe) -> Sample:
+    schema, types = probe.split.schema or Schema({}), probe.split.types
+    skip = probe.export.skip_bad_lines
+    reader = RowReader([probe.part], ReadContext(schema, types, CorePool(), probe.size, skip))
+    rows, weight = reader.sample(), reader.weight
+    if not (rows and weight and rows.schema.spec):
+        return Sample(None, reader.types)
+    group = probe.export.encoder.encode(rows.table, rows.schema)
+    density = group.page_bytes / weight, rows.table.nbytes / weight, rows.length / weight
+    return Sample(density, reader.types, group.metadata_bytes + group.frame_size)
+
+
+class Survey:
+    """A split as a row of stretches, some of which are sampled."""
+
+    def __init__(self, split: Split, export: ExportContext, thorough: bool = False) -> None:
+        self.split, self._export = split, export
+        self._ranges = RowRanges(split.parts)
+        count, size = _sampling(split, thorough)
+        if (rows := split.rows) is None:
+            stretches = [[part] for part in split.parts if not part.is_stream]
+        else:
+            self._edges = _evenly(rows, min(count, rows))
+            stretches = [self._ranges.between(*pair) for pair in pairwise(self._edges)]
+        self._weights = np.array([sum(part.weight for part in each) for each in stretches], float)
+        places = np.linspace(0, len(stretches) - 1, min(count, len(stretches)))
+        self._sampled = places.round().astype(int).tolist()
+        bare = replace(split, parts=(), attachments=())  # It travels to the workers.
+        self.probes = [
+            Probe(export, stretches[at][0].for_sampling(), bare, size) for at in self._sampled
+        ]
+
+    def plan(self, samples: Sequence[Sample], names: ShardNames, options: Options) -> "Plan":
+        pairs = zip(self._sampled, samples, strict=True)
+        known = {index: sample.density for index, sample in pairs if sample.density} or {
+            0: (1, 1, 0)
+        }
+        encoded, raw, rows = (
+            self._weights * np.interp(range(len(self._weights)), list(known), densities)
+            for densities in zip(*known.values(), strict=True)
+        )
+        types = self.split.types
+        cap = options.size_cap
+        if not (cap or options.one_to_one or options.shards_for(self.split.name)):
+            cap = DEFAULT_MAX_SHARD_SIZE
+        # Eight row groups to a shard fill it well without being cut and encoded again.
+        fitting = (cap or math.inf) / 8 * max(1, raw.sum()) / max(1, encoded.sum())
+        group_bytes = int(min(self.split.group_bytes, max(_SMALLEST_GROUP, fitting)))
+        schema = self.split.schema or Schema({})
+        blank = Task(self._export, self.split.key, (), schema, types, names, cap, group_bytes)
+        tasks = self._tasks(blank, encoded, raw, options)
+        count = options.shards_for(self.split.name)
+        if options.dry_run and count and self.split.rows is None and not self.split.is_stream:
+            tasks = in_fixed_shards(tasks, round(rows.sum()), count)
+        return Plan(
+            tasks,
+            types and reduce(lambda seen, sample: seen.merge(sample.types), samples, types),
+            float(encoded.sum()),
+            max((sample.footer_bytes for sample in samples), default=0),
+            None if self.split.is_stream else self.split.rows or round(rows.sum()),
+        )
+
+    def _tasks(self, blank: Task, encoded: Floats, raw: Floats, options: Options) -> list[Task]:
+        split, total = self.split, float(encoded.sum())
+        if split.rows == 0:
+            return []
+        if split.is_stream:
+            return [replace(blank, parts=split.parts)]
+        if options.one_to_one:
+            runs = [[part] for part in split.parts if part.rows != 0]
+        elif split.rows is None:
+            runs = _grouped(split.parts, encoded, self._task_count(total, options))
+        elif wanted := options.shards_for(split.name):
+            edges = _evenly(split.rows, min(wanted, split.rows))
+            runs = [self._ranges.between(*pair) for pair in pairwise(edges)]
+        else:
+            shares = np.linspace(0, total, self._task_count(total, options) + 1)[1:-1]
+            cuts = np.interp(shares, np.cumsum([0, *encoded]), self._edges).round().astype(int)
+            edges = sorted({0, *cuts.tolist(), split.rows})
+            runs = [self._ranges.between(*pair) for pair in pairwise(edges)]
+        scale = raw.sum() / max(1, self._weights.sum())
+        per_folder = SHARDS_PER_FOLDER // (_SHARDS_PER_TASK if options.size_cap else 1)
+        return [
+            replace(
+                blank,
+                parts=parts,
+                size=int(scale * sum(part.weight for part in parts)),
+                names=replace(
+                    blank.names,
+                    task=index if len(runs) > 1 else None,
+                    tasks_per_folder=per_folder,
+                    label=_stem(parts[0].name) if options.one_to_one else "",
+                ),
+            )
+            for index, parts in enumerate(runs)
+        ]
+
+    def _task_count(self, total: float, options: Options) -> int:
+        """Depends on the data and the options alone, never on the number of cores."""
+        if cap := options.size_cap:
+            if self._export.detached:
+                return max(1, int(total / (cap * _SHARDS_PER_CLUSTER_TASK)))
+            # One task uses all cores too, unless its files must be inflated in order.
+            return max(1, int(total / (cap * _SHARDS_PER_TASK))) if self.split.rows is None else 1
+        small = min(_WANTED_SHARDS, int(total / _SMALLEST_DEFAULT_SHARD))
+        return max(1, small, math.ceil(total / (DEFAULT_MAX_SHARD_SIZE * _HEADROOM)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The tasks of a split, and what they are expected to write."""
+
+    tasks: list[Task]
+    types: InferredTypes | None
+    estimated_bytes: float
+    footer_bytes: int
+    estimated_rows: int | None
+
+    @property
+    def shard_bytes(self) -> tuple[int, ...]:
+        """The estimated size of each shard."""
+        total = sum(task.size for task in self.tasks)
+        sizes = []
+        for task in self.tasks if total else ():
+            size = self.estimated_bytes * task.size / total
+            count = len(task.cuts) or math.ceil(size / (task.max_shard_bytes or math.inf)) or 1
+            sizes += [round(size / count) + self.footer_bytes] * count
+        return tuple(sizes)
+
+
+def in_fixed_shards(tasks: Sequence[Task], rows: int, count: int) -> list[Task]:
+    """One task that cuts files which cannot be sliced into `count` shards of equal rows."""
+    edges = _evenly(rows, min(count, rows))
+    whole = replace(
+        tasks[0],
+        parts=[part for task in tasks for part in task.parts],
+        size=sum(task.size for task in tasks),
+        names=replace(tasks[0].names, task=None),
+        cuts=[stop - start for start, stop in pairwise(edges)],
+    )
+    return [whole]
+
+
+def _sampling(split: Split, thorough: bool) -> tuple[int, int]:
+    """How many samples to take, and of how many bytes."""
+    weight = sum(part.weight for part in split.parts)
+    if split.rows is None:
+        count, size = 2 + weight // (128 * _MIB), 8 * _MIB if thorough else _MIB
+    elif thorough:  # In a small sample, a dictionary takes more than its share.
+        count, size = 1 + 4 * weight // _MIB, min(max(_MIB, weight // 128), 8 * _MIB)
+    else:
+        count, size = max(min(8, 1 + weight // _MIB), weight // (128 * _MIB)), _MIB // 8
+    if split.rows is not None and split.schema and split.schema.has_media:
+        count = _MOST_SAMPLES  # Media that is given by path does not show in the weight.
+    return min(count, _MOST_SAMPLES), size
+
+
+def _evenly(rows: int, count: int) -> list[int]:
+    """The edges of `count` runs, as `Dataset.shard` cuts them."""
+    size, longer = divmod(rows, max(1, count))
+    return [index * size + min(index, longer) for index in range(count + 1)]
+
+
+def _grouped(parts: Sequence[Part], sizes: Floats, count: int) -> list[list[Part]]:
+    """About `count` runs of whole parts, of about one size."""
+    middles = np.cumsum(sizes) - sizes / 2
+    owners = np.minimum(middles * count // max(1, sizes.sum()), count - 1)
+    pairs = groupby(zip(owners, parts, strict=True), key=lambda pair: pair[0])
+    return [[part for _, part in run] for _, run in pairs]
+
+
+def _stem(name: str) -> str:
+    stem = re.sub(r"(?i)\.\w+(\.(gz|gzip|zstd?|bz2|xz))?$", "", posixpath.basename(name))
+    return file_safe(stem, keep="_-")

@@ -1,0 +1,153 @@
+"""Run tasks on this machine's threads, or on an executor that the caller brings."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from hfx.common.errors import HfxError, OutageError
+from hfx.common.options import Options
+from hfx.common.threads import CorePool, Item, Result
+from hfx.data.arrow.buffers import Buffers
+from hfx.pipeline import compat
+from hfx.stores.base import File
+
+_GRACE_SECONDS = 1.0
+_POLL_SECONDS = 0.2  # Windows delivers no Ctrl-C to a thread that waits without a limit.
+_PROBED_FILES = 16
+
+
+def _ignore(*_: Any) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What a task can use where it runs. On another machine, its reports go nowhere."""
+
+    pool: CorePool = field(default_factory=CorePool)
+    buffers: Buffers = field(default_factory=Buffers)
+    advance: Callable[[int], None] = _ignore
+    report: Callable[..., None] = _ignore
+    # Whether another task has found that the features are too narrow.
+    is_outgrown: Callable[[], bool] = lambda: False
+
+
+class Runner:
+    """Keeps a bounded number of tasks in flight, and stops them all when one fails."""
+
+    def __init__(self, options: Options) -> None:
+        self.pool = CorePool(options.cores)
+        self._executor = options.executor and compat.as_executor(options.executor)
+        self._in_flight = 2 * (options.num_proc or compat.slots(self._executor) or options.cores)
+        # Twice the cores, so that some tasks encode while others wait for their uploads. All
+        # passes share them, because the allocators set up fresh memory for each new thread.
+        self._threads = ThreadPoolExecutor(self._in_flight, thread_name_prefix="hfx-task")
+        # Whether every task has ended, so that none can still add a file.
+        self.is_quiet = True
+
+    @property
+    def is_remote(self) -> bool:
+        return self._executor is not None
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+        self.pool.close()
+
+    def run(
+        self,
+        function: Callable[[Item, Worker], Result],
+        items: Iterable[Item],
+        *,
+        reports: Callable[[Item], dict[str, Any]] = lambda _: {},
+        done: Callable[[Item, Result], None] = _ignore,
+        here: bool = False,
+    ) -> list[Result]:
+        """The results in order. Items are drawn only as there is room for them.
+
+        `done` is called as each task ends. With `here`, tasks run in the calling thread.
+        """
+        buffers = Buffers()
+
+        def on_a_thread(item: Item) -> Result:
+            result = function(item, Worker(self.pool, buffers, **reports(item)))
+            done(item, result)
+            return result
+
+        if here:
+            with self._stopping({}):
+                return [on_a_thread(item) for item in items]
+        if executor := self._executor:
+            return self._gather(lambda item: executor.submit(_alone, function, item), items, done)
+        return self._gather(lambda item: self._threads.submit(on_a_thread, item), items, _ignore)
+
+    def require_visible(self, files: Collection[File], role: str) -> None:
+        """Fail now, not after hours, if the workers do not see what this process sees."""
+        if not (self._executor and files):
+            return
+        probed = list(islice(files, 0, None, -(-len(files) // _PROBED_FILES)))
+        for problem in compat.on_each_worker(self._executor, _first_problem, probed):
+            if problem:
+                raise HfxError(
+                    f"The workers cannot see the {role}: {problem} Use storage that all machines "
+                    "share, such as S3 or a network file system, and install hfx on them."
+                )
+
+    def _gather(
+        self,
+        submit: Callable[[Item], Future[Result]],
+        items: Iterable[Item],
+        done: Callable[[Item, Result], None],
+    ) -> list[Result]:
+        waiting = enumerate(items)
+        running: dict[Future[Result], tuple[int, Item]] = {}
+        results: dict[int, Result] = {}
+        with self._stopping(running):
+            while True:
+                for index, item in islice(waiting, self._in_flight - len(running)):
+                    running[submit(item)] = index, item
+                if not running:
+                    return [results[index] for index in range(len(results))]
+                for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                    index, item = running.pop(future)
+                    results[index] = self._result(future)
+                    done(item, results[index])
+
+    def _result(self, future: Future[Result]) -> Result:
+        try:
+            return future.result()
+        except Exception as error:
+            if isinstance(error, HfxError) or not self._executor:
+                raise
+            raise OutageError(f"The executor failed a task: {error!r}") from error
+
+    @contextmanager
+    def _stopping(self, running: Collection[Future[Any]]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.is_quiet = False
+            self.pool.stop.set()
+            hurried = not isinstance(error, Exception)
+            unfinished = wait(running, _GRACE_SECONDS if hurried else None).not_done
+            for future in unfinished:
+                future.cancel()
+            self.is_quiet = not unfinished
+            raise
+
+
+def _alone(function: Callable[[Item, Worker], Result], item: Item) -> Result:
+    return function(item, Worker())
+
+
+def _first_problem(files: list[File]) -> str | None:
+    for file in files:
+        try:
+            info = file.folder.info(file.name)
+        except HfxError as error:
+            return str(error)
+        if info is None or info.size != file.info.size:
+            return f"{file} is {'missing' if info is None else 'a different file'} there."
+    return None

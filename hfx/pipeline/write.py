@@ -1,0 +1,129 @@
+"""Run one task: read its rows, encode them, and store them as shards."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+
+import pyarrow as pa
+
+from hfx.common.errors import explained
+from hfx.data.arrow.values import Digest
+from hfx.pipeline.outgoing import RejectsFile, renamed
+from hfx.pipeline.readback import digest_of
+from hfx.pipeline.runner import Worker
+from hfx.pipeline.shards import ShardSeries
+from hfx.pipeline.tasks import Mode, Outgrown, Scanned, Task, TaskResult, UploadedFile, Written
+from hfx.sources.base import ReadContext, is_outgrown
+from hfx.sources.rows import Cursor, RowReader, Rows, row_groups
+
+
+class _OutgrownError(Exception):
+    """Unwinds the generators that lie between a task's reader and its shards."""
+
+
+def write(task: Task, worker: Worker) -> TaskResult:
+    if task.mode is Mode.SKIP:
+        return Outgrown(None)
+    if task.earlier and task.is_provable:
+        return _reuse_all(task, task.earlier, worker)
+    rejects = RejectsFile(task.export, task.names.rejects)
+    reader = reader_for(task, worker, None if task.mode is Mode.SCAN else rejects)
+    with closing(ShardSeries(task, worker, reader)) as series, closing(rejects):
+        with worker.pool.core():
+            if task.mode is Mode.SCAN or not _fill(series, reader, task, worker):
+                if task.mode is Mode.WRITE:
+                    return Outgrown(reader.types)
+                reader.drain()
+                return Scanned(reader.types, reader.rows)
+        files = series.finish(), rejects.finish(worker.pool.stop)
+        return Written(reader.types, reader.rows, *files, reader.warnings, series.reused)
+
+
+def reader_for(
+    task: Task, worker: Worker, rejects: RejectsFile | None = None, *, is_second: bool = False
+) -> RowReader:
+    weight = sum(part.weight for part in task.parts)
+    scale, skip = task.size / weight if weight else 1, task.export.skip_bad_lines
+    return RowReader(
+        task.parts,
+        ReadContext(task.schema, task.types, worker.pool, skip_bad_lines=skip, is_second=is_second),
+        lambda read: worker.advance(int(read * scale)),
+        rejects.add if rejects else lambda line: None,
+    )
+
+
+def _fill(series: ShardSeries, reader: RowReader, task: Task, worker: Worker) -> bool:
+    """False if the rows outgrow the task's features before their end."""
+
+    def fitting() -> Iterator[Rows]:
+        for rows in reader:
+            if not task.is_stream and (
+                worker.is_outgrown() or is_outgrown(task.types, reader.types)
+            ):
+                raise _OutgrownError
+            yield rows
+
+    try:
+        fresh = _after_reused(row_groups(fitting(), task.group_bytes), task, worker, series)
+        for rows, group in worker.pool.map(lambda rows: (rows, series.encode(rows)), fresh):
+            series.add(rows, group)
+            del rows, group  # Or they stay in memory while the next are read.
+    except _OutgrownError:
+        return False
+    except KeyboardInterrupt:  # Only a stream, on the calling thread, gets this.
+        worker.pool.stop.set()
+        raise
+    return True
+
+
+def _reuse_all(task: Task, earlier: Written, worker: Worker) -> Written:
+    shards = []
+    for index, old in enumerate(earlier.shards):
+        worker.pool.check()
+        shards.append(renamed(task.export, old, task.names.shard(index)))
+    rejects = [renamed(task.export, old, task.names.rejects) for old in earlier.rejects]
+    worker.advance(task.size)
+    return earlier._replace(shards=shards, rejects=rejects, reused=len(shards))
+
+
+def _after_reused(
+    groups: Iterable[Rows], task: Task, worker: Worker, series: ShardSeries
+) -> Iterator[Rows]:
+    """Reuse an earlier run's shards while their rows are the same; yield the rows after them."""
+    cursor = Cursor(groups)
+    for old in task.earlier_shards:
+        count = old.file.rows or 0
+        if task.is_provable:
+            for _ in cursor.take(count):
+                pass
+        else:
+            digest = old.digest or digest_of(task.export, old, worker)
+            if differing := _unless_same(cursor.take(count), replace(old, digest=digest)):
+                yield from differing
+                break
+        series.reuse(old)
+    yield from cursor
+
+
+def _unless_same(candidate: Iterable[Rows], old: UploadedFile) -> Iterator[Rows] | None:
+    """None if the rows are the shard's. A stream cannot be read again, so they wait on disk."""
+    digest, schemas = Digest(), []
+    with explained(tempfile.gettempdir()):
+        spool = tempfile.TemporaryFile()  # noqa: SIM115
+    for rows in candidate:
+        digest.update(rows.table)
+        schemas.append(rows.schema)
+        with explained(tempfile.gettempdir()), pa.ipc.new_stream(spool, rows.table.schema) as out:
+            out.write_table(rows.table)
+    if digest.hexdigest() == old.digest and set(schemas) == {old.schema}:
+        spool.close()
+        return None
+
+    def replay() -> Iterator[Rows]:
+        with spool:
+            spool.seek(0)
+            for schema in schemas:
+                yield Rows(schema, pa.ipc.open_stream(spool).read_all())
+
+    return replay()

@@ -1,1 +1,0 @@
-"""Fill shards, send them to the destination, and read them back."""

@@ -1,0 +1,1 @@
+"""Datasets and streams that live in the calling program."""

@@ -1,0 +1,97 @@
+"""What a format says about itself in the registry, and what it is handed."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from hfx.common.errors import HfxError
+from hfx.data import compat
+from hfx.data.schema import Schema
+from hfx.format.names import Key
+from hfx.format.snapshot import Snapshot
+from hfx.sources.base import Source, Split
+from hfx.stores.base import File, Listing, Store
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `convert` and `inspect` that say how to read files."""
+
+    format: str | None = None
+    pattern: str | None = None
+    split: str | None = None
+    config: str | None = None
+    # The keyword arguments that only some formats take. None stands for one that is not given.
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        if (features := self.options.get("features")) is None:
+            return None
+        try:
+            return Schema(compat.canonical(compat.spec_of(features)))
+        except (TypeError, AttributeError, KeyError) as error:
+            raise HfxError("features= takes a datasets.Features.") from error
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file, or a folder that is one dataset."""
+
+    format: str | None
+    folder: Store
+    # Relative to `folder`; empty for the folder itself.
+    path: str
+    files: list[File]
+    # Relative to what all inputs share.
+    name: str = ""
+    # The columns that the folders in that name hold, such as `lang=de/`.
+    partitions: Mapping[str, pa.Scalar] = field(default_factory=dict)
+
+    @property
+    def address(self) -> str:
+        return f"{self.folder.address.rstrip('/')}/{self.path}".rstrip("/")
+
+    def __str__(self) -> str:
+        return self.folder.locate(self.path)
+
+
+Groups = Mapping[Key, Sequence[Input]]
+
+
+class Description(NamedTuple):
+    """What `hfx inspect` says of some files."""
+
+    kind: str
+    # Why stock `load_dataset` misreads them, or else why it might.
+    problems: Sequence[str] = ()
+    doubt: str | None = None
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Format:
+    """An input format. Files of formats that share their `source` can be converted together."""
+
+    name: str
+    source: Callable[[Groups, Request], Source]
+    # It is given the splits, the names of their formats, and the folder.
+    describe: Callable[[Sequence[Split], set[str], Snapshot], Description]
+    aliases: Sequence[str] = ()
+    # Regular expressions for the end of a file's name, and for its first bytes.
+    suffix: str | None = None
+    signature: bytes | None = None
+    # The folders in a listing that are one input each.
+    folders: Callable[[Listing], Iterable[str]] = lambda files: ()
+    # The keys of `Request.options` that it takes.
+    options: Sequence[str] = ()
+    # The builder with which stock `load_dataset` finds and reads such files.
+    stock_builder: str | None = None
+    has_partitions: bool = False
+    # Where each of several inputs is a config of its own, its name.
+    config_of: Callable[[Input], str] | None = None
+    # The source that a folder is as a whole, if its card tells the splits.
+    from_card: Callable[[Snapshot, Request], Source | None] | None = None

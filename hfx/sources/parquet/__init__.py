@@ -1,0 +1,1 @@
+"""Parquet files of any writer, hfx among them."""

@@ -1,0 +1,115 @@
+"""Parquet as an entry of the registry."""
+
+import posixpath
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from hfx.common.errors import HfxError
+from hfx.common.text import listed
+from hfx.common.threads import map_io
+from hfx.data import compat
+from hfx.data.schema import Schema
+from hfx.data.spec import ConflictError, widen
+from hfx.format.names import Key
+from hfx.format.snapshot import Snapshot
+from hfx.parquet.read import open_parquet
+from hfx.sources.base import Attachment, Source, Split, about_of
+from hfx.sources.entry import Description, Format, Groups, Input, Request
+from hfx.sources.parquet.part import ParquetPart
+from hfx.stores.base import File
+
+_LARGE_ROW_GROUP = 286 << 20  # The most that the Hub's viewer reads.
+
+
+def _source(groups: Groups, request: Request) -> Source:
+    return Source([_split(key, inputs, request.schema) for key, inputs in groups.items()])
+
+
+def _split(key: Key, inputs: Sequence[Input], given: Schema | None) -> Split:
+    parts = map_io(lambda each: ParquetPart(each.files[0], each.name, each.partitions), inputs)
+    for part in parts:
+        if given and (extra := part.schema.spec.keys() - given.spec.keys()):
+            raise HfxError(
+                f"{part.files[0]} has the column {min(extra)!r}, which the features lack."
+            )
+    return Split(*key, parts, given or _shared_schema(parts))
+
+
+def _shared_schema(parts: Sequence[ParquetPart]) -> Schema:
+    spec = parts[0].schema.spec
+    for part in parts:
+        try:
+            spec = widen(spec, part.schema.spec)
+        except ConflictError as conflict:
+            raise HfxError(
+                f"In {part.files[0]}, {conflict} as in the files before it. Pass features=, or "
+                "convert it on its own."
+            ) from None
+    return Schema(spec)
+
+
+def _from_card(snapshot: Snapshot, request: Request) -> Source | None:
+    """A Parquet dataset with a card keeps the configs, splits and features that the card gives."""
+    folder, records = snapshot.store, snapshot.splits
+    if snapshot.marker and not records:
+        raise HfxError(f"{folder} holds an export that was not finished. Run that call again.")
+    if snapshot.is_inferred or not records or not all(map(snapshot.is_parquet, records)):
+        return None
+    splits = []
+    for record in records:
+        if record.patterns and not record.shards:
+            raise HfxError(f"The card in {folder} names {record.patterns[0]}, which is missing.")
+        key = request.config or record.config, request.split or record.name
+        files = [snapshot.file(shard.path) for shard in record.shards]
+        shards = [Input(PARQUET.name, folder, file.name, [file], file.name) for file in files]
+        stated = snapshot.card_features(record.card_config) if shards else record.features
+        split = _split(key, shards, request.schema or (None if stated is None else Schema(stated)))
+        attachments = [
+            Attachment(posixpath.basename(each.path), partial(_copy, snapshot.file(each.path)))
+            for each in record.attachments
+        ]
+        splits.append(replace(split, attachments=attachments))
+    if len({split.key for split in splits}) < len(splits):
+        raise HfxError(f"The card in {folder} names several splits, which cannot share one name.")
+    inputs = [snapshot.file(file.path) for record in records for file in record.files]
+    about = {name: about_of([info]) for name, info in snapshot.infos.items()}
+    size = sum(file.info.size for file in inputs)
+    return Source(splits, about=about, stored_bytes=size, inputs=inputs)
+
+
+def _copy(file: File, to: Any) -> None:
+    with file.open() as stream:
+        shutil.copyfileobj(stream, to, 1 << 24)
+
+
+def _problems(splits: Sequence[Split], snapshot: Snapshot) -> Iterator[str]:
+    parts = [part for split in splits for part in split.parts if isinstance(part, ParquetPart)]
+    if any(split.rows == 0 for split in splits) or any(0 in part.group_rows for part in parts):
+        yield "It fails on a split or row group without rows."
+    if snapshot.is_inferred and len({part.schema for part in parts}) > 1:
+        yield "The files differ in their features, and it forces the first one's on all."
+    if names := dict.fromkeys(name for part in parts for name in part.constants):
+        yield f"It drops the columns that only the folders' names hold: {listed(names)}."
+    if any(part.largest_group > _LARGE_ROW_GROUP for part in parts):
+        yield "A row group is too large for streaming and for the Hub's viewer."
+    for part in parts[:1]:
+        with open_parquet(part.files[0]) as parquet:
+            columns = list(parquet.schema_arrow)
+        if unknown := [each.name for each in columns if not compat.leaf_spec(each.type)]:
+            yield f"It has no feature for the type of {listed(unknown)}."
+
+
+PARQUET = Format(
+    "parquet",
+    _source,
+    lambda splits, _, snapshot: Description("Parquet dataset", [*_problems(splits, snapshot)]),
+    suffix=r"\.(parquet|parq|pq)",
+    signature=rb"PAR1",
+    options=("features",),
+    stock_builder="parquet",
+    has_partitions=True,
+    from_card=_from_card,
+)

@@ -1,0 +1,37 @@
+"""The formats that `convert` and `inspect` take. A new format is one entry here."""
+
+import re
+
+from hfx.common.errors import HfxError
+from hfx.sources.arrays.entry import ARRAYS
+from hfx.sources.json.entry import JSON
+from hfx.sources.parquet.entry import PARQUET
+from hfx.stores.base import File
+
+FORMATS = {each.name: each for each in (JSON, PARQUET, *ARRAYS)}
+OTHER_FORMATS = "For CSV, images and the like, use hfx.save(load_dataset(...), dest)."
+
+
+def format_named(name: str | None) -> str | None:
+    """The format that a user means by `format=`."""
+    found = next((f.name for f in FORMATS.values() if name in (f.name, *f.aliases)), None)
+    if name and not found:
+        raise HfxError(f"format={name!r} is not one of {', '.join(FORMATS)}.")
+    return found
+
+
+def format_of(path: str) -> str | None:
+    matching = (f for f in FORMATS.values() if f.suffix and re.search(f"(?i){f.suffix}$", path))
+    return next((each.name for each in matching), None)
+
+
+def sniff(file: File) -> str:
+    """The format by the first bytes, for a file whose name does not tell."""
+    head = file.head(1024)
+    for each in FORMATS.values():
+        if each.signature and re.match(each.signature, head):
+            return each.name
+    raise HfxError(
+        f"The name of {file} does not tell a format that convert takes. If it is one, pass "
+        f"--format {'|'.join(FORMATS)}. {OTHER_FORMATS}"
+    )

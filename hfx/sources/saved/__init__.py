@@ -1,0 +1,1 @@
+"""Directories written by `save_to_disk`."""

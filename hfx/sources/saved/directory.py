@@ -1,0 +1,230 @@
+"""A directory written by `save_to_disk`, of any release. Nothing in it is unpickled."""
+
+import json
+import posixpath
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from hfx.common.errors import HfxError
+from hfx.data import compat
+from hfx.data.from_arrow import schema_of
+from hfx.data.schema import Schema
+from hfx.data.spec import modernize
+from hfx.format import names
+from hfx.format.manifest import is_inside
+from hfx.format.names import DICT, INFO, STATE
+from hfx.sources.base import Source, Split, about_of
+from hfx.sources.saved import arrow_files
+from hfx.stores.base import LFS_POINTER, File, Listing, Store
+
+
+@dataclass(frozen=True)
+class SavedSplit:
+    """The files of one saved dataset."""
+
+    name: str
+    state: File
+    info: File | None
+    data: list[File]
+    indices: list[File]
+    # Files that the state names and that are not there.
+    missing: list[str]
+
+    @property
+    def files(self) -> list[File]:
+        return [self.state, *filter(None, [self.info]), *self.data, *self.indices]
+
+    def open(self, config: str, name: str) -> tuple[Split, dict[str, Any]]:
+        if self.missing:
+            raise HfxError(
+                f"{self.missing[0]} is missing, and {self.state} names it. Restore it from a "
+                "copy, or save the dataset again."
+            )
+        info = _read_json(self.info) if self.info else {}
+        arrow = [arrow_files.read_schema(file) for file in self.data]
+        for file in self.indices:
+            arrow_files.read_schema(file)
+        for file, other in zip(self.data, arrow, strict=True):
+            if not other.equals(arrow[0]):
+                raise HfxError(
+                    f"{file} has other columns than {self.data[0]}. Restore it from a copy."
+                )
+        try:
+            described = modernize(info["features"]) if info.get("features") else None
+        except (TypeError, KeyError, AttributeError, IndexError) as error:
+            raise HfxError(f"The features in {self.info} are invalid. Restore it.") from error
+        if self.data:
+            schema = schema_of(arrow[0], described)
+            parts = arrow_files.parts_of(self.data, self.indices, schema)
+        else:  # Some releases write no file for a split without rows.
+            schema, parts = Schema(compat.canonical(described or {})), []
+        return Split(config, name, parts, schema), info
+
+
+class SavedDirectory:
+    """A saved Dataset or DatasetDict, known from its listing and states alone."""
+
+    def __init__(self, folder: Store, files: Listing) -> None:
+        self._folder, self._listing = folder, files
+        if DICT in files and STATE in files and is_state(self._file(STATE)):
+            raise HfxError(
+                f"{folder} holds both a saved Dataset ({STATE}) and a saved DatasetDict ({DICT}). "
+                "Move one of them to a folder of its own."
+            )
+        self.is_dict = DICT in files
+        self.marker = self._file(DICT if self.is_dict else STATE)
+        if self.is_dict:
+            self.splits = [self._split(name) for name in _split_names(self.marker)]
+        else:
+            self.splits = [self._split("")]
+
+    @classmethod
+    def find(cls, folder: Store, files: Listing) -> "SavedDirectory | None":
+        return cls(folder, files) if DICT in files or STATE in files else None
+
+    @property
+    def files(self) -> list[File]:
+        """What belongs to it, in the order of removal: first what makes it look loadable."""
+        states = [split.state for split in self.splits]
+        rest = [file for split in self.splits for file in split.files]
+        return list({file.name: file for file in (self.marker, *states, *rest)}.values())
+
+    @property
+    def caches(self) -> list[File]:
+        return caches_beside([file.name for file in self.files], self._folder, self._listing)
+
+    def source(self, config: str, split: str | None = None, skip: Collection[str] = ()) -> Source:
+        if self.is_dict and split is not None:
+            raise HfxError(f"{self._folder} holds a DatasetDict, which names its own splits.")
+        opened = [
+            saved.open(config, split or saved.name)
+            for saved in self.splits
+            if saved.name not in skip
+        ]
+        return Source(
+            [each for each, _ in opened],
+            whole_configs=frozenset([config] if self.is_dict else []),
+            is_unnamed=not self.is_dict and split is None,
+            about={config: about_of(info for _, info in opened)},
+            stored_bytes=sum(file.info.size for file in self.files),
+        )
+
+    def require_own_files(self) -> None:
+        """Removing a file behind a linked folder would reach outside the directory."""
+        root = f"{self._folder.address.rstrip('/')}/"
+        for split in self.splits:
+            for inner in {posixpath.dirname(file.name) for file in split.files} - {""}:
+                if not self._folder.at(inner).address.startswith(root):
+                    raise HfxError(
+                        f"{self._folder.locate(inner)} is a link to a folder elsewhere, which hfx "
+                        "will not empty. Write to another destination (--to)."
+                    )
+
+    def _split(self, folder: str) -> SavedSplit:
+        if (path := posixpath.join(folder, STATE)) not in self._listing:
+            raise HfxError(
+                f"{self._folder.locate(path)} is missing, and {self.marker} names that split. "
+                "Restore it from a copy, or save the dataset again."
+            )
+        state_file = self._file(path)
+        state = _read_json(state_file)
+        data, indices = (
+            [posixpath.join(folder, name) for name in _file_names(state, key, state_file)]
+            for key in ("_data_files", "_indices_data_files")
+        )
+        info = posixpath.join(folder, INFO)
+        return SavedSplit(
+            folder or names.own_split(state.get("_split")),
+            state_file,
+            self._file(info) if info in self._listing else None,
+            [self._file(name) for name in data if name in self._listing],
+            [self._file(name) for name in indices if name in self._listing],
+            [self._folder.locate(name) for name in data + indices if name not in self._listing],
+        )
+
+    def _file(self, name: str) -> File:
+        return File(self._folder, name, self._listing[name])
+
+
+def caches_beside(own: Collection[str], folder: Store, files: Listing) -> list[File]:
+    """What `map` and `filter` left in the folders of a saved directory's `own` files."""
+    folders = {posixpath.dirname(name) for name in own if posixpath.basename(name) == STATE}
+    return [
+        File(folder, name, files[name])
+        for name in sorted(files.keys() - own)
+        if posixpath.dirname(name) in folders
+        and re.fullmatch(r"cache-.*\.arrow", posixpath.basename(name))
+    ]
+
+
+def is_state(file: File) -> bool:
+    """Whether a `state.json` is a dataset's. Other programs use that name too."""
+    head = file.head(1 << 16)
+    return b"_data_files" in head or b'"_fingerprint"' in head or head.startswith(LFS_POINTER)
+
+
+def name_in_parent(folder: Store) -> str | None:
+    """The split that `folder` is, if it lies in a saved DatasetDict."""
+    around, name = folder.at(".."), posixpath.basename(folder.url.replace("\\", "/"))
+    try:
+        info = around.info(DICT) if around.url != folder.url else None
+        return name if info and name in _split_names(File(around, DICT, info)) else None
+    except HfxError:  # Rights may end at the folder.
+        return None
+
+
+def find_saved(files: Listing, folder: Store) -> list[str]:
+    """The saved directories in a listing. The splits of a DatasetDict do not count."""
+    visible = [name for name in files if not re.search(r"(^|/)\.[^/]*/", name)]
+    dicts = {posixpath.dirname(name) for name in visible if posixpath.basename(name) == DICT}
+    singles = {
+        inner
+        for name in visible
+        if posixpath.basename(name) == STATE and (inner := posixpath.dirname(name)) is not None
+        if not (inner and posixpath.dirname(inner) in dicts and name_in_parent(folder.at(inner)))
+        if posixpath.join(inner, INFO) in files or is_state(File(folder, name, files[name]))
+    }
+    return sorted(dicts | singles)
+
+
+def _read_json(file: File) -> dict[str, Any]:
+    try:
+        content = json.loads(file.head())
+    except ValueError as error:
+        file.refuse_lfs_pointer()
+        raise HfxError(f"{file} is not valid JSON. Restore it from a copy. ({error})") from error
+    if not isinstance(content, dict):
+        raise HfxError(f"{file} was not written by save_to_disk. Restore it from a copy.")
+    return content
+
+
+def _split_names(marker: File) -> list[str]:
+    listed = _read_json(marker).get("splits")
+    if not listed or not isinstance(listed, list):
+        raise HfxError(f"{marker} names no splits. Restore it from a copy.")
+    return list(dict.fromkeys(_inside(name, marker) for name in listed))
+
+
+def _file_names(state: dict[str, Any], key: str, file: File) -> list[str]:
+    if "_data_files" not in state:
+        raise HfxError(
+            f"{file} was not written by save_to_disk, and load_dataset refuses every folder that "
+            "holds a file of that name. Rename it, or choose another folder."
+        )
+    entries = state.get(key) or []
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise HfxError(f"{key} in {file} is not a list of files. Restore it from a copy.")
+    if any(entry.get("skip") or entry.get("take", -1) != -1 for entry in entries):
+        raise HfxError(f"{file} names a part of a file. Save the dataset again.")
+    return [_inside(entry.get("filename"), file) for entry in entries]
+
+
+def _inside(name: object, file: File) -> str:
+    if not isinstance(name, str) or not is_inside(name):
+        raise HfxError(
+            f"{file} names {name!r}, which is outside its directory. Copy that into the "
+            "directory, and correct the name."
+        )
+    return name

@@ -1,1 +1,0 @@
-"""Plan, write, verify, commit. `hfx.pipeline` runs them; none imports another."""

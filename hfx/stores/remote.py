@@ -1,0 +1,172 @@
+"""A folder behind any fsspec URL."""
+
+import copy
+import io
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from threading import Event
+from typing import Any, BinaryIO
+
+import fsspec
+
+from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
+from hfx.stores.base import FileInfo, Listing, Removal, StepwiseStore, Upload, UploadReceipt
+from hfx.stores.readahead import reading_ahead
+from hfx.stores.secrets import scrub, without_credentials
+
+_PART_SIZE = 16 << 20
+_MOST_PARTS = 9000
+_STAMP_KEYS = ("ETag", "etag", "generation", "xet_hash", "mtime", "LastModified", "created")
+
+
+class FsspecStore(StepwiseStore):
+    """Uploads whole files, and compares the card just before it replaces it."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._given = url.rstrip("/")
+        self.url = without_credentials(self._given)
+        self.given_options = bool(options)
+        # A cached listing would hide what other writers and workers have done.
+        self.options = {**options, "use_listings_cache": False}
+
+    @property
+    def _fs(self) -> Any:
+        return fsspec.core.url_to_fs(self._given, **self.options)[0]
+
+    def _path(self, name: str = "") -> str:
+        root = fsspec.core.url_to_fs(self._given, **self.options)[1]
+        return str(posixpath.join(root, name)).rstrip("/")
+
+    def files(self, depth: int | None = None) -> Listing:
+        with self._explained():
+            prefix = f"{self._path()}/"
+            self._fs.invalidate_cache()
+            found = self._fs.find(self._path(), maxdepth=depth, detail=True)
+        return {
+            path.removeprefix(prefix): _info(details)
+            for path, details in found.items()
+            if path.startswith(prefix) and details["type"] == "file" and not path.endswith("/")
+        }
+
+    def info(self, name: str) -> FileInfo | None:
+        with self._explained(name), suppress(FileNotFoundError):
+            details = self._fs.info(self._path(name))
+            return _info(details) if details["type"] == "file" else None
+        return None
+
+    def open(self, name: str) -> Any:
+        with self._explained(name):
+            file = self._fs.open(self._path(name), "rb", cache_type="none")
+        return reading_ahead(file, self._explained(name))
+
+    def read(self, name: str) -> bytes | None:
+        with self._explained(name), suppress(FileNotFoundError):
+            return bytes(self._fs.cat_file(self._path(name)))
+        return None
+
+    def at(self, name: str) -> "FsspecStore":
+        other = copy.copy(self)
+        protocol, _, path = self._given.partition("://")
+        inside = posixpath.dirname(path) if name == ".." else posixpath.join(path, name)
+        other._given = f"{protocol}://{(inside or path).rstrip('/')}"
+        other.url = without_credentials(other._given)
+        return other
+
+    def create(self, name: str, workspace: str) -> Upload:
+        return _RemoteUpload(lambda file, stop: self._upload(file, name, stop))
+
+    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
+        with self._explained(new_name):
+            self._make_parent(new_name)
+            try:
+                self._fs.cp_file(self._path(name), self._path(new_name))
+            except NotImplementedError:
+                with self.open(name) as stream:
+                    self._upload(stream, new_name, Event())
+        return {}
+
+    def _write(self, name: str, data: bytes) -> None:
+        with self._explained(name):
+            self._make_parent(name)
+            self._fs.pipe_file(self._path(name), data)
+
+    def _remove(self, removal: Removal) -> None:
+        if removal.move_to and self.info(removal.path):
+            self.copy(removal.path, {}, removal.move_to)
+        with self._explained(removal.path), suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(removal.path))
+
+    def _make_parent(self, name: str) -> None:
+        self._fs.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
+
+    def _upload(self, file: BinaryIO, name: str, stop: Event) -> None:
+        part_size = max(_PART_SIZE, file.seek(0, io.SEEK_END) // _MOST_PARTS)
+        file.seek(0)
+        with self._explained(name):
+            self._make_parent(name)
+            # Not in a `with`: closing after an error would store the part that was sent.
+            upload = self._fs.open(self._path(name), "wb", block_size=part_size)
+            try:
+                while part := file.read(part_size):
+                    if stop.is_set():
+                        raise StoppedError
+                    upload.write(part)
+                upload.close()
+            except BaseException:
+                with suppress(Exception):
+                    self._abandon(upload, name)
+                raise
+
+    def _abandon(self, upload: Any, name: str) -> None:
+        if isinstance(upload, fsspec.spec.AbstractBufferedFile):
+            try:
+                upload.discard()
+            finally:
+                upload.closed = True
+        else:  # The store writes in place.
+            upload.close()
+            self._fs.rm_file(self._path(name))
+
+    @contextmanager
+    def _explained(self, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except HfxError:
+            raise
+        except Exception as error:
+            # Not chained: the library's own error may quote a credential.
+            raise self._explain(error, self.locate(name), scrub(error, self.options)) from None
+
+    def _explain(self, error: Exception, where: str, detail: str) -> HfxError:
+        if isinstance(error, FileNotFoundError):
+            return MissingError(f"{where} does not exist. ({detail})")
+        if isinstance(error, PermissionError):
+            return HfxError(
+                f"Access to {where} was denied. Check the credentials, and that they may read "
+                f"and write there. ({detail})"
+            )
+        if isinstance(error, ImportError | ValueError | TypeError | NotImplementedError):
+            return HfxError(f"Cannot use {where}. Check the URL and storage_options. ({detail})")
+        return OutageError(f"The store at {where} failed or cannot be reached. ({detail})")
+
+
+class _RemoteUpload(Upload):
+    """Collects the bytes on this machine, and sends them at the end."""
+
+    def __init__(self, send: Callable[[BinaryIO, Event], None]) -> None:
+        super().__init__(None)
+        self._upload = send
+
+    def finish(self, stop: Event) -> UploadReceipt:
+        with self._file:
+            self._upload(self._file, stop)
+        return {}
+
+
+def _info(details: Mapping[str, Any]) -> FileInfo:
+    stamp = next((str(details[key]) for key in _STAMP_KEYS if details.get(key)), "")
+    size = int(details["size"] or 0)
+    # Only a content hash or a generation proves that a file was not rewritten.
+    exact = any(details.get(key) for key in _STAMP_KEYS[:4])
+    return FileInfo(size, f"{size}-{stamp}", stamp if exact else "")

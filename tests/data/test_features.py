@@ -1,0 +1,413 @@
+"""Promise 1 for every kind of feature."""
+
+import datetime
+import io
+from decimal import Decimal
+
+import datasets
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import (
+    Array2D,
+    Array3D,
+    Array5D,
+    Audio,
+    ClassLabel,
+    Dataset,
+    DatasetInfo,
+    Features,
+    Image,
+    LargeList,
+    Sequence,
+    Translation,
+    TranslationVariableLanguages,
+    Value,
+    load_dataset,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hfx
+from hfx.data.arrow.batches import Batches
+from hfx.data.arrow.flat import FlatTable
+from tests.support.checks import assert_same, png, shards, stream, values
+
+HAS_LIST = hasattr(datasets, "List")
+MEDIA = [
+    getattr(datasets, name)
+    for name in ("Image", "Audio", "Video", "Pdf", "Nifti", "Mesh", "BioSequence", "BioStructure")
+    if hasattr(datasets, name)
+]
+
+
+def list_of(feature, length=-1):
+    if HAS_LIST:
+        return datasets.List(feature, length)
+    return [feature] if isinstance(feature, dict) else Sequence(feature, length)
+
+
+def has_dtype(dtype):
+    try:
+        return Features.from_arrow_schema(pa.schema({"x": Value(dtype).pa_type})) is not None
+    except ValueError:
+        return False
+
+
+def dataset_of(features, rows):
+    """Built as Arrow, so that `datasets` does not check or change the values."""
+    features = Features(features)
+
+    def plain(arrow_type):
+        if isinstance(arrow_type, pa.BaseExtensionType):
+            return plain(arrow_type.storage_type)
+        if pa.types.is_struct(arrow_type):
+            return pa.struct({each.name: plain(each.type) for each in arrow_type})
+        if pa.types.is_fixed_size_list(arrow_type):
+            return pa.list_(plain(arrow_type.value_type), arrow_type.list_size)
+        if pa.types.is_nested(arrow_type):
+            large = pa.types.is_large_list(arrow_type)
+            return (pa.large_list if large else pa.list_)(plain(arrow_type.value_type))
+        if pa.types.is_decimal128(arrow_type) and arrow_type.scale > arrow_type.precision:
+            return pa.decimal128(arrow_type.scale, arrow_type.scale)
+        return pa.int64() if arrow_type == pa.date64() else arrow_type
+
+    def typed(array, target):
+        if isinstance(target, pa.BaseExtensionType):
+            return target.wrap_array(typed(array, target.storage_type))
+        if array.type == target or not pa.types.is_nested(target):
+            return array.view(target)
+        inner = (
+            [array.field(n) for n in range(target.num_fields)]
+            if pa.types.is_struct(target)
+            else [array.values]
+        )
+        children = [typed(child, target.field(n).type) for n, child in enumerate(inner)]
+        return pa.Array.from_buffers(
+            target, len(array), array.buffers()[: target.num_buffers], children=children
+        )
+
+    columns = [
+        typed(pa.array([row[each.name] for row in rows], plain(each.type)), each.type)
+        for each in features.arrow_schema
+    ]
+    table = pa.Table.from_arrays(columns, schema=features.arrow_schema)
+    return Dataset(table, info=DatasetInfo(features=features), fingerprint="fixed")
+
+
+def _integers(dtype):
+    return st.integers(np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+_TEXT, _MOMENTS = st.text(max_size=20), st.integers(-(2**40), 2**40)
+_DECIMALS = st.integers(-999, 999).map(Decimal)
+_VALUES = {
+    **{
+        f"{sign}int{bits}": _integers(f"{sign}int{bits}")
+        for sign in ("", "u")
+        for bits in (8, 32, 64)
+    },
+    "null": st.none(),
+    "bool": st.booleans(),
+    "float16": st.floats(width=16).map(np.float16),
+    "float32": st.floats(width=32),
+    "float64": st.floats(),
+    "string": _TEXT,
+    "large_string": _TEXT,
+    "string_view": _TEXT,
+    "binary": st.binary(max_size=20),
+    "large_binary": st.binary(max_size=20),
+    "binary_view": st.binary(max_size=20),
+    "fixed_size_binary[2]": st.binary(min_size=2, max_size=2),
+    "date32": _integers("int16"),
+    "date64": _MOMENTS,
+    "time32[s]": st.integers(0, 86_399),
+    "time64[ns]": st.integers(0, 10**13),
+    "timestamp[s]": _MOMENTS,
+    "timestamp[s, tz=Asia/Tokyo]": _MOMENTS,
+    "timestamp[ns]": _MOMENTS,
+    "duration[s]": _MOMENTS,
+    "decimal128(5, 2)": _DECIMALS.map(lambda number: number.scaleb(-2)),
+    "decimal128(3, -2)": _DECIMALS.map(lambda number: number.scaleb(2)),
+    "decimal128(3, 5)": _DECIMALS.map(lambda number: number.scaleb(-5)),
+    "decimal256(50, 0)": _DECIMALS,
+}
+_PAIRS = st.lists(st.floats(width=32), min_size=2, max_size=2)
+_LEAVES = [
+    *((Value(dtype), strategy) for dtype, strategy in _VALUES.items() if has_dtype(dtype)),
+    (ClassLabel(names=["no", "\x85z", "1e3", "- a: b"]), st.integers(-1, 3)),
+    (
+        Image(decode=False),
+        st.fixed_dictionaries({"bytes": st.binary(max_size=9), "path": st.none() | _TEXT}),
+    ),
+    (Translation(["de", "en"]), st.fixed_dictionaries({"de": _TEXT, "en": _TEXT})),
+    (Array2D((None, 2), "float32"), st.lists(_PAIRS, max_size=2)),
+    *(
+        [(datasets.Json(), st.sampled_from(['{"a":1.5e-12}', "[]"]))]
+        if hasattr(datasets, "Json")
+        else []
+    ),
+]
+_NAMES = st.sampled_from(["a", "b", "a.b", "name", "list", "é 1", "dtype", "*"])
+
+
+def _struct(fields):
+    rows = {name: st.none() | strategy for name, (_, strategy) in fields.items()}
+    return {name: feature for name, (feature, _) in fields.items()}, st.fixed_dictionaries(rows)
+
+
+def _nested(inner):
+    def some(pair, **sizes):
+        return st.lists(st.none() | pair[1], **sizes)
+
+    return st.one_of(
+        st.dictionaries(_NAMES, inner, min_size=1, max_size=3).map(_struct),
+        inner.map(lambda pair: (list_of(pair[0]), some(pair, max_size=3))),
+        inner.map(lambda pair: (list_of(pair[0], 2), some(pair, min_size=2, max_size=2))),
+        # Before release 4, stock fails to cast a large list that is null.
+        inner.map(
+            lambda pair: ((LargeList if HAS_LIST else list_of)(pair[0]), some(pair, max_size=3))
+        ),
+    )
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_random_nested_features(tmp_path_factory, data):
+    columns = st.recursive(st.sampled_from(_LEAVES), _nested, max_leaves=4)
+    features, row = _struct(data.draw(st.dictionaries(_NAMES, columns, min_size=1, max_size=3)))
+    rows = data.draw(st.lists(row, min_size=1, max_size=6))
+    order = data.draw(st.none() | st.lists(st.integers(0, len(rows) - 1), min_size=1, max_size=6))
+    dataset, out = dataset_of(features, rows), tmp_path_factory.mktemp("random")
+    chosen = dataset if order is None else dataset.select(order, new_fingerprint="chosen")
+    hfx.save(chosen, out, verify=True, num_shards=min(2, len(chosen)))
+    assert_same(out, dataset if order is None else dataset_of(features, [rows[n] for n in order]))
+
+
+LABEL = ClassLabel(names=["a", "b"])
+CASES = {
+    "units beside a label": (
+        {
+            "s": {
+                "t": Value("timestamp[s]"),
+                "c": Value("time32[s]"),
+                "d": Value("date64"),
+                "label": LABEL,
+            }
+        },
+        {"s": {"t": 1, "c": 2, "d": 86_400_123, "label": 1}},
+    ),
+    "negative scale": ({"d": Value("decimal128(38, -3)")}, {"d": Decimal("12E3")}),
+    "a view in a struct": (
+        {"s": {"v": Value("string_view")}},
+        {"s": {"v": "long enough not to be inlined"}},
+    ),
+    "named _type": (
+        {"_type": Value("string"), "s": {"_type": list_of(LABEL)}},
+        {"_type": "List", "s": {"_type": [0]}},
+    ),
+    "a null list of fixed length": ({"v": list_of(Value("float32"), 2)}, {"v": None}),
+    "labels that YAML would read otherwise": (
+        {"l": ClassLabel(names=["\x85z", "no", "1", "null", "\n---\n", " ", "\U0001f600"])},
+        {"l": 0},
+    ),
+    "arrays": (
+        {"a": Array3D((1, 1, 2), "uint8"), "b": Array5D((None, 1, 1, 1, 1), "bool")},
+        {"a": [[[1, 2]]], "b": None},
+    ),
+    "languages": (
+        {"t": TranslationVariableLanguages(["de", "en"])},
+        {"t": {"language": ["de"], "translation": ["ja"]}},
+    ),
+    "media settings": (
+        {"a": Audio(sampling_rate=8000, decode=False), "i": Image(mode="L", decode=False)},
+        {"a": {"bytes": b"a", "path": "deep/a.wav"}, "i": None},
+    ),
+    "odd column names": (
+        {name: Value("int8") for name in ("", " ", "a.b", "self", "1", "a\nb")},
+        dict.fromkeys(("", " ", "a.b", "self", "1", "a\nb"), 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_plain_parquet_would_change(out, case):
+    if case == "a view in a struct" and not has_dtype("string_view"):
+        pytest.skip("this release of datasets has no views")
+    features, row = CASES[case]
+    dataset = dataset_of(features, [row, row])
+    hfx.save(dataset, out, verify=True)
+    assert_same(out, dataset)
+
+
+def test_a_list_in_brackets_comes_back_in_the_usual_spelling(out):
+    rows = [{"v": [0, 1]}, {"v": []}]
+    hfx.save(dataset_of({"v": [LABEL]}, rows), out, verify=True)
+    assert_same(out, dataset_of({"v": list_of(LABEL)}, rows))
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        (pa.table({"s": [{}]}), "'s'.* struct without fields"),
+        (pa.table({"s": [[{"x": {}}]]}), r"'s\[\].x'"),
+        (pa.table({}), "no columns"),
+        *(
+            (pa.table({name: [1]}), name)
+            for name in ("__filename", "__fragment_index", "__batch_index")
+        ),
+        (pa.table({"d": pa.array([None], pa.decimal256(76, -1))}), "76 digits"),
+    ],
+)
+def test_what_parquet_cannot_hold_is_refused_before_anything_is_written(out, table, cause):
+    with pytest.raises(hfx.HfxError, match=cause):
+        hfx.save(Dataset(table, fingerprint="fixed"), out)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("kind", MEDIA)
+def test_media_by_path_is_embedded_at_any_depth(out, tmp_path, kind):
+    (file := tmp_path / "file.bin").write_bytes(b"on disk")
+    media = kind(decode=False)
+    features = {
+        "top": media,
+        "deep": list_of({"pair": list_of(media, 2)}),
+        "large": LargeList(media),
+    }
+
+    def rows(by_path):
+        inside = {"bytes": b"inside", "path": "keeps/its/path"}
+        row = {
+            "top": by_path,
+            "deep": [None, {"pair": [inside, by_path]}],
+            "large": [None, by_path],
+        }
+        return [dict.fromkeys(features), row, {**row, "top": None}]
+
+    hfx.save(dataset_of(features, rows({"bytes": None, "path": str(file)})), out, verify=True)
+    file.unlink()
+    loaded = load_dataset(str(out), split="train")
+    assert values(loaded) == values(
+        dataset_of(features, rows({"bytes": b"on disk", "path": "file.bin"}))
+    )
+
+
+def test_a_missing_media_file_is_named(out, tmp_path):
+    data = Dataset.from_dict({"image": [str(tmp_path / "gone.png")]}).cast_column("image", Image())
+    with pytest.raises(hfx.HfxError, match=r"'image' names the media file .*gone\.png"):
+        hfx.save(data, out)
+    assert not out.exists()
+
+
+def test_defaults_of_the_encoding(out):
+    rows = range(300)
+    columns = {"image": [png(n) for n in rows], "text": [f"{n} " * 200 for n in rows]}
+    columns |= {"id": list(rows), "language": ["de", "fr"] * 150}
+    hfx.save(Dataset.from_dict(columns).cast_column("image", Image()), out)
+    group = pq.read_metadata(shards(out)[0]).row_group(0)
+    found = {
+        chunk.path_in_schema: (chunk.compression, chunk.has_dictionary_page, chunk.is_stats_set)
+        for chunk in map(group.column, range(group.num_columns))
+    }
+    assert found["image.bytes"] == ("UNCOMPRESSED", False, False)
+    assert found["text"] == ("ZSTD", False, False)
+    assert found["id"] == ("ZSTD", False, True)
+    assert found["language"] == ("ZSTD", True, True)
+    assert all(group.column(n).has_offset_index for n in range(group.num_columns))
+
+
+# Streams without features.
+
+
+def test_late_keys_and_nulls_widen_a_stream(out):
+    rows = [{"id": 0, "note": None, "tags": [], "head": {"a": 1}}] * 1500
+    rows += [{"head": {"b": "x"}, "note": "late", "tags": ["t"], "day": datetime.date(2020, 1, 2)}]
+    hfx.save(stream(lambda: rows), out, verify=True)
+    assert load_dataset(str(out), split="train")[-2:] == {
+        "id": [0, None],
+        "note": [None, "late"],
+        "tags": [[], ["t"]],
+        "head": [{"a": 1, "b": None}, {"a": None, "b": "x"}],
+        "day": [None, datetime.date(2020, 1, 2)],
+    }
+
+
+@pytest.mark.parametrize("row", [1, 1500])
+@pytest.mark.parametrize(
+    ("first", "later", "column"),
+    [
+        (1, "1", "x"),
+        (1, 2.5, "x"),
+        (True, 1, "x"),
+        ("a", b"a", "x"),
+        ({"y": [1]}, {"y": ["a"]}, r"x.y\[\]"),
+    ],
+)
+def test_any_other_conflict_names_the_column_and_row(out, row, first, later, column):
+    with pytest.raises(hfx.HfxError, match=f"row {row:,} .*'{column}'"):
+        hfx.save(stream(lambda: [{"x": first}] * row + [{"x": later}]), out)
+    assert not out.exists()
+
+
+def test_an_integer_that_outgrows_its_column(out):
+    with pytest.raises(hfx.HfxError, match="'x' in row 1 "):
+        hfx.save(stream(lambda: [{"x": 1}, {"x": 2**70}]), out)
+
+
+def test_a_key_that_the_given_features_lack_is_not_dropped(out):
+    with pytest.raises(hfx.HfxError, match="Row 1 has the column 'y'"):
+        hfx.save(stream(lambda: [{"x": 1}, {"x": 2, "y": 3}], Features(x=Value("int8"))), out)
+
+
+def test_numpy_and_decoded_images_in_a_stream(out):
+    PIL.Image.open(io.BytesIO(png(0, 32))).save(jpeg := io.BytesIO(), "JPEG")
+    image, matrix = PIL.Image.open(jpeg), np.arange(4, dtype="float32").reshape(2, 2)
+    hfx.save(stream(lambda: [{"image": image, "m": matrix, "n": np.int8(1)}] * 2), out)
+    loaded = load_dataset(str(out), split="train")
+    assert loaded.features == Features(
+        image=Image(), m=list_of(list_of(Value("float32"))), n=Value("int8")
+    )
+    assert loaded[1]["image"].tobytes() == image.tobytes()
+    assert loaded[1]["m"] == matrix.tolist()
+
+
+def test_a_typed_stream_keeps_its_media_bytes_and_labels(out, tmp_path):
+    (file := tmp_path / "a.png").write_bytes(png(1))
+    features = Features(image=Image(), label=LABEL, m=Array2D((1, 2), "int8"))
+    row = {"image": str(file), "label": "b", "m": np.array([[1, 2]])}
+    hfx.save(stream(lambda: [row], features), out, verify=True)
+    hfx.save(load_dataset(str(out), split="train", streaming=True), out)
+    loaded = load_dataset(str(out), split="train")
+    assert loaded.features == features
+    assert values(loaded) == {
+        "image": [{"bytes": png(1), "path": "a.png"}],
+        "label": [1],
+        "m": [[[1, 2]]],
+    }
+
+
+_FLAT_VALUES = {
+    pa.string(): st.text(max_size=30),
+    pa.large_string(): st.text(max_size=3),
+    pa.binary(): st.binary(min_size=11, max_size=14),
+    pa.large_binary(): st.binary(max_size=30),
+    pa.bool_(): st.booleans(),
+    pa.float32(): st.floats(width=32),
+}
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_scattered_rows_of_flat_columns(data):
+    """Short values lie inside a view, and longer ones in the buffer of their own batch."""
+    arrow_type = data.draw(st.sampled_from(list(_FLAT_VALUES)))
+    chunk = st.lists(st.none() | _FLAT_VALUES[arrow_type], min_size=2, max_size=20)
+    chunks = [pa.array(each, arrow_type)[1:] for each in data.draw(st.lists(chunk, min_size=1))]
+    table = pa.table({"x": pa.chunked_array(chunks)})
+    rows = np.array(data.draw(st.lists(st.integers(0, len(table) - 1), min_size=1)))
+    assert FlatTable.can_hold(table)
+    (taken := FlatTable(table).take(rows)).validate(full=True)
+    assert values(taken) == values(table.take(rows))
+    assert values(Batches(table.to_batches(), table.schema).take(rows)) == values(taken)

@@ -1,0 +1,94 @@
+"""What is stored keeps opening: in later releases of hfx, and in earlier ones of `datasets`."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from datasets import (
+    Array2D,
+    ClassLabel,
+    Dataset,
+    Features,
+    Image,
+    Sequence,
+    Value,
+)
+
+import hfx
+from hfx import episodes
+from tests.support.checks import FIXTURES, assert_no_leftovers, png
+
+OLD_READERS = list(filter(None, os.environ.get("HFX_TEST_OLD_READERS", "").split(os.pathsep)))
+KINDS = ["saved", "migrated", "corpus", "episodes"]
+
+
+@pytest.mark.filterwarnings("ignore:Split")
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_export_of_format_1_loads_verifies_and_takes_an_append(local, kind):
+    shutil.copytree(FIXTURES / "format-1" / kind, local.url)
+    expected = json.loads((FIXTURES / "format-1" / f"{kind}.expected.json").read_bytes())
+    loaded = hfx.load(local.url)
+    assert {name: split.to_list() for name, split in loaded.items()} == expected
+    assert local.load(split="train").to_list() == expected["train"]
+    rows = hfx.verify(local.url).rows
+    hfx.save(loaded["train"].select([0]), local.url, split="train", append=True)
+    assert local.load(split="train").to_list() == expected["train"] + expected["train"][:1]
+    assert hfx.verify(local.url).rows == rows + 1
+    assert_no_leftovers(local)
+    if kind == "episodes":
+        assert episodes.metadata(local.url)[0]["minari"]["dataset_id"] == "nested-v0"
+
+
+PRINT_ALL = """
+import json, sys, datasets
+print(json.dumps(datasets.load_dataset(sys.argv[1], split="train")[:]))
+"""
+READ = """
+import json, sys, datasets
+datasets.config.USE_PARQUET_EXPORT = False
+path = sys.argv[1]
+plain = datasets.load_dataset(path, split="train", cache_dir=sys.argv[2])
+stream = datasets.load_dataset(path, split="train", streaming=True)
+files = path + "/data/*"
+bare = datasets.load_dataset("parquet", data_files=files, split="train", cache_dir=sys.argv[2])
+found = [
+    [[{**row, "image": row["image"].size} for row in each], each.features["tags"].feature.names]
+    for each in (plain, stream, bare)
+]
+print(json.dumps([found, plain.features["pair"].length]))
+"""
+
+
+@pytest.mark.skipif(not OLD_READERS, reason="HFX_TEST_OLD_READERS names no interpreters")
+@pytest.mark.parametrize("python", OLD_READERS)
+def test_old_releases_of_datasets_read_long_lists_of_integers(out, python):
+    tokens = [[n * m % 1000 for m in range(n)] for n in range(1, 200)]
+    columns = {"tokens": tokens, "pixels": [[[[n % 256, 0]] * 2 for n in row] for row in tokens]}
+    hfx.save(Dataset.from_dict(columns), out)
+    result = subprocess.run([python, "-c", PRINT_ALL, out], capture_output=True, text=True)
+    assert json.loads(result.stdout or "null") == columns, result.stderr
+
+
+@pytest.mark.skipif(not OLD_READERS, reason="HFX_TEST_OLD_READERS names no interpreters")
+@pytest.mark.parametrize("python", OLD_READERS)
+def test_old_releases_of_datasets_read_an_export(out, tmp_path, python):
+    features = Features(
+        tags=Sequence(ClassLabel(names=["O", "B"])),
+        spans=[{"start": Value("int32"), "words": Sequence(Value("string"))}],
+        matrix=Sequence(Sequence(Value("float32"))),
+        pair=Sequence(Value("int8"), 2),
+        array=Array2D((None, 2), "int8"),
+        image=Image(),
+    )
+    row = {"tags": [1], "spans": [{"start": 1, "words": ["a"]}], "matrix": [[0.5]], "pair": [1, 2]}
+    row |= {"array": [[1, 2]], "image": {"bytes": png(0), "path": None}}
+    rows = [row, {**row, "pair": None}]
+    hfx.save(Dataset.from_list(rows, features), out)
+    result = subprocess.run(
+        [python, "-c", READ, out, tmp_path / "cache"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    expected = [[{**row, "image": [8, 8]} for row in rows], ["O", "B"]]
+    assert json.loads(result.stdout) == [[expected] * 3, 2]

@@ -1,0 +1,333 @@
+"""The promises, on every kind of target."""
+
+import json
+import threading
+import warnings
+
+import pytest
+from datasets import DatasetDict, Features, Sequence, Value, load_dataset, load_from_disk
+
+import hfx
+from tests.support import servers
+from tests.support.checks import (
+    PUSHED_CARD,
+    assert_no_leftovers,
+    numbered,
+    parquet_bytes,
+    png,
+    span,
+    splits,
+    stream,
+)
+from tests.support.crashes import every_crash, fused, killed_after, stores_a_shard
+
+OLD, NEW = {"train": span(0, 5)}, {"train": span(10, 16)}
+
+
+def rows_or_error(place):
+    try:
+        return place.rows()
+    except Exception:
+        return "error"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    splits(train=(0, 6), test=(6, 9)).save_to_disk(tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+def test_same_data_and_never_stale(place):
+    for start in (0, 100):
+        export = hfx.save(
+            splits(train=(start, start + 9), dev=(start, start + 2)), place.url, num_shards=2
+        )
+        expected = {"train": span(start, start + 9), "dev": span(start, start + 2)}
+        for streaming in (False, True):
+            assert place.rows(streaming=streaming) == expected
+            loaded = hfx.load(place.url, streaming=streaming)
+            assert {name: [row["id"] for row in rows] for name, rows in loaded.items()} == expected
+        assert_no_leftovers(place)
+    assert hfx.verify(place.url).splits["train"].shard_bytes == export.splits["train"].shard_bytes
+
+
+def test_the_printed_call_works_without_hfx(place):
+    data = (
+        numbered(0, 4)
+        .add_column("pair", [[1, 2]] * 4)
+        .cast_column("pair", Sequence(Value("int8"), 2))
+    )
+    call = hfx.save(data, place.url, config_name="other").load_call
+    loaded = eval(call, {"load_dataset": load_dataset, "Features": Features})["train"]
+    assert (loaded.features, loaded.to_list()) == (data.features, data.to_list())
+
+
+def test_only_its_own_files(place):
+    mine = {
+        "notes.txt": b"mine",
+        "data/plot.png": png(0),
+        "README.md": b"---\nlicense: mit\n---\nHello\n",
+    }
+    place.write(mine)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        hfx.save(numbered(0, 3), place.url, config_name="first")
+    hfx.save(numbered(3, 6), place.url)
+    hfx.save(numbered(6, 9), place.url)
+    hfx.save(numbered(9, 12), place.url, append=True)
+    assert (place.rows("first"), place.rows()) == ({"train": span(0, 3)}, {"train": span(6, 12)})
+    assert place.read("README.md").startswith(b"---\nlicense: mit\n")
+    assert place.read("README.md").endswith(b"---\nHello\n")
+    assert_no_leftovers(place, mine)
+
+
+def test_a_stream_that_widens_after_its_first_shards(place):
+    def rows():
+        for n in range(3000):
+            yield {"id": n, "text": f"{n:x}" * 100, **({"late": 1} if n == 2999 else {})}
+
+    hfx.save(stream(rows), place.url, max_shard_size="20kB", verify=True)
+    assert place.load(split="train")["late"] == [None] * 2999 + [1]
+    assert_no_leftovers(place)
+
+
+def test_a_handled_failure_leaves_everything_as_it_was(place):
+    def rows():
+        yield from numbered(0, 2500, 200)
+        raise ZeroDivisionError
+
+    place.write({"README.md": b"Hello"})
+    with pytest.raises(ZeroDivisionError):
+        hfx.save(stream(rows), place.url, max_shard_size="50kB")
+    assert place.contents() == {"README.md": b"Hello"}
+
+
+def test_verify_names_the_bad_file(place):
+    hfx.save(numbered(0, 9), place.url, num_shards=3)
+    name = place.shards()[1]
+    data = place.read(name)
+    place.write({name: data[:20] + bytes([data[20] ^ 1]) + data[21:]})
+    with pytest.raises(hfx.HfxError, match=f"{name} has the wrong checksum") as caught:
+        hfx.verify(place.url)
+    assert place.shards()[0] not in str(caught.value)
+
+
+@pytest.mark.parametrize("keep_source", [False, True])
+def test_migrate_in_place(place, saved, tmp_path, keep_source):
+    place.upload(saved)
+    kept = {f".save_to_disk/{name}" for name in place.names() if keep_source}
+    hfx.migrate(place.url, keep_source=keep_source, num_shards={"train": 4})
+    assert place.rows() == {"train": span(0, 6), "test": span(6, 9)}
+    assert len(place.shards()) == 5
+    assert_no_leftovers(place, kept)
+    assert hfx.migrate(place.url).rows == 9
+    if keep_source:
+        old = load_from_disk(place.download(tmp_path / "all") / ".save_to_disk")
+        assert old["test"]["id"] == span(6, 9)
+
+
+@pytest.mark.parametrize("origin", ["local", "s3", "hub"])
+def test_migrate_and_convert_from_any_place_to_any_other(request, origin, place, saved):
+    source = request.getfixturevalue(origin).fresh()
+    source.upload(saved)
+    before = source.contents()
+    hfx.migrate(source.url, place.url, verify=True)
+    assert place.rows() == {"train": span(0, 6), "test": span(6, 9)}
+    assert source.contents() == before
+
+    corpus = source.fresh()
+    corpus.write({f"raw/part_{n}.jsonl": json.dumps({"id": n}).encode() for n in (1, 2, 10)})
+    hfx.convert(f"{corpus.url}/raw/*.jsonl", place.url, config_name="corpus")
+    assert place.rows("corpus") == {"train": [1, 2, 10]}
+
+
+# Promise 3: kill the call at each of its operations in turn.
+
+
+def test_killed_first_export(place):
+    def save(place):
+        hfx.save(numbered(10, 16), place.url, num_shards=2, num_proc=1)
+
+    for crashed in every_crash(place, lambda _: None, save):
+        assert rows_or_error(crashed) in (NEW, "error")
+        save(crashed)
+        assert crashed.rows() == NEW
+        assert_no_leftovers(crashed)
+
+
+@pytest.mark.parametrize("written_by", ["hfx", "push_to_hub"])
+def test_killed_replacement(place, written_by):
+    def prepare(place):
+        if written_by == "hfx":
+            hfx.save(numbered(0, 5), place.url)
+        else:
+            shard = parquet_bytes(numbered(0, 5))
+            place.write({"README.md": PUSHED_CARD, "data/train-00000-of-00001.parquet": shard})
+
+    def save(place):
+        hfx.save(numbered(10, 16), place.url, num_shards=2, num_proc=1)
+
+    for crashed in every_crash(place, prepare, save):
+        assert crashed.rows(streaming=True) in (OLD, NEW)
+        save(crashed)
+        assert crashed.rows(streaming=True) == NEW
+        assert_no_leftovers(crashed)
+
+
+def test_killed_append_is_applied_once(place):
+    def append(place):
+        hfx.save(numbered(5, 8), place.url, append=True)
+
+    for crashed in every_crash(place, lambda place: hfx.save(numbered(0, 5), place.url), append):
+        assert crashed.rows(streaming=True) in (OLD, {"train": span(0, 8)})
+        # With its record gone, the call was complete, and another would be a second append.
+        if any(name.endswith(".intent") for name in crashed.names()) or len(crashed.shards()) == 1:
+            append(crashed)
+        assert crashed.rows(streaming=True) == {"train": span(0, 8)}
+        assert_no_leftovers(crashed)
+
+
+@pytest.mark.parametrize("is_dict", [False, True])
+def test_killed_migration(place, tmp_path, is_dict):
+    data = splits(train=(0, 6), test=(6, 9)) if is_dict else numbered(0, 6)
+    expected = {"train": span(0, 6), **({"test": span(6, 9)} if is_dict else {})}
+    data.save_to_disk(tmp_path / "saved")
+
+    def migrate(place):
+        hfx.migrate(place.url, num_proc=1)
+
+    for crashed in every_crash(place, lambda place: place.upload(tmp_path / "saved"), migrate):
+        if crashed.names() & {"state.json", "dataset_dict.json"}:
+            old = load_from_disk(crashed.download(tmp_path / "old"), keep_in_memory=True)
+            old = old if isinstance(old, DatasetDict) else {"train": old}
+            assert {name: split["id"] for name, split in old.items()} == expected
+        else:
+            assert crashed.rows(streaming=True) == expected
+        migrate(crashed)
+        assert crashed.rows(streaming=True) == expected
+        assert_no_leftovers(crashed)
+
+
+# Resuming.
+
+
+@pytest.mark.parametrize("kind", ["shards", "sizes", "stream"])
+def test_killed_at_80_percent_writes_only_the_rest(place, kind):
+    data = numbered(0, 400, 1000)
+    options = {"num_shards": 20} if kind == "shards" else {"max_shard_size": "12kB"}
+    options["num_proc"] = 2
+
+    def save(place):
+        return hfx.save(stream(data.to_list) if kind == "stream" else data, place.url, **options)
+
+    total = save(place.fresh()).shards
+    with killed_after(done := int(0.8 * total), place, stores_a_shard):
+        save(place)
+    with fused(place, stores_a_shard) as fuse:
+        export = save(place)
+    # A shard that was stored in the moment of the kill has no note yet. There is one for each task.
+    assert total - done <= len(fuse.operations) <= total - done + 4 < total / 2
+    assert any("Resumed" in note for note in export.notes)
+    assert place.rows() == {"train": span(0, 400)}
+    assert_no_leftovers(place)
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_a_fingerprint_is_no_proof(place, as_stream):
+    first = numbered(0, 200, 1000)
+    changed = first.map(
+        lambda row: {"id": -1 if row["id"] == 50 else row["id"]}, new_fingerprint="x"
+    )
+    changed._fingerprint = first._fingerprint
+    wrap = (lambda data: stream(data.to_list)) if as_stream else lambda data: data
+    with killed_after(8, place, stores_a_shard):
+        hfx.save(wrap(first), place.url, max_shard_size="12kB")
+    hfx.save(wrap(changed), place.url, max_shard_size="12kB")
+    assert place.load(split="train").to_list() == changed.to_list()
+    assert_no_leftovers(place)
+
+
+def test_other_options_reuse_nothing(place):
+    with killed_after(3, place, stores_a_shard):
+        hfx.save(numbered(0, 50), place.url, num_shards=5, num_proc=1)
+    with fused(place, stores_a_shard) as fuse:
+        hfx.save(numbered(0, 50), place.url, num_shards=5, compression="snappy")
+    assert len(fuse.operations) == 5
+
+
+# Two writers. The first is held in the middle of its rows while the second runs.
+
+
+def _race(first_rows, first, second):
+    held, go, outcome = threading.Event(), threading.Event(), []
+
+    def rows():
+        yield from first_rows.to_list()[:2000]
+        held.set()
+        go.wait()
+        yield from first_rows.to_list()[2000:]
+
+    def run():
+        try:
+            outcome.append(first(stream(rows)))
+        except hfx.HfxError as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        assert held.wait(60)
+        second()
+    finally:
+        go.set()
+        thread.join()
+    return outcome[0]
+
+
+def test_two_writers_of_one_split_never_mix(remote):
+    lost = _race(
+        numbered(0, 2500, 300),
+        lambda rows: hfx.save(rows, remote.url, max_shard_size="60kB"),
+        lambda: hfx.save(numbered(10, 16), remote.url),
+    )
+    assert "Another writer" in str(lost)
+    assert remote.rows() == NEW
+    assert_no_leftovers(remote)
+
+
+def test_two_writers_of_different_splits_both_land(remote):
+    _race(
+        numbered(0, 2500, 300),
+        lambda rows: hfx.save(rows, remote.url, split="test", max_shard_size="60kB"),
+        lambda: hfx.save(numbered(10, 16), remote.url, split="train"),
+    )
+    assert remote.rows() == {**NEW, "test": span(0, 2500)}
+    assert_no_leftovers(remote)
+
+
+def test_a_second_local_writer_is_turned_away(local):
+    def second():
+        with pytest.raises(hfx.HfxError, match="Another hfx call is writing"):
+            hfx.save(numbered(10, 16), local.url)
+
+    _race(numbered(0, 2500), lambda rows: hfx.save(rows, local.url), second)
+    assert local.rows() == {"train": span(0, 2500)}
+
+
+def test_writers_that_commit_at_once_keep_each_others_configs(remote):
+    if remote.url.startswith("s3") and not servers.MINIO:
+        pytest.skip("moto does not check a condition and write in one step")
+    remote.write({"README.md": b""})
+    names = [f"c{n}" for n in range(3)]
+    threads = [
+        threading.Thread(
+            target=hfx.save, args=(numbered(n, n + 2), remote.url), kwargs={"config_name": name}
+        )
+        for n, name in enumerate(names)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [remote.rows(name)["train"] for name in names] == [[n, n + 1] for n in range(3)]
+    assert_no_leftovers(remote)
