@@ -23,6 +23,9 @@ def convert(
     pattern: str | None = None,
     rows: Literal["episode", "step"] | None = None,
     arrays: str | Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    field: str | None = None,
+    json_fields: str | Sequence[str] | None = None,
     one_to_one: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
     split: str | None = None,
@@ -53,6 +56,9 @@ def convert(
         pattern: Which config and split a file belongs to: "{config}/{split}-*.jsonl.zst".
         rows: For arrays, whether a row is an "episode" or a "step".
         arrays: For arrays of unequal length, globs for those that become the rows.
+        columns: The columns to keep, in this order. By default all.
+        field: For JSON, the key of the one object in a file under which its records are.
+        json_fields: For JSON, the fields to keep exactly as they are, such as "meta.extra".
         one_to_one: Write one shard for each input file, with the input's stem in its name.
         on_error: "skip" keeps bad JSON lines in a rejects file instead of failing.
         split: The split of all files. By default their names tell, or it is "train".
@@ -63,7 +69,9 @@ def convert(
     how = max_shard_size, num_shards, compression, compression_level, num_proc, executor
     options = Options(*how, dry_run, verify, one_to_one, on_error)
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
-    store, given = open_store(dest, access), {"features": features, "rows": rows, "arrays": arrays}
-    request = Request(format, pattern, split, config_name, given)
+    given: dict[str, Any] = {"features": features, "rows": rows, "arrays": arrays}
+    given |= {"field": field, "json_fields": json_fields}
+    request = Request(format, pattern, split, config_name, given, columns)
+    store = open_store(dest, access)
     found = files_source(source, request, access.for_reading(), store)
     return announced(write_or_migrate(found, store, options))

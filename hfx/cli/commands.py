@@ -99,6 +99,7 @@ def _migrate_one(item: "MigrationItem", arguments: dict[str, Any], as_json: bool
 @click.argument("dest")
 @flags.reading
 @flag("--features FILE", "A JSON file of Features.to_dict(), to set the schema.", type=_FILE)
+@flags.columns
 @flag("--one-to-one", "Write one shard for each input file.")
 @flag("--on-error raise|skip", "With skip, bad lines go to a rejects file. Default: raise.")
 @flags.writing
@@ -142,7 +143,7 @@ def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) ->
         from hfx.api.inspect.compression import compare_compression as compare
         from hfx.sources.entry import Request
 
-        options = {name: rest[name] for name in ("rows", "arrays")}
+        options = {name: rest[name] for name in ("rows", "arrays", "field", "json_fields")}
         request = Request(rest["format"], rest["pattern"], rest["split"], None, options)
         report, source = inspecting.inspect(path, request, _access(rest))
         if compare_compression and source is None:

@@ -82,7 +82,11 @@ reading = _together(
     flag("--pattern TEXT", "Where names give config and split: '{config}/{split}-*.jsonl'."),
     flag("--rows episode|step", "For arrays: what a row is."),
     flag("--arrays GLOB", "Of arrays of unequal length, the rows. Repeatable.", multiple=True),
+    flag("--field KEY", "For JSON: the key under which a file's records are."),
+    flag("--json-fields NAME", "For JSON: a field to keep as it is. Repeatable.", multiple=True),
 )
+
+columns = flag("--columns NAME", "A column to keep. Repeatable. Default: all.", multiple=True)
 
 writing = _together(
     flag("--split NAME", "The split to write. Default: the source's own."),

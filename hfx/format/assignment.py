@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.data.spec import Spec, misfit
@@ -23,6 +24,7 @@ class NewSplit:
     patterns: list[str]
     shards: list[StoredFile] = field(default_factory=list)
     attachments: list[StoredFile] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:
@@ -84,6 +86,7 @@ class SplitAssignment:
                 new_split.shards,
                 new_split.attachments,
                 self._id,
+                new_split.details,
             )
         self._splits[new_split.key] = record
         return record.features
@@ -99,6 +102,7 @@ class SplitAssignment:
             shards=[*self._snapshot.counted(old), *new_split.shards],
             attachments=old.attachments + new_split.attachments,
             export=self._id,
+            details=new_split.details | old.details,
         )
 
     def _config_for(self, new_split: NewSplit) -> tuple[str, Spec | None]:

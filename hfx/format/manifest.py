@@ -42,6 +42,8 @@ class SplitRecord:
     attachments: list[StoredFile] = field(default_factory=list)
     # The export that last wrote to it. None for a split that only the card knows.
     export: str | None = None
+    # What else is known of it, as JSON by topic. Every topic is optional.
+    details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:
@@ -74,6 +76,8 @@ class Manifest:
 
     def dump(self) -> bytes:
         content: dict[str, Any] = {"format": FORMAT, **asdict(self)}
+        # Kept apart, because the first release takes a split with other keys for damaged.
+        content["details"] = [split.pop("details") for split in content["splits"]]
         for key in ("replaced", "migrated"):
             content[key] = [removal._asdict() for removal in content[key]]
         return json.dumps(content).encode()
@@ -83,9 +87,10 @@ class Manifest:
         try:
             content = json.loads(data)
             require_known_format(content["format"], where)
+            details = content.get("details") or [{} for _ in content["splits"]]
             manifest = cls(
                 content["id"],
-                [_split(split) for split in content["splits"]],
+                [_split(*each) for each in zip(content["splits"], details, strict=True)],
                 [Removal(**removal) for removal in content["replaced"]],
                 [Removal(**removal) for removal in content["migrated"]],
             )
@@ -127,8 +132,8 @@ def require_known_format(version: object, where: str) -> None:
         )
 
 
-def _split(content: dict[str, Any]) -> SplitRecord:
+def _split(content: dict[str, Any], details: dict[str, Any]) -> SplitRecord:
     files = {
         key: [StoredFile(**file) for file in content[key]] for key in ("shards", "attachments")
     }
-    return SplitRecord(**{**content, **files})
+    return SplitRecord(**{**content, **files}, details=details)

@@ -82,7 +82,8 @@ class SplitState:
     def expected(self) -> NewSplit:
         patterns = [] if self.rows == 0 else ["not written yet"]
         features = self.own_schema.spec if self.own_schema else None
-        return NewSplit(*self.split.key, self.split.append, features, patterns)
+        split = self.split
+        return NewSplit(*split.key, split.append, features, patterns, details=dict(split.details))
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,8 @@ class Split:
     append: bool = False
     attachments: Sequence[Attachment] = ()
     group_bytes: int = ROW_GROUP_BYTES
+    # For the manifest, as JSON by topic. An append keeps the topics that the split has.
+    details: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:

@@ -26,6 +26,7 @@ class Request:
     config: str | None = None
     # The keyword arguments that only some formats take. None stands for one that is not given.
     options: Mapping[str, Any] = field(default_factory=dict)
+    columns: Sequence[str] | None = None
 
     @cached_property
     def schema(self) -> Schema | None:

@@ -131,6 +131,16 @@ class Store(ABC):
     @abstractmethod
     def read(self, name: str) -> bytes | None: ...
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        """These bytes of a file and no others. Safe from any thread, and after a fork."""
+        with self.open(name) as stream:
+            stream.seek(start)
+            return stream.read(stop - start)
+
+    def pinned(self) -> "Store":
+        """The folder as it is now, for good, where the store keeps its history."""
+        return self
+
     def session(self) -> AbstractContextManager[None]:
         """Before writing: create the place if needed, and check that it can be reached."""
         return nullcontext()

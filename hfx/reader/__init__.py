@@ -1,0 +1,1 @@
+"""Rows of Parquet on demand, as a `datasets` table."""
