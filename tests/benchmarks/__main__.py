@@ -1,4 +1,4 @@
-"""python -m tests.benchmarks {peers,scaling,episodes} DATA
+"""python -m tests.benchmarks SUITE DATA
 
 Workloads are written into DATA on first use. Run it while the machine does nothing else.
 """
@@ -12,7 +12,9 @@ from pathlib import Path
 from tests.support import loopback
 
 parser = argparse.ArgumentParser(usage=__doc__)
-parser.add_argument("suite", choices=["peers", "scaling", "episodes"])
+parser.add_argument(
+    "suite", choices=["peers", "reading", "episodes", "tables", "scaling", "growth"]
+)
 parser.add_argument("data", type=Path)
 parser.add_argument("--mb", type=float, default=1000, help="the size of a workload")
 parser.add_argument("--repeat", type=int, default=5, help="the number of paired runs")
