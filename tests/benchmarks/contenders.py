@@ -10,6 +10,7 @@ import importlib
 import json
 import os
 import pkgutil
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -51,10 +52,8 @@ def import_all_of_hfx(checkout=None):
     import hfx
 
     assert hfx.__file__.startswith(checkout or "")
-    for name in ("api.save", "api.convert", "api.migrate"):
-        importlib.import_module(f"hfx.{name}")
-    for module in pkgutil.walk_packages([f"{hfx.__path__[0]}/sources"], "hfx.sources."):
-        if ".arrays" not in module.name:
+    for module in pkgutil.walk_packages(hfx.__path__, "hfx."):
+        if not re.search("__main__|cli|arrays|episodes|hub|s3", module.name):
             importlib.import_module(module.name)
     return hfx
 
