@@ -1,0 +1,59 @@
+"""The header of a stored page, and the check of its content."""
+
+import re
+import zlib
+from typing import NamedTuple
+
+DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
+
+_VARINT = rb"([\x80-\xff]{0,4}[\x00-\x7f])"
+# Type, both sizes and perhaps a checksum. Then a struct that depends on the type, and begins with
+# the number of values and, but for version 2, their encoding.
+_HEADER = re.compile(
+    rb"\x15%b\x15%b\x15%b(?:\x15%b)?[\x1c\x2c\x3c\x4c\x5c]\x15%b\x15%b" % ((_VARINT,) * 6)
+)
+
+
+class DamageError(ValueError):
+    """Bytes that cannot be what was written. The caller knows whose they are."""
+
+
+class StoredPage(NamedTuple):
+    """A page as it lies in a file."""
+
+    kind: int
+    # With nulls and empty lists.
+    values: int
+    # Of the values. Not known for a page of version 2.
+    encoding: int | None
+    raw_size: int
+    # Still compressed.
+    body: memoryview
+
+
+def checked_page(data: bytes | memoryview) -> StoredPage:
+    """`data` is exactly one page. Raises DamageError if it has a checksum, and that is wrong."""
+    kind, raw_size, size, crc, values, encoding = _fields(data, 0)
+    body = memoryview(data)[len(data) - _number(size) :]
+    if crc and _number(crc) & 0xFFFFFFFF != zlib.crc32(body):
+        raise DamageError("a page does not match its checksum")
+    known = None if _number(kind) == DATA_PAGE_V2 else _number(encoding)
+    return StoredPage(_number(kind), _number(values), known, _number(raw_size), body)
+
+
+def values_in(data: bytes | memoryview, position: int) -> int:
+    """The number of values in the page that begins at `position`."""
+    return _number(_fields(data, position)[4])
+
+
+def _fields(data: bytes | memoryview, position: int) -> tuple[bytes, ...]:
+    if not (match := _HEADER.match(data, position)):
+        raise DamageError("a page has no header")
+    return match.groups()
+
+
+def _number(varint: bytes) -> int:
+    zigzag = 0
+    for byte in reversed(varint):
+        zigzag = zigzag << 7 | byte & 0x7F
+    return (zigzag >> 1) ^ -(zigzag & 1)

@@ -1,0 +1,162 @@
+"""One Parquet file of an open dataset: its bytes, its footer and its page indexes."""
+
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hfx.common.errors import HfxError, MissingError, explained
+from hfx.parquet.footer import ChunkPlace, Footer
+from hfx.parquet.index import OffsetIndex
+from hfx.parquet.pages import DamageError
+from hfx.reader.cache import METADATA
+from hfx.stores.base import File
+
+Range = tuple[int, int]
+
+_FIRST_GUESS = 16 << 10  # Of a footer's size.
+_PARSED_SIZE = 16  # About how many times larger a footer is in memory.
+
+
+class Pages(NamedTuple):
+    """The data pages of one column chunk. A dictionary page lies between its start and them."""
+
+    chunk: ChunkPlace
+    # Both have one more entry than there are pages. Rows count from the start of the row group.
+    offsets: Sequence[int]
+    first_rows: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """Nothing is read until it is needed."""
+
+    file: File
+    # None if only the footer knows.
+    stated_rows: int | None
+    # Whether other bytes may come to have its name. hfx never uses a name twice.
+    may_change: bool
+    # Stands for it in the caches, which must not keep it alive.
+    key: object = field(default_factory=object, repr=False)
+
+    @cached_property
+    def local_path(self) -> str | None:
+        return self.file.local_path
+
+    @cached_property
+    def rows(self) -> int:
+        return self.footer().starts[-1] if self.stated_rows is None else self.stated_rows
+
+    def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        """One after the other. Raises HfxError unless they come from the file that was opened."""
+        file = self.file
+        try:
+            if self.local_path:
+                pieces, size = _read_locally(self.local_path, ranges)
+            else:
+                pieces = [file.folder.read_range(file.name, *each) for each in ranges]
+                size = file.info.size
+        except MissingError as error:
+            raise self._replaced() from error
+        if self.may_change:
+            now = file.folder.info(file.name)
+            if now is None or now[:2] != file.info[:2]:
+                raise self._replaced()
+        if size != file.info.size or sum(map(len, pieces)) != sum(b - a for a, b in ranges):
+            raise self.damaged("it is cut short")
+        return pieces
+
+    def footer(self) -> Footer:
+        footer: Footer | None = METADATA.get(self.key)
+        if footer is None:
+            footer = self._read_footer()
+            METADATA.put(self.key, footer, _PARSED_SIZE * len(footer.data))
+        return footer
+
+    def known_pages(self, group: int, numbers: tuple[int, ...]) -> dict[int, Pages] | None:
+        known: dict[int, Pages] | None = METADATA.get((self.key, group, numbers))
+        return known
+
+    def pages(self, group: int, numbers: tuple[int, ...]) -> dict[int, Pages]:
+        """By the number of the leaf. Those without a usable page index are left out."""
+        if (found := self.known_pages(group, numbers)) is not None:
+            return found
+        footer, found = self.footer(), {}
+        chunks, rows = footer.chunks[group], footer.starts[group + 1] - footer.starts[group]
+        if places := {n: place for n in numbers if (place := chunks[n].index)}:
+            start, stop = min(places.values())[0], max(places.values())[1]
+            if not 0 <= start <= stop <= self.file.info.size:
+                raise self.damaged("its page index lies outside it")
+            (data,) = self.read([(start, stop)])
+            for number, (first, after) in places.items():
+                if pages := _pages(data[first - start : after - start], chunks[number], rows):
+                    found[number] = pages
+        size = sum(400 + 16 * len(pages.offsets) for pages in found.values())
+        METADATA.put((self.key, group, numbers), found, 400 + size)
+        return found
+
+    def damaged(self, reason: object) -> HfxError:
+        return HfxError(
+            f"{self.file} is cut short, damaged or not Parquet. Restore it from a copy. ({reason})"
+        )
+
+    @contextmanager
+    def damage_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (DamageError, pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise self.damaged(error) from error
+
+    def _read_footer(self) -> Footer:
+        size = self.file.info.size
+        (tail,) = self.read([(max(0, size - _FIRST_GUESS), size)])
+        self.file.refuse_lfs_pointer()
+        with self.damage_explained():
+            if (needed := Footer.size_from(tail)) > size:
+                raise DamageError("its footer is larger than it")
+            if needed > len(tail):
+                tail = self.read([(size - needed, size - len(tail))])[0] + tail
+            footer = Footer(tail[-needed:])
+            if self.stated_rows not in (None, footer.starts[-1]):
+                raise DamageError(f"it has {footer.starts[-1]:,} rows, not {self.stated_rows:,}")
+        return footer
+
+    def _replaced(self) -> HfxError:
+        return HfxError(
+            f"{self.file} was replaced or removed since this dataset was opened. Open "
+            f"{self.file.folder} again to read what it holds now."
+        )
+
+
+def _read_locally(path: str, ranges: Sequence[Range]) -> tuple[list[bytes], int]:
+    """No file stays open: that would hold on to replaced shards, and not survive a fork."""
+    try:
+        with open(path, "rb", buffering=0) as stream:
+            pieces = []
+            for start, stop in ranges:
+                stream.seek(start)
+                pieces.append(stream.read(stop - start))
+            return pieces, stream.seek(0, os.SEEK_END)
+    except OSError:
+        with explained(path):
+            raise
+
+
+def _pages(data: bytes, chunk: ChunkPlace, rows: int) -> Pages | None:
+    """None unless the pages fill the chunk and their rows the row group."""
+    try:
+        index = OffsetIndex.load(data)
+    except ValueError:
+        return None
+    offsets, first_rows = np.append(index.offsets, chunk.stop), np.append(index.first_rows, rows)
+    if offsets[0] < chunk.start or np.any(np.diff(offsets) != index.sizes):
+        return None
+    if first_rows[0] or np.any(np.diff(first_rows) <= 0):
+        return None
+    return Pages(chunk, array("q", offsets.tobytes()), array("q", first_rows.tobytes()))
