@@ -13,7 +13,7 @@ import datasets  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, Phase, settings  # noqa: E402
 
-from hfx.stores import hub_calls  # noqa: E402
+from hfx.stores import retries  # noqa: E402
 from tests.support import places, servers  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
@@ -30,7 +30,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(hub_calls, "FIRST_WAIT", 0.002)
+    monkeypatch.setattr(retries, "FIRST_WAIT", 0.002)
     # Stock sleeps for seconds after each Parquet stream, against a hang at exit.
     monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
 

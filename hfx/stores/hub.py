@@ -36,7 +36,7 @@ class HubStore(HubReader):
                 f"load_dataset reads a card only at the top of a repository, so hfx cannot write "
                 f"to {self}. Make hf://datasets/{self.repo_id} the destination."
             )
-        if not self._token:
+        if not self._client.login.token:
             raise HfxError(f"Writing to {self} needs a token. Run `hf auth login`, or pass token=.")
         try:
             self._refresh()
@@ -81,7 +81,7 @@ class HubStore(HubReader):
         self._commit_all(change.title, operations, mark=next(iter(change.writes), None))
 
     def scratch(self) -> LocalStore:
-        name = fingerprint(self._endpoint, self.repo_id)
+        name = fingerprint(self._client.login.endpoint, self.repo_id)
         return LocalStore(Path(HF_HOME, "hfx", name))
 
     def _create(self) -> None:

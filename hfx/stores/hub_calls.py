@@ -1,24 +1,27 @@
 """Call the Hub with retries, and explain its refusals."""
 
-import random
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from hfx.common.errors import HfxError, MissingError, OutageError
 from hfx.common.progress import log
+from hfx.stores.retries import Result, backoff
 from hfx.stores.secrets import scrub
 
 ATTEMPTS = 8
-FIRST_WAIT = 0.5
 _LONGEST_WAIT = 3600  # The limit on commits is counted by the hour.
 _RETRIED = {408, 409, 412, 429}
-_NETWORK_ERRORS = {"TransportError", "ConnectionError", "Timeout", "TimeoutError"}
-
-Result = TypeVar("Result")
+_NETWORK_ERRORS = {
+    "ChunkedEncodingError",
+    "ConnectionError",
+    "Timeout",
+    "TimeoutError",
+    "TransportError",
+}
 
 
 def retried(call: Callable[[], Result], *, connected: bool = True) -> Result:
@@ -33,8 +36,7 @@ def retried(call: Callable[[], Result], *, connected: bool = True) -> Result:
             if not _may_pass(error) or (attempt and not connected and not status_of(error)):
                 raise
             log.info("The Hub failed (%s): trying again.", status_of(error) or type(error).__name__)
-            backoff = FIRST_WAIT * 2**attempt * random.uniform(1, 1.25)
-            time.sleep(min(_requested_wait(error) or backoff, _LONGEST_WAIT))
+            time.sleep(min(_requested_wait(error) or backoff(attempt), _LONGEST_WAIT))
     return call()
 
 

@@ -7,18 +7,18 @@ import copy
 import posixpath
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from huggingface_hub import HfApi, HfFileSystem, constants, get_token
+from huggingface_hub.errors import EntryNotFoundError
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Access
 from hfx.stores import hub_calls
 from hfx.stores.base import FileInfo, Listing, Store
-from hfx.stores.hub_calls import Result
-from hfx.stores.readahead import reading_ahead
+from hfx.stores.hub_client import HubClient, Login
+from hfx.stores.retries import Result
 
 _URL = re.compile(
     r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)"
@@ -39,13 +39,8 @@ class HubReader(Store):
         self.revision: str = named or access.revision or "main"
         self.folder: str = match["folder"] or ""
         self._access = access
-        # Fixed here, so that the workers of a cluster need no login or settings of their own.
-        self._endpoint: str = constants.ENDPOINT
-        self._token = get_token() if access.token in (None, True) else access.token
+        self._client = HubClient(Login.of(access.token))
         self._head: str | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: kept for name, kept in vars(self).items() if name not in ("_fs", "_tree")}
 
     @property
     def url(self) -> str:  # type: ignore[override]
@@ -58,34 +53,36 @@ class HubReader(Store):
         return self.revision.replace("/", "%2F")
 
     def files(self, depth: int | None = None) -> Listing:
-        self._refresh()
         prefix = self._path("")
-        inside = {
-            path.removeprefix(prefix): info
-            for path, info in self._tree.items()
-            if path.startswith(prefix)
-        }
+        tree = self._tree(self._refresh(), self.folder, recursive=depth != 1)
+        inside = {path.removeprefix(prefix): info for path, info in tree.items()}
         return {name: info for name, info in inside.items() if not depth or name.count("/") < depth}
 
     def info(self, name: str) -> FileInfo | None:
-        self._refresh()
-        found = self._call(self._api.get_paths_info, paths=[self._path(name)], revision=self._head)
-        return next((_info(entry) for entry in found if hasattr(entry, "blob_id")), None)
+        """Asking about many files of one folder costs one API call, as the Hub allows few."""
+        with self._explained(name):
+            commit = self._client.commit_of(self._file_url(self.revision, name))
+        if commit is None:
+            return None
+        self._head = commit
+        path = self._path(name)
+        return self._tree(commit, posixpath.dirname(path), recursive=False).get(path)
 
     def open(self, name: str) -> Any:
-        if self._head is None:
-            self._refresh()
-        with self._explained(name):
-            file = hub_calls.retried(lambda: self._fs.open(self._pinned(name), cache_type="none"))
-        return reading_ahead(file, self._explained(name))
+        return self._client.open(self._file_url(self._commit, name), self.locate(name))
 
     def read(self, name: str) -> bytes | None:
-        if self._head is None:
-            self._refresh()
-        if self._path(name) not in self._tree:
-            return None
-        with self.open(name) as stream:
-            return bytes(stream.read(stream.size))
+        return self._client.read(self._file_url(self._commit, name), self.locate(name))
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        url = self._file_url(self._commit, name)
+        return self._client.read_range(url, start, stop, self.locate(name))
+
+    def pinned(self) -> "HubReader":
+        """Fixed to the commit of the last listing, or without one, to the current commit."""
+        other = copy.copy(self)
+        other.revision = other._head = self._commit
+        return other
 
     def at(self, name: str) -> "HubReader":
         other = copy.copy(self)
@@ -95,43 +92,56 @@ class HubReader(Store):
 
     @property
     def _api(self) -> Any:
-        return HfApi(endpoint=self._endpoint, token=self._token or False, library_name="hfx")
+        return self._client.login.api
 
-    @cached_property
-    def _fs(self) -> Any:
-        token = self._token or False
-        return HfFileSystem(endpoint=self._endpoint, token=token, skip_instance_cache=True)
+    @property
+    def _commit(self) -> str:
+        return self._head or self._refresh()
 
-    @cached_property
-    def _tree(self) -> Listing:
-        def listing(**arguments: Any) -> Listing:
-            entries = self._api.list_repo_tree(recursive=True, revision=self._head, **arguments)
-            return {entry.path: _info(entry) for entry in entries if hasattr(entry, "blob_id")}
+    def _refresh(self) -> str:
+        head = self.revision
+        if head != self._head:  # Otherwise it is pinned.
+            head = self._head = self._call(
+                self._api.repo_info, revision=self.revision, expand=["sha"]
+            ).sha
+        return head
 
-        return self._call(listing)
-
-    def _refresh(self) -> None:
-        head = self._call(self._api.repo_info, revision=self.revision, expand=["sha"]).sha
-        if head != self._head:
-            self._head = head
-            vars(self).pop("_tree", None)
+    def _tree(self, commit: str, folder: str, *, recursive: bool) -> Listing:
+        with self._explained():
+            return _listing(self._client.login, self.repo_id, commit, folder, recursive)
 
     def _path(self, name: str) -> str:
         return posixpath.join(self.folder, name)
 
-    def _pinned(self, name: str) -> str:
-        return f"datasets/{self.repo_id}@{self._head}/{self._path(name)}"
+    def _file_url(self, revision: str, name: str) -> str:
+        root = f"{self._client.login.endpoint}/datasets/{self.repo_id}"
+        return f"{root}/resolve/{quote(revision, safe='')}/{quote(self._path(name))}"
 
     def _explained(self, name: str = "") -> Any:
-        return hub_calls.explained(self.locate(name), self._token)
+        return self._client.explained(self.locate(name))
 
     def _call(self, method: Callable[..., Result], **arguments: Any) -> Result:
         with self._explained():
-            return hub_calls.retried(
-                lambda: method(repo_id=self.repo_id, repo_type="dataset", **arguments),
-                connected=self._head is not None,
+            return self._client.retried(
+                lambda: method(repo_id=self.repo_id, repo_type="dataset", **arguments)
             )
 
 
-def _info(entry: Any) -> FileInfo:
-    return FileInfo(entry.size, entry.blob_id, entry.blob_id)
+@lru_cache(maxsize=16)
+def _listing(login: Login, repo_id: str, commit: str, folder: str, recursive: bool) -> Listing:
+    """A commit never changes, so all stores of this process share its listings."""
+
+    def request() -> Listing:
+        entries = login.api.list_repo_tree(
+            repo_id, folder or None, recursive=recursive, revision=commit, repo_type="dataset"
+        )
+        return {
+            entry.path: FileInfo(entry.size, entry.blob_id, entry.blob_id)
+            for entry in entries
+            if hasattr(entry, "blob_id") and entry.path != folder
+        }
+
+    try:
+        return hub_calls.retried(request)
+    except EntryNotFoundError:
+        return {}

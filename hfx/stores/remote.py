@@ -3,16 +3,20 @@
 import copy
 import io
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from threading import Event
 from typing import Any, BinaryIO
 
 import fsspec
+from fsspec.utils import tokenize
 
 from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
+from hfx.stores import connections
 from hfx.stores.base import FileInfo, Listing, Removal, StepwiseStore, Upload, UploadReceipt
-from hfx.stores.readahead import reading_ahead
+from hfx.stores.ranges import exactly, reading_ahead
+from hfx.stores.retries import retried
 from hfx.stores.secrets import scrub, without_credentials
 
 _PART_SIZE = 16 << 20
@@ -29,14 +33,22 @@ class FsspecStore(StepwiseStore):
         self.given_options = bool(options)
         # A cached listing would hide what other writers and workers have done.
         self.options = {**options, "use_listings_cache": False}
+        self._connection = tokenize(self._server, options)
+        self._root: str | None = None
+
+    @property
+    def _server(self) -> str:
+        """What the URL says of the connection: all but the path."""
+        return re.sub(r"(?<=://)([^/]*)/.*?(?=::|$)", r"\1", self._given, count=1)
 
     @property
     def _fs(self) -> Any:
-        return fsspec.core.url_to_fs(self._given, **self.options)[0]
+        return connections.filesystem(self._given, self.options, self._connection)
 
     def _path(self, name: str = "") -> str:
-        root = fsspec.core.url_to_fs(self._given, **self.options)[1]
-        return str(posixpath.join(root, name)).rstrip("/")
+        if self._root is None:
+            self._root = fsspec.core.url_to_fs(self._given, **self.options)[1]
+        return posixpath.join(self._root, name).rstrip("/")
 
     def files(self, depth: int | None = None) -> Listing:
         with self._explained():
@@ -65,11 +77,25 @@ class FsspecStore(StepwiseStore):
             return bytes(self._fs.cat_file(self._path(name)))
         return None
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        def request() -> bytes:
+            with self._explained(name):
+                return self._get_range(name, start, stop)
+
+        return exactly(retried(request), start, stop, self.locate(name)) if start < stop else b""
+
+    def _get_range(self, name: str, start: int, stop: int) -> bytes:
+        # Without a call for ranges, a file system opens the file, and would read ahead.
+        plain = type(self._fs).cat_file is fsspec.AbstractFileSystem.cat_file
+        options = {"cache_type": "none"} if plain and not self._fs.async_impl else {}
+        return bytes(self._fs.cat_file(self._path(name), start=start, end=stop, **options))
+
     def at(self, name: str) -> "FsspecStore":
         other = copy.copy(self)
         protocol, _, path = self._given.partition("://")
         inside = posixpath.dirname(path) if name == ".." else posixpath.join(path, name)
         other._given = f"{protocol}://{(inside or path).rstrip('/')}"
+        other._root = None
         other.url = without_credentials(other._given)
         return other
 

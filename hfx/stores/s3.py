@@ -1,17 +1,19 @@
 """A prefix in S3, or in a store that speaks its protocol."""
 
 import errno
+import posixpath
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import fsspec
 from botocore import exceptions
 
 from hfx.common.errors import CardChangedError, HfxError, MissingError, OutageError
+from hfx.stores import connections
 from hfx.stores.base import CARD, CardSwap, FileInfo, Listing
 from hfx.stores.remote import FsspecStore
 
+_CONNECTIONS = 64  # All threads share one client, which by default has 10.
 _IMPATIENT = {"connect_timeout": 4, "read_timeout": 10, "retries": {"total_max_attempts": 1}}
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}
@@ -25,6 +27,8 @@ class S3Store(FsspecStore):
         super().__init__(url, options)
         # R2 wants parts of one size, and no other store minds.
         self.options.setdefault("fixed_upload_size", True)
+        config = self.options.get("config_kwargs") or {}
+        self.options["config_kwargs"] = {"max_pool_connections": _CONNECTIONS, **config}
         self._reached = False
 
     def files(self, depth: int | None = None) -> Listing:
@@ -34,6 +38,17 @@ class S3Store(FsspecStore):
     def info(self, name: str) -> FileInfo | None:
         self._reach()
         return super().info(name)
+
+    def _get_range(self, name: str, start: int, stop: int) -> bytes:
+        try:
+            return super()._get_range(name, start, stop)
+        except OSError as error:
+            if _code(error) != "InvalidRange":
+                raise
+        return b""
+
+    def _path(self, name: str = "") -> str:
+        return posixpath.join(self._given.removeprefix("s3://"), name).rstrip("/")
 
     def _abort_uploads(self, marks: Collection[str]) -> None:
         # Orphans only cost storage, so lacking the right to list them fails no export.
@@ -71,7 +86,8 @@ class S3Store(FsspecStore):
         config = {**self.options.get("config_kwargs", {}), **_IMPATIENT}
         with self._explained():
             bucket, prefix = self._split()
-            probe = fsspec.filesystem("s3", **{**self.options, "config_kwargs": config})
+            options = {**self.options, "config_kwargs": config}
+            probe = connections.filesystem(self._given, options, f"{self._connection} probe")
             probe.retries = 2
             probe.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
         self._reached = True

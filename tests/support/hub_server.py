@@ -263,6 +263,8 @@ class HubServer(ThreadingHTTPServer):
         self.settings = settings or Settings()
         self.store = Store(root)
         self.lock = threading.Lock()  # held while a route runs, not while bodies travel
+        self.signature = "signed"  # another value makes the links that were given out expire
+        self.signs_ranges = False  # whether a link serves only the range that it was asked for
         self.faults: list[Fault] = []
         self.requests: list[tuple[str, str, int]] = []
 
@@ -314,6 +316,12 @@ class Call:
 
     def snapshot(self, repo_id: str, revision: str, write: bool = False) -> Commit:
         return self.hub.store.read_commit(self.repo(repo_id, write), revision)
+
+    def signed_link(self, sha256: str) -> str:
+        query = {"Signature": self.hub.signature}
+        if self.hub.signs_ranges and "range" in self.headers:
+            query["Range"] = self.headers["range"]
+        return f"http://localhost:{self.hub.server_port}/_lfs/{sha256}?{urlencode(query)}"
 
     def named_repo_id(self) -> str:
         return f"{self.json.get('organization') or self.hub.settings.user}/{self.json['name']}"
@@ -502,7 +510,7 @@ def resolve(call: Call, repo_id: str, revision: str, path: str) -> Reply:
         source = call.hub.store.blob_path(blob["sha256"])
         return file_reply(source, call.headers.get("range"), headers)
     # The Hub redirects to a CDN. Clients tell that from a renamed repo by the host name.
-    headers["Location"] = f"http://localhost:{call.hub.server_port}/_lfs/{blob['sha256']}"
+    headers["Location"] = call.signed_link(blob["sha256"])
     headers["X-Linked-Etag"] = f'"{blob["sha256"]}"'
     headers["X-Linked-Size"] = str(blob["size"])
     return Reply(302, headers=headers)
@@ -511,6 +519,12 @@ def resolve(call: Call, repo_id: str, revision: str, path: str) -> Reply:
 @route("GET", f"/_lfs/{SHA256}")
 def download_lfs(call: Call, sha256: str) -> Reply:
     source = call.hub.store.blob_path(sha256)
+    if "authorization" in call.headers:
+        raise HubError(400, "The token must not leave the Hub")
+    if call.query["Signature"] != call.hub.signature:
+        raise HubError(403, "Request has expired")
+    if call.query.get("Range") not in (None, call.headers.get("range")):
+        raise HubError(403, "Auth failed: invalid range")
     if not source.exists():
         raise HubError(404, "No such object")
     return file_reply(source, call.headers.get("range"), {"ETag": f'"{sha256}"'})

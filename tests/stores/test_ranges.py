@@ -1,0 +1,118 @@
+import multiprocessing
+import pickle
+import random
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+
+import fsspec
+import pytest
+
+import hfx
+from hfx.common.errors import MissingError
+from hfx.common.options import Access
+from hfx.stores import open_store
+from tests.support.crashes import before_s3_calls
+from tests.support.hub_server import Fault
+
+NAME, DATA = "data/a #1?.parquet", random.Random(0).randbytes(100_000)
+STARTS = range(0, 90_000, 3000)
+STOPS = [start + 700 for start in STARTS]
+PIECES = [DATA[start : start + 700] for start in STARTS]
+
+
+def opened(place):
+    place.write({NAME: DATA, "small.txt": b"0123456789"})
+    store = open_store(place.url, Access())
+    store.files()
+    return store.pinned()
+
+
+def test_a_range_of_s3_is_one_request(s3):
+    store, calls = pickle.loads(pickle.dumps(opened(s3))), []
+    with before_s3_calls(lambda operation, given: calls.append((operation, given.get("Range")))):
+        assert store.read_range(NAME, 5, 50) == DATA[5:50]
+    assert calls == [("GetObject", "bytes=5-49")]
+
+
+def test_the_hub_is_asked_once_for_a_file_and_its_cdn_once_for_a_range(hub):
+    store = pickle.loads(pickle.dumps(opened(hub)))
+    hub.server.requests.clear()
+    assert list(map(partial(store.read_range, NAME), STARTS, STOPS)) == PIECES
+    seen = [(method, status) for method, _, status in hub.server.requests]
+    assert seen == [("GET", 302)] + [("GET", 206)] * len(PIECES)
+    assert store.read_range("small.txt", 2, 5) == b"234"
+
+
+@pytest.mark.parametrize("change", [("signature", "new"), ("signs_ranges", True)])
+def test_a_refused_link_is_renewed_once(hub, monkeypatch, change):
+    store = opened(hub)
+    for start, stop, piece in zip(STARTS, STOPS, PIECES, strict=True):
+        if start == STARTS[change[0] == "signature"]:
+            monkeypatch.setattr(hub.server, *change)
+        assert store.read_range(NAME, start, stop) == piece
+    assert [status for *_, status in hub.server.requests].count(403) == 1
+
+
+def test_passing_failures_of_the_hub_are_retried(hub):
+    store = opened(hub)
+    hub.server.faults += [Fault("/resolve/", 429, "GET"), Fault("/_lfs/", 503, "GET", times=2)]
+    assert store.read_range(NAME, 5, 50) == DATA[5:50]
+
+
+def test_passing_failures_of_s3_are_retried(s3):
+    store, failures = opened(s3), [ConnectionResetError(), ConnectionResetError()]
+
+    def fail(*_):
+        if failures:
+            raise failures.pop()
+
+    with before_s3_calls(fail):
+        assert store.read_range(NAME, 5, 50) == DATA[5:50]
+
+
+def test_a_missing_or_short_file(remote):
+    store = opened(remote)
+    assert store.read_range(NAME, 7, 7) == b""
+    with pytest.raises(MissingError, match=r"gone\.parquet does not exist"):
+        store.read_range("gone.parquet", 0, 10)
+    for start in (len(DATA) - 5, len(DATA) + 5):
+        with pytest.raises(hfx.HfxError, match="cut short"):
+            store.read_range(NAME, start, start + 10)
+
+
+def test_a_pinned_repository_stays_as_it_was_listed(hub):
+    hub.write({NAME: DATA, **{f"{number}.txt": b"x" for number in range(300)}})
+    store = open_store(hub.url, Access())
+    before = store.files()
+    hub.write({NAME: b"replaced", "new.txt": b"new"})
+    pinned = store.pinned()
+    assert pinned.read_range(NAME, 0, 8) == DATA[:8]
+    assert (pinned.files(), pinned.info(NAME)) == (before, before[NAME])
+    assert (pinned.info("new.txt"), pinned.read("new.txt")) == (None, None)
+    assert len(pickle.dumps(pinned)) < 1000
+    assert (store.info(NAME).size, store.read(NAME)) == (8, b"replaced")
+
+
+def read_in_threads(store):
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(partial(store.read_range, NAME), STARTS, STOPS))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_and_their_parent_read_side_by_side(s3, hub, method):
+    stores = [opened(s3), opened(hub)]
+    assert list(map(read_in_threads, stores)) == [PIECES] * 2
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as workers:
+        theirs = workers.map(read_in_threads, stores, timeout=100)
+        assert list(map(read_in_threads, stores)) == [PIECES] * 2
+        assert list(theirs) == [PIECES] * 2
+    assert list(map(read_in_threads, stores)) == [PIECES] * 2
+
+
+def test_a_range_of_any_other_file_system():
+    fsspec.filesystem("memory").pipe_file("/ranges/a", DATA)
+    store = open_store("memory://ranges", Access())
+    assert store.read_range("a", 5, 50) == DATA[5:50]
+    with pytest.raises(MissingError):
+        store.read_range("b", 5, 50)
