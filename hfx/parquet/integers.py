@@ -5,29 +5,37 @@ them. A narrow range needs no hash, and indices of whole bytes need no packing.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from hfx.data.arrow.reshape import Integers
-from hfx.data.arrow.sizes import spans
 from hfx.data.arrow.values import Vector
-from hfx.parquet import thrift
+from hfx.parquet import levels
 from hfx.parquet.group import PLAIN, RLE, RLE_DICTIONARY, Page
-from hfx.parquet.levels import levels, nesting, packed_runs, unnested
-from hfx.parquet.thrift import I32, STRUCT
+from hfx.parquet.integer_layout import layout_of
+from hfx.parquet.levels import Unnested, nesting, unnested
+from hfx.parquet.pages import DATA_PAGE, DICTIONARY_PAGE, crc32
+from hfx.parquet.thrift import varint
 
 _DEEPEST = 7
 _FEWEST_VALUES = 4096
 _WIDEST_RANGE = 1 << 20
 _MOST_ENTRIES = 1 << 16
 _FEWEST_REPEATS = 4
-_PAGE_VALUES = 1 << 19
 _LONGEST_ROW = 1 << 28  # A row lies in one page, whose size has 31 bits.
 _CACHED_VALUES = 1 << 16
 
-# From parquet.thrift: each kind of page, with the field of its header that describes it.
-_DATA_PAGE, _DICTIONARY_PAGE = (0, 5), (2, 7)
+# PageHeaders in Thrift, written by hand because a shard has thousands. They have blanks for both
+# sizes, the checksum and the number of values. The encodings of values and levels follow.
+_BLANKS = b"\x15%c\x15%%b\x15%%b\x15%%b%c\x15%%b"
+_DICTIONARY_HEADER = (_BLANKS + b"\x15%c\0\0") % (2 * DICTIONARY_PAGE, 0x3C, 2 * PLAIN)
+_DATA_HEADER = (_BLANKS + b"\x15%c\x15%c\x15%c\0\0") % (
+    2 * DATA_PAGE,
+    0x1C,
+    *(2 * encoding for encoding in (RLE_DICTIONARY, RLE, RLE)),
+)
 
 
 def integer_pages(column: pa.ChunkedArray, codec: pa.Codec) -> list[Page] | None:
@@ -38,12 +46,12 @@ def integer_pages(column: pa.ChunkedArray, codec: pa.Codec) -> list[Page] | None
     if not (lists := unnested(column, depth)):
         return None
     is_sized = lists.lengths.sum() >= _FEWEST_VALUES and lists.lengths.max() <= _LONGEST_ROW
-    if not (is_sized and (found := _indexed(lists.items))):
+    if not (is_sized and (found := _indexed(lists.values))):
         return None
     dictionary, indices = found
     entries = dictionary.astype("<i8" if item == pa.int64() else "<i4")
-    first = _page(_DICTIONARY_PAGE, (len(entries), PLAIN), entries.tobytes(), 0, codec)
-    return [first, *_data_pages(column, lists.lengths, indices, codec)]
+    first = _page(_DICTIONARY_HEADER, codec.compress(entries), entries.nbytes, len(entries), 0)
+    return [first, *_data_pages(column, lists, indices, codec)]
 
 
 def _indexed(arrays: list[Vector]) -> tuple[Integers, Vector] | None:
@@ -76,27 +84,33 @@ def _above(low: int, arrays: list[Vector]) -> Iterator[Integers]:
 
 
 def _data_pages(
-    column: pa.ChunkedArray, lengths: Integers, indices: Vector, codec: pa.Codec
+    column: pa.ChunkedArray, lists: Unnested, indices: Vector, codec: pa.Codec
 ) -> Iterator[Page]:
     """Each holds whole rows, as the page index requires."""
     (depth, _), width = nesting(column.type), 8 * indices.itemsize
-    starts = np.concatenate([[0], np.cumsum(lengths)])
-    for first, after in spans(lengths, _PAGE_VALUES):
-        start, stop = int(starts[first]), int(starts[after])
-        runs = packed_runs(indices[start:stop], width)
-        body = b"".join([*levels(column[first:after], depth), bytes([width]), *runs])
-        yield _page(_DATA_PAGE, (stop - start, RLE_DICTIONARY, RLE, RLE), body, first, codec)
+    layout = layout_of(lists, indices, codec)
+    edges = np.concatenate([[0], np.cumsum(lists.lengths)])
+    repetition = None if lists.item_shape else levels.repetition(column, depth)
+    for first, after in pairwise(layout.edges):
+        start, stop = int(edges[first]), int(edges[after])
+        if repetition is None:
+            packed = levels.packed_regular(lists.item_shape or (), edges[first : after + 1] - start)
+        else:
+            packed = levels.packed(repetition[start:stop], depth)
+        repeated = levels.runs(packed.data, depth.bit_length())
+        pieces = [
+            sum(map(len, repeated)).to_bytes(4, "little"),
+            *repeated,
+            levels.definition(stop - start, depth),
+            bytes([width]),
+            *levels.runs(indices[start:stop].data.cast("B"), width),
+        ]
+        raw = b"".join(pieces)
+        yield _page(_DATA_HEADER, layout.compress(raw), len(raw), stop - start, first)
 
 
-def _page(
-    kind: tuple[int, int], described: tuple[int, ...], raw: bytes, first_row: int, codec: pa.Codec
-) -> Page:
-    """`described` is the number of values, then their encoding and those of their levels."""
-    body = codec.compress(raw)
-    page_type, field = kind
-    header = _numbered(page_type, len(raw), body.size) | {field: (STRUCT, _numbered(*described))}
-    return Page(thrift.dump(header), body, len(raw), described[0], first_row)
-
-
-def _numbered(*values: int) -> thrift.Struct:
-    return {field: (I32, value) for field, value in enumerate(values, start=1)}
+def _page(template: bytes, body: pa.Buffer, raw_size: int, values: int, first_row: int) -> Page:
+    checksum = (crc32(body) ^ 1 << 31) - (1 << 31)  # Thrift has only signed numbers.
+    numbers = raw_size, body.size, checksum, values
+    header = template % tuple(varint(number << 1 ^ number >> 63) for number in numbers)
+    return Page(header, body, raw_size, values, first_row)

@@ -1,8 +1,12 @@
 """The header of a stored page, and the check of its content."""
 
 import re
-import zlib
 from typing import NamedTuple
+
+try:
+    from isal.isal_zlib import crc32 as crc32
+except ImportError:  # It has no wheel for this processor.
+    from zlib import crc32 as crc32
 
 DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
 
@@ -35,7 +39,7 @@ def checked_page(data: bytes | memoryview) -> StoredPage:
     """`data` is exactly one page. Raises DamageError if it has a checksum, and that is wrong."""
     kind, raw_size, size, crc, values, encoding = _fields(data, 0)
     body = memoryview(data)[len(data) - _number(size) :]
-    if crc and _number(crc) & 0xFFFFFFFF != zlib.crc32(body):
+    if crc and _number(crc) & 0xFFFFFFFF != crc32(body):
         raise DamageError("a page does not match its checksum")
     known = None if _number(kind) == DATA_PAGE_V2 else _number(encoding)
     return StoredPage(_number(kind), _number(values), known, _number(raw_size), body)

@@ -6,15 +6,17 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from datasets import Array2D, Array3D, Dataset, Features, Sequence
+from datasets import Array2D, Array3D, Array4D, Dataset, Features, Sequence
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hfx
+from hfx.parquet.integer_decoder import IntegerDecoder
 from hfx.parquet.integers import integer_pages
 from tests.support.checks import assert_same, shards
 
 DTYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
+ZSTD = 6  # Parquet's number for it.
 
 
 def lists(values, lengths, large=False):
@@ -22,8 +24,33 @@ def lists(values, lengths, large=False):
     return (pa.LargeListArray if large else pa.ListArray).from_arrays(offsets, values)
 
 
+def pages_of(column):
+    return integer_pages(pa.chunked_array(column), pa.Codec("zstd", 1))
+
+
 def has_own_pages(column):
-    return integer_pages(pa.chunked_array(column), pa.Codec("zstd", 1)) is not None
+    return pages_of(column) is not None
+
+
+def stored(column):
+    """The bytes of the dictionary page, and of each data page."""
+    return [page.header + page.body.to_pybytes() for page in pages_of(column)]
+
+
+def decoded(pages, arrow_type):
+    """All rows by hfx's own decoder, or None if it leaves them to pyarrow."""
+    decoder = IntegerDecoder.of(arrow_type, ZSTD, pages[0])
+    if not (decoder and all(found := [decoder.decode(page) for page in pages[1:]])):
+        return None
+    return pa.chunked_array([decoder.take([(page, range(page.rows)) for page in found])])
+
+
+def tensors(rows, shape, dtype="uint8"):
+    feature = {2: Array2D, 3: Array3D, 4: Array4D}[len(shape)](shape, dtype)
+    column = pa.array(np.concatenate([row.ravel() for row in rows]).astype(dtype))
+    for size in reversed(shape[1:]):
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size), column)
+    return pa.chunked_array([feature().wrap_array(lists(column, map(len, rows)))])
 
 
 def assert_read_alike(column, out):
@@ -34,7 +61,8 @@ def assert_read_alike(column, out):
     hfx.save(Dataset(table, fingerprint="x"), out)
     (shard,) = shards(out)
     by_duckdb = pa.table(duckdb.sql("FROM read_parquet(?)", params=[str(shard)]).arrow())
-    for read in (pq.read_table(shard), pl.read_parquet(shard).to_arrow(), by_duckdb):
+    by_pyarrow = pq.read_table(shard, page_checksum_verification=True)
+    for read in (by_pyarrow, pl.read_parquet(shard).to_arrow(), by_duckdb):
         assert read.cast(table.schema).equals(table)
 
 
@@ -58,7 +86,7 @@ def token_columns(draw):
 @settings(max_examples=120)
 @given(token_columns())
 def test_integers_of_every_type_and_range(tmp_path_factory, column):
-    assert has_own_pages(column)
+    assert decoded(stored(column), column.type).equals(column)
     assert_read_alike(column, tmp_path_factory.mktemp("out"))
 
 
@@ -149,3 +177,54 @@ def test_tokenized_text_through_stock(out):
     data = Dataset.from_dict({**columns, "attention_mask": [[1] * len(row) for row in ids]})
     hfx.save(data := data.shuffle(0), out, verify=True)
     assert_same(out, data)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from([1, 2, 3, 8]), min_size=1, max_size=3), st.integers(0, 99))
+def test_tensors_of_every_shape_are_decoded(item_shape, seed):
+    random = np.random.default_rng(seed)
+    counts = random.integers(1, 9, 1 + 9000 // np.prod(item_shape))
+    rows = [random.integers(-9, 300, (count, *item_shape)) for count in counts]
+    column = tensors(rows, (None, *item_shape), "int16")
+    assert decoded(stored(column), column.type).equals(column)
+
+
+def test_tensors_that_break_their_shape_are_left_to_pyarrow():
+    arrow_type = Array2D((None, 3), "uint8")()
+    column = pa.array([[[1, 2, 3], [4, 5], [6, 7, 8, 9]]] * 999, arrow_type.storage_type)
+    assert decoded(stored([column]), arrow_type) is None
+    assert decoded(stored([column]), column.type) is None
+
+
+def test_no_damaged_byte_gives_other_rows():
+    column = pa.chunked_array([lists(np.arange(4200, dtype=np.int32) % 7 * 99, [1400] * 3)])
+    pages = stored(column)
+    for number, page in enumerate(pages):
+        for at, bit in np.ndindex(len(page), 8):
+            damaged = page[:at] + bytes([page[at] ^ 1 << bit]) + page[at + 1 :]
+            rows = decoded([*pages[:number], damaged, *pages[number + 1 :]], column.type)
+            assert rows is None or rows.equals(column)
+    assert decoded([pages[0], pages[1][:-1]], column.type) is None
+
+
+def test_rows_of_tokens_lie_in_small_pages():
+    ids = np.random.default_rng(0).integers(0, 9000, 300_000)
+    sizes = [page.raw_size for page in pages_of([lists(ids, [500] * 600)])[1:-1]]
+    assert 30_000 < min(sizes) <= max(sizes) < 36_000
+
+
+@pytest.mark.parametrize("by_frame", [True, False])
+def test_the_codec_sees_the_earlier_frames_of_a_still_camera(out, by_frame):
+    """They are larger than zstd's usual window. Noisy ones gain nothing, and keep a page each."""
+    random = np.random.default_rng(0)
+    still = np.repeat(random.integers(0, 250, (1, 300, 640, 3), np.uint8), 8, axis=0)
+    still[np.arange(8), np.arange(8)] = 0
+    noisy = still + random.integers(0, 4, still.shape, np.uint8)
+    columns = [
+        tensors(video, video.shape[1:]) if by_frame else tensors([video], video.shape)
+        for video in (still, noisy)
+    ]
+    assert sum(map(len, stored(columns[0]))) < 1.1 * still[0].nbytes
+    assert len(stored(columns[1])) == 1 + (8 if by_frame else 1)
+    assert decoded(stored(columns[0]), columns[0].type).equals(columns[0])
+    assert_read_alike(columns[0].chunk(0).storage, out)

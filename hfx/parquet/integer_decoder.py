@@ -1,0 +1,192 @@
+"""Decode the pages of `integers` straight into numpy or Arrow.
+
+Their values are whole bytes and their levels predictable, so little is left to do once they are
+decompressed. Whatever is not exactly such a page, a damaged one too, gives None, and is left to
+pyarrow.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hfx.data.arrow.reshape import Integers
+from hfx.data.arrow.values import Vector
+from hfx.parquet import levels
+from hfx.parquet.group import PLAIN, RLE_DICTIONARY
+from hfx.parquet.levels import Shape, nesting
+from hfx.parquet.pages import DATA_PAGE, DICTIONARY_PAGE, DamageError, checked_page
+
+_ZSTD = pa.Codec("zstd")
+_ZSTD_NUMBER = 6
+_INDEX_TYPES = {8: "u1", 16: "<u2"}
+_MOST_VALUES = 2**31 - 1
+
+
+class DecodedPage(NamedTuple):
+    """The rows of a data page, as places in the dictionary."""
+
+    # The number of values before each row, and then the number of all.
+    edges: Integers
+    # The indices, in the pieces that they lie in. The last may be padded.
+    runs: list[Vector]
+
+    @property
+    def rows(self) -> int:
+        return len(self.edges) - 1
+
+    def between(self, start: int, stop: int) -> list[Vector]:
+        """The indices from one value to another."""
+        pieces = []
+        for run in self.runs:
+            if stop > 0 and start < len(run):
+                pieces.append(run[max(0, start) : stop])
+            start, stop = start - len(run), stop - len(run)
+        return pieces
+
+
+class IntegerDecoder:
+    """Decodes the data pages of one column chunk. Threads may share it."""
+
+    def __init__(self, arrow_type: pa.DataType, item_shape: Shape, entries: Vector) -> None:
+        self.type, self.item_shape, self.dtype = arrow_type, item_shape, entries.dtype
+        self._size, self._low = len(entries), entries[0]
+        is_range = np.array_equal(entries, int(entries[0]) + np.arange(len(entries)))
+        self._entries = None if is_range else entries
+        # What it keeps in memory.
+        self.nbytes = 0 if is_range else entries.nbytes
+
+    @staticmethod
+    def suits(arrow_type: pa.DataType) -> bool:
+        """Whether a top-level column of this type may have such pages."""
+        return _item_shape(arrow_type) is not None
+
+    @classmethod
+    def of(
+        cls, arrow_type: pa.DataType, codec: int, dictionary_page: bytes | memoryview
+    ) -> "IntegerDecoder | None":
+        """For a top-level column that was written with this type. `codec` is Parquet's number."""
+        if codec != _ZSTD_NUMBER or (shape := _item_shape(arrow_type)) is None:
+            return None
+        count, raw = _opened(dictionary_page, DICTIONARY_PAGE, PLAIN)
+        item = nesting(arrow_type)[1]
+        stored = np.dtype("<i8" if item == pa.int64() else "<i4")
+        if not 0 < len(raw) == count * stored.itemsize:
+            return None
+        entries = np.frombuffer(raw, stored).astype(item.to_pandas_dtype())
+        return cls(arrow_type, shape, entries)
+
+    def decode(self, page: bytes | memoryview) -> DecodedPage | None:
+        """`page` is the bytes of one data page with its header, as the offset index places it."""
+        (values, raw), depth = _opened(page, DATA_PAGE, RLE_DICTIONARY), len(self.item_shape) + 1
+        end = 4 + int.from_bytes(raw[:4], "little")
+        definition = levels.definition(max(0, values), depth)
+        start = end + len(definition) + 1
+        if values < 1 or start > len(raw) or raw[end : start - 1] != definition:
+            return None
+        index_type = _INDEX_TYPES.get(width := raw[start - 1])
+        repeated = _runs(raw[4:end], depth.bit_length(), values)
+        runs = _runs(raw[start:], width, values)
+        if index_type is None or not repeated or not runs:
+            return None
+        packed = np.frombuffer(repeated[0] if len(repeated) == 1 else b"".join(repeated), np.uint8)
+        if (edges := self._edges(packed, values)) is None:
+            return None
+        indices = [np.frombuffer(run, index_type) for run in runs]
+        if self._size < 1 << width and any(run.max() >= self._size for run in indices):
+            return None
+        return DecodedPage(edges, indices)
+
+    def fill(self, out: Vector, indices: Iterable[Vector]) -> None:
+        """Write the values that `indices` stand for into a flat array of `dtype`."""
+        start = 0
+        for piece in indices:
+            room = out[start : (start := start + len(piece))]
+            if self._entries is not None:
+                self._entries.take(piece, out=room, mode="clip")
+            elif self._low:  # Wrapping around gives the right value.
+                np.add(piece, self._low, out=room, dtype=self.dtype, casting="unsafe")
+            else:
+                room[:] = piece
+
+    def take(self, wanted: Sequence[tuple[DecodedPage, Iterable[int]]]) -> pa.Array | None:
+        """Some rows of each page, counted from its first. None if one array cannot hold them."""
+        pieces: list[Vector] = []
+        offsets = [0]
+        for page, rows in wanted:
+            edges = page.edges.tolist()
+            for row in rows:
+                pieces += page.between(edges[row], edges[row + 1])
+                offsets.append(offsets[-1] + edges[row + 1] - edges[row])
+        if offsets[-1] > _MOST_VALUES:
+            return None
+        self.fill(values := np.empty(offsets[-1], self.dtype), pieces)
+        edges = np.array(offsets) // math.prod(self.item_shape)
+        return _lists(self.type, edges, self.item_shape, values)
+
+    def _edges(self, packed: Vector, values: int) -> Integers | None:
+        """Where the rows begin, if the levels are those of items that have the type's shape."""
+        if not self.item_shape:
+            is_first = np.unpackbits(~packed, count=values + 1, bitorder="little").view(bool)
+            is_first[values] = True
+            return is_first.nonzero()[0] if is_first[0] else None
+        size, width = math.prod(self.item_shape), (len(self.item_shape) + 1).bit_length()
+        bits = np.arange(0, values, size) * width
+        edges = np.append(np.flatnonzero(packed[bits >> 3] >> (bits & 7) & 1 == 0) * size, values)
+        if values % size or edges[0]:
+            return None
+        return (
+            edges if np.array_equal(packed, levels.packed_regular(self.item_shape, edges)) else None
+        )
+
+
+def _opened(data: bytes | memoryview, kind: int, encoding: int) -> tuple[int, memoryview]:
+    """The number of values, and the decompressed body. Nothing for any other page."""
+    with suppress(DamageError, OSError, pa.ArrowException):
+        page = checked_page(data)
+        if (page.kind, page.encoding) == (kind, encoding) and page.raw_size > 0:
+            return page.values, memoryview(_ZSTD.decompress(page.body, page.raw_size)).cast("B")
+    return 0, memoryview(b"")
+
+
+def _item_shape(arrow_type: pa.DataType) -> Shape | None:
+    """Deeper lists are decoded only where their type, an ArrayND, tells their shape."""
+    depth, item = nesting(arrow_type)
+    shape = tuple(getattr(arrow_type, "shape", ())[1:])
+    is_known = 0 < depth == len(shape) + 1 and all(shape)
+    return shape if is_known and pa.types.is_integer(item) and item != pa.uint64() else None
+
+
+def _runs(data: memoryview, width: int, values: int) -> list[memoryview] | None:
+    """None unless `data` is bit-packed runs alone, of this many values."""
+    found, groups, position, size = [], -(-values // 8), 0, len(data)
+    while position < size:
+        header = shift = 0
+        while position < size and shift < 35:
+            header |= ((byte := data[position]) & 0x7F) << shift
+            position, shift = position + 1, shift + 7
+            if byte < 0x80:
+                break
+        if not header & 1 or header < 2:
+            return None
+        found.append(data[position : (position := position + (header >> 1) * width)])
+        groups -= header >> 1
+    return found if position == size and not groups else None
+
+
+def _lists(arrow_type: pa.DataType, edges: Vector, shape: Shape, values: Vector) -> pa.Array:
+    """Rows that begin at `edges`, whose items have `shape`."""
+    if isinstance(arrow_type, pa.BaseExtensionType):
+        return arrow_type.wrap_array(_lists(arrow_type.storage_type, edges, shape, values))
+    inner, count = arrow_type.value_type, int(edges[-1])
+    if shape:
+        inner_edges = np.arange(0, count * shape[0] + 1, shape[0], dtype=np.int32)
+        items = _lists(inner, inner_edges, shape[1:], values)
+    else:
+        items = pa.Array.from_buffers(inner, count, [None, pa.py_buffer(values)])
+    offsets = edges.astype(np.int64 if pa.types.is_large_list(arrow_type) else np.int32, copy=False)
+    buffers = [None, pa.py_buffer(offsets)]
+    return pa.Array.from_buffers(arrow_type, len(edges) - 1, buffers, children=[items])
