@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 
 import hfx
 from hfx.data.schema import Schema
+from hfx.sources.inflate import zstd
 from hfx.sources.json import blocks, exact, fast, faults
-from hfx.sources.json.inflate import zstd
 from tests.support.checks import FIXTURES, assert_no_leftovers, contents, jsonl, manifest, span
 from tests.support.crashes import killed_after, stores_a_shard
 

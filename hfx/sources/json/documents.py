@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Iterator
 
-from hfx.sources.json.faults import MAX_LINE_BYTES, TOO_DEEP, BrokenFileError, reason_of
+from hfx.sources.json.faults import TOO_DEEP, reason_of
+from hfx.sources.lines import MAX_LINE_BYTES, BrokenFileError
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _STRUCTURE_ONLY = json.JSONDecoder(parse_int=len, parse_float=len)

@@ -2,7 +2,7 @@
 
 from hfx.sources.base import Source, Split
 from hfx.sources.entry import Description, Format, Groups, Request
-from hfx.sources.json.inflate import COMPRESSED
+from hfx.sources.inflate import COMPRESSED
 from hfx.sources.json.part import JsonPart
 from hfx.sources.json.types import JsonTypes
 

@@ -14,8 +14,8 @@ from hfx.sources.json import exact, fast
 from hfx.sources.json.blocks import Block, blocks
 from hfx.sources.json.build import MisfitError, build_table, without_columns
 from hfx.sources.json.exact import BadLine
-from hfx.sources.json.faults import BrokenFileError
 from hfx.sources.json.types import JsonTypes
+from hfx.sources.lines import BrokenFileError
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 

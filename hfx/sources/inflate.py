@@ -58,10 +58,10 @@ def inflated(file: File, step: int) -> Iterator[tuple[Any, CountingReader]]:
         raw = CountingReader(stream, step)
         if not magic and re.search(f"(?i){COMPRESSED}$", file.name):
             raise HfxError(f"{file} is empty, which no archive is. Download it again.")
-        if magic.startswith((b"PK\3\4", b"\4\x22\x4d\x18", b"7z\xbc\xaf", b"PAR1")):
+        if magic.startswith((b"PK\3\4", b"\4\x22\x4d\x18", b"7z\xbc\xaf", b"PAR1\x15")):
             raise HfxError(
-                f"{file} is not JSON, nor gzip, zstd, bzip2 or xz. Unpack it, or give it the "
-                "right suffix."
+                f"{file} is not what its name says, nor gzip, zstd, bzip2 or xz. Unpack it, or "
+                "give it the right suffix."
             )
         with _decoder(magic, raw) as decoded:
             yield compat.direct_reader(decoded), raw
@@ -72,7 +72,7 @@ def _decoder(magic: bytes, raw: Any) -> Any:
         return _GzipFile(fileobj=raw, mode="rb")
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):  # Or a skippable frame.
         return _Streams(raw, lambda: zstd.ZstdDecompressor(options=_LARGEST_WINDOW))
-    if magic.startswith(b"BZh"):
+    if re.match(rb"BZh[1-9](1AY&|\x17rE8)", magic):
         return _Streams(raw, bz2.BZ2Decompressor)
     if magic.startswith(b"\xfd7zXZ\0"):
         return _Streams(raw, lzma.LZMADecompressor)
