@@ -11,11 +11,21 @@ import pyarrow as pa
 from hfx.common.errors import HfxError
 from hfx.common.text import fingerprint
 from hfx.data import compat, notation
-from hfx.data.spec import Spec, has_media, is_array, is_list, is_struct, kind, transform, walk
+from hfx.data.spec import (
+    Spec,
+    has_media,
+    has_rules,
+    is_array,
+    is_list,
+    is_struct,
+    kind,
+    transform,
+    walk,
+)
 
 # pyarrow's dataset scanner, which stock `load_dataset` reads with, adds columns of these names.
 _RESERVED_COLUMNS = ("__filename", "__fragment_index", "__batch_index", "__last_in_fragment")
-_MAX_DECIMAL_DIGITS = 76
+MAX_DECIMAL_DIGITS = 76
 
 # What Parquet lacks is stored as a wider type. The card's features make stock cast it back.
 _STORED_DTYPES = {
@@ -59,6 +69,10 @@ class Schema:
     @cached_property
     def has_media(self) -> bool:
         return has_media(self.spec)
+
+    @cached_property
+    def ruled_columns(self) -> list[str]:
+        return [name for name, child in self.spec.items() if has_rules(child)]
 
     @cached_property
     def stored_spec(self) -> Spec:
@@ -115,6 +129,6 @@ def _unstorable(spec: Spec) -> str | None:
     dtype = spec.get("dtype", "")
     if dtype == "fixed_size_binary[0]":
         return "its values are zero bytes wide"
-    if (decimal := _stored_decimal(dtype)) and decimal[0] > _MAX_DECIMAL_DIGITS:
-        return f"it needs more than {_MAX_DECIMAL_DIGITS} digits"
+    if (decimal := _stored_decimal(dtype)) and decimal[0] > MAX_DECIMAL_DIGITS:
+        return f"it needs more than {MAX_DECIMAL_DIGITS} digits"
     return None

@@ -4,12 +4,14 @@ A spec is what `Features.to_dict()` gives from `datasets` 4 on: a struct maps fi
 specs, and everything else has a string under "_type".
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 Spec = dict[str, Any]
 
 MEDIA = {"Audio", "BioSequence", "BioStructure", "Image", "Mesh", "Nifti", "Pdf", "Video"}
+_JSON_DTYPES = re.compile(r"null|bool|(large_)?string|float(32|64)|u?int\d+")
 
 
 class ConflictError(Exception):
@@ -24,6 +26,7 @@ def value(dtype: str) -> Spec:
 
 
 NULL = value("null")
+JSON: Spec = {"_type": "Json"}
 
 
 def list_of(item: Spec, length: int = -1) -> Spec:
@@ -49,6 +52,20 @@ def is_array(spec: Spec) -> bool:
 
 def has_media(spec: Spec) -> bool:
     return any(kind(node) in MEDIA for _, node in walk(spec))
+
+
+def has_rules(spec: Spec) -> bool:
+    """Whether it asks more of values than their Arrow type does."""
+    return any(kind(node) in ("ClassLabel", "Json") or is_array(node) for _, node in walk(spec))
+
+
+def is_plain_json(spec: Spec) -> bool:
+    """Whether JSON can hold its values."""
+    return all(
+        kind(node) in ("struct", "List", "LargeList", "Json")
+        or (kind(node) == "Value" and _JSON_DTYPES.fullmatch(node["dtype"]))
+        for _, node in walk(spec)
+    )
 
 
 def join(path: str, name: str) -> str:
@@ -90,22 +107,6 @@ def modernize(old: Any) -> Spec:
     if is_struct(item):  # A Sequence of a struct meant a struct of lists.
         return {name: {**spec, "feature": child, "_type": "List"} for name, child in item.items()}
     return {**spec, "feature": item, "_type": "List"}
-
-
-def widen(earlier: Spec, later: Spec, path: str = "") -> Spec:
-    """The type that holds both, where they differ only by nulls and absent keys."""
-    if NULL in (earlier, later):
-        return later if earlier == NULL else earlier
-    if is_struct(earlier) and is_struct(later):
-        return {
-            name: widen(earlier.get(name, NULL), later.get(name, NULL), join(path, name))
-            for name in earlier | later
-        }
-    if _same_list(earlier, later):
-        return {**earlier, "feature": widen(earlier["feature"], later["feature"], f"{path}[]")}
-    if earlier != later:
-        raise ConflictError(path, earlier, later)
-    return earlier
 
 
 def misfit(new: Spec, kept: Spec, path: str = "") -> str | None:

@@ -89,6 +89,8 @@ class Part(ABC):
     weight: int
     # Known only for a part that can be sliced.
     rows: int | None = None
+    # The features of its own rows, if known. They are cast to those of the split.
+    schema: Schema | None = None
     # The input file, as the manifest names it.
     name: str = ""
     # What a worker must be able to see.

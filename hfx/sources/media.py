@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.data import compat
-from hfx.data.arrow.reshape import Integers, conform_table, items_of, null_mask, relist
+from hfx.data.arrow.reshape import Integers, items_of, null_mask, relist
 from hfx.data.arrow.sizes import row_sizes, spans
+from hfx.data.cast import cast_table
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
 from hfx.sources.base import Batch, ReadContext
@@ -42,7 +43,7 @@ class MediaFiles:
 
     def _pieces(self, batches: Iterable[Batch], schema: Schema, budget: int) -> Iterator[Batch]:
         for batch in batches:
-            table = conform_table(batch.table, schema.arrow)
+            table = cast_table(batch.table, schema, schema)
             if batch.types or batch.rejects or batch.warnings:
                 yield batch._replace(table=table[:0], weight=0)
             for start, stop in spans(row_sizes(table, self._sizes), budget):

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hfx.data.arrow.reshape import conform_table
+from hfx.common.errors import HfxError
 from hfx.data.arrow.sizes import row_sizes
+from hfx.data.cast import cast_table
 from hfx.data.schema import Schema
 from hfx.sources.base import Batch, Part, ReadContext, is_outgrown
 
@@ -51,7 +52,7 @@ class RowReader:
 
     def __iter__(self) -> Iterator[Rows]:
         for table in self._tables:
-            yield Rows(self.schema, conform_table(table, self.schema.arrow))
+            yield Rows(self.schema, table)
 
     def drain(self) -> None:
         """Read what is left, only to count it and learn its types."""
@@ -82,7 +83,15 @@ class RowReader:
                 if batch.table.num_rows:
                     self.rows += batch.table.num_rows
                     self._origins[-1] = (part.name, start, self.rows)
-                    yield batch.table
+                    yield self._cast(batch.table, part)
+
+    def _cast(self, table: pa.Table, part: Part) -> pa.Table:
+        try:
+            return cast_table(table, self.schema, self.types.schema if self.types else part.schema)
+        except HfxError as error:
+            if not part.name:
+                raise
+            raise HfxError(f"{part.name}: {error}") from error
 
     def _note(self, batch: Batch) -> None:
         self.weight += batch.weight
@@ -168,4 +177,6 @@ class RowRanges:
 def _joined(held: list[Rows]) -> Rows:
     """A stream's schema only ever widens, so the last one holds them all."""
     schema = held[-1].schema
-    return Rows(schema, pa.concat_tables(conform_table(rows.table, schema.arrow) for rows in held))
+    return Rows(
+        schema, pa.concat_tables(cast_table(rows.table, schema, rows.schema) for rows in held)
+    )

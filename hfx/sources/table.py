@@ -1,7 +1,7 @@
 """Rows of an Arrow table that is in memory or mapped into it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -45,7 +45,7 @@ class TablePart(Part):
     """Some rows of a table, in any order."""
 
     table: SharedTable
-    schema: Schema
+    schema: Schema = field()  # Without the default that it would inherit.
     # Which rows, in which order.
     chosen: range | Integers
     media: MediaFiles

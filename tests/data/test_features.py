@@ -339,7 +339,6 @@ def test_late_keys_and_nulls_widen_a_stream(out):
     ("first", "later", "column"),
     [
         (1, "1", "x"),
-        (1, 2.5, "x"),
         (True, 1, "x"),
         ("a", b"a", "x"),
         ({"y": [1]}, {"y": ["a"]}, r"x.y\[\]"),

@@ -6,8 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfx.common.errors import HfxError
+from hfx.data.arrow.exact import cast_exactly
 
 Integers = npt.NDArray[np.int64]
+CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
 def is_list_type(arrow_type: pa.DataType) -> bool:
@@ -42,9 +44,10 @@ def conform_table(table: pa.Table, schema: pa.Schema) -> pa.Table:
         chunks = table[member.name].chunks if member.name in present else [pa.nulls(len(table))]
         try:
             converted = [conform(chunk, member.type) for chunk in chunks]
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        except CAST_ERRORS as error:
             raise HfxError(
-                f"A value in column {member.name!r} does not fit the type {member.type}: {error}"
+                f"A value in column {member.name!r} does not fit the type {member.type}: {error}. "
+                "Change the value, or give features that hold it."
             ) from error
         columns.append(pa.chunked_array(converted, member.type))
     return pa.Table.from_arrays(columns, schema=schema)
@@ -53,10 +56,11 @@ def conform_table(table: pa.Table, schema: pa.Schema) -> pa.Table:
 def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     if array.type == target:
         return array
-    array = storage_of(array)
+    if isinstance(array, pa.ExtensionArray):
+        return conform(array.storage, target)
     if isinstance(target, pa.BaseExtensionType):
         return target.wrap_array(conform(array, target.storage_type))
-    if pa.types.is_null(array.type):
+    if array.null_count == len(array):
         return pa.nulls(len(array), target)
     if pa.types.is_dictionary(array.type):
         return conform(array.dictionary_decode(), target)
@@ -66,7 +70,9 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
     if is_list_type(array.type) and is_list_type(target):
         return relist(array, items_of(array), target)
-    return array.cast(target)
+    if pa.types.is_nested(array.type) or pa.types.is_nested(target):
+        raise pa.ArrowInvalid(f"it is of the type {array.type}")
+    return cast_exactly(array, target)
 
 
 def relist(lists: pa.Array, items: pa.Array, target: pa.DataType) -> pa.Array:

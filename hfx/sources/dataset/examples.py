@@ -12,7 +12,8 @@ import pyarrow as pa
 from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.from_arrow import spec_of
-from hfx.data.spec import NULL, ConflictError, Spec, join, list_of, value, widen
+from hfx.data.spec import NULL, ConflictError, Spec, join, list_of, value
+from hfx.data.widening import widen
 
 _SCALARS = {str, int, float, bool, bytes, type(None)}
 MISFITS = (pa.ArrowException, TypeError, ValueError, OverflowError, KeyError, AttributeError)

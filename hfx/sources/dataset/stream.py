@@ -11,7 +11,8 @@ from hfx.data import compat
 from hfx.data.arrow.reshape import conform_table
 from hfx.data.from_arrow import schema_of
 from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError, Spec, has_media, widen
+from hfx.data.spec import ConflictError, Spec, has_media
+from hfx.data.widening import widen
 from hfx.sources.base import Batch, InferredTypes, Part, ReadContext
 from hfx.sources.dataset.examples import MISFITS, Example, ExampleWalk, conflict_error, example_spec
 from hfx.sources.media import MediaFiles
@@ -38,7 +39,7 @@ class StreamPart(Part):
     weight = 0
 
     def __init__(self, stream: Any, schema: Schema | None) -> None:
-        self._stream, self._declared = stream, schema
+        self._stream, self.schema = stream, schema
         self._media = MediaFiles(tokens=compat.stream_tokens(stream))
         self._types, self._row = StreamTypes(Schema({})), 0
 
@@ -46,21 +47,21 @@ class StreamPart(Part):
         arrow = compat.stream_tables(self._stream, _ARROW_BATCH_ROWS)
         for table in self._typed(arrow) if arrow else self._from_python(context.batch_bytes):
             self._row += table.num_rows
-            batch = Batch(table, table.nbytes, None if self._declared else self._types)
-            yield from self._media.embedded([batch], self._schema, context)
+            batch = Batch(table, table.nbytes, None if self.schema else self._types)
+            yield from self._media.embedded([batch], self._current, context)
 
     @property
-    def _schema(self) -> Schema:
-        return self._declared or self._types.schema
+    def _current(self) -> Schema:
+        return self.schema or self._types.schema
 
     def _typed(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         for table in tables:
-            if not self._declared:
+            if not self.schema:
                 self._widen(schema_of(table.schema).spec, self._row)
-                yield conform_table(table, self._schema.arrow)
+                yield conform_table(table, self._current.arrow)
                 continue
             try:
-                yield compat.cast_as_stock_does(table, self._declared.features)
+                yield compat.cast_as_stock_does(table, self.schema.features)
             except MISFITS as error:
                 raise HfxError(
                     f"The rows from {self._row:,} on do not fit the stream's features. ({error})"
@@ -73,7 +74,7 @@ class StreamPart(Part):
         for example in compat.stream_examples(self._stream):
             walk = ExampleWalk()
             plain, form = walk.of(example)
-            if not self._declared and form not in forms:
+            if not self.schema and form not in forms:
                 row = self._row + len(batch)
                 self._widen(example_spec(plain, row), row)
                 if len(forms) < _REMEMBERED_FORMS:
@@ -81,10 +82,10 @@ class StreamPart(Part):
             batch.append(plain)
             size += walk.size
             if len(batch) == _BATCH_ROWS or size >= budget:
-                yield self._table(batch, self._schema)
+                yield self._table(batch, self._current)
                 batch, size = [], 0
         if batch:
-            yield self._table(batch, self._schema)
+            yield self._table(batch, self._current)
 
     def _widen(self, spec: Spec, row: int) -> None:
         try:
@@ -108,7 +109,7 @@ class StreamPart(Part):
 
     def _column(self, values: list[Any], name: str, schema: Schema) -> pa.Array:
         def convert(some: list[Any]) -> pa.Array:
-            if self._declared or has_media(schema.spec[name]):
+            if self.schema or has_media(schema.spec[name]):
                 return compat.encode_column(some, name, schema.features)
             return pa.array(some, schema.arrow.field(name).type)
 

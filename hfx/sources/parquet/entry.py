@@ -12,7 +12,8 @@ from hfx.common.text import listed
 from hfx.common.threads import map_io
 from hfx.data import compat
 from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError, widen
+from hfx.data.spec import ConflictError
+from hfx.data.widening import widen
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.read import open_parquet
@@ -39,6 +40,8 @@ def _split(key: Key, inputs: Sequence[Input], given: Schema | None) -> Split:
 
 
 def _shared_schema(parts: Sequence[ParquetPart]) -> Schema:
+    """A file without rows has no say: pandas calls the columns of an empty frame float64."""
+    parts = [part for part in parts if part.rows] or parts[:1]
     spec = parts[0].schema.spec
     for part in parts:
         try:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.data.from_arrow import schema_of
+from hfx.data.schema import Schema
 from hfx.parquet.read import open_parquet, read_group
 from hfx.sources.base import Batch, Part, ReadContext
 from hfx.sources.media import MediaFiles
@@ -18,6 +19,8 @@ from hfx.stores.base import File
 
 class ParquetPart(Part):
     """A range of a file's rows."""
+
+    schema: Schema
 
     def __init__(self, file: File, name: str, constants: Mapping[str, pa.Scalar]) -> None:
         self.name, self.files = name, [file]

@@ -1,0 +1,121 @@
+"""Give rows other features, exactly or not at all."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hfx.common.errors import HfxError
+from hfx.data.arrow.reshape import (
+    CAST_ERRORS,
+    conform,
+    conform_table,
+    is_list_type,
+    items_of,
+    list_lengths,
+    null_mask,
+    relist,
+    storage_of,
+)
+from hfx.data.schema import Schema
+from hfx.data.spec import Spec, describe, has_rules, is_array, is_list, is_struct, join, kind
+
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+
+
+def cast_table(table: pa.Table, schema: Schema, own: Schema | None = None) -> pa.Table:
+    """Absent columns and fields become nulls. What has no place or would change is an HfxError.
+
+    Values that have a feature in `own` already are not checked against it again.
+    """
+    if not table.schema.equals(schema.arrow):
+        for name in table.column_names:
+            if name not in schema.spec:
+                raise HfxError(f"The column {name!r} is not in the features. Add it to them.")
+    for name in schema.ruled_columns:
+        if (place := table.schema.get_field_index(name)) < 0:
+            continue
+        column, spec = table.column(place), schema.spec[name]
+        is_own = own and own.spec.get(name) == spec and column.type == own.arrow.field(name).type
+        if len(column) and not is_own:
+            target = schema.arrow.field(name).type
+            try:
+                chunks = [conform(_encoded(each, spec, name), target) for each in column.chunks]
+            except (*CAST_ERRORS, ValueError, TypeError) as error:
+                raise _misfit(name, spec, error) from error
+            table = table.set_column(place, name, pa.chunked_array(chunks, target))
+    return conform_table(table, schema.arrow)
+
+
+def as_json_text(array: pa.Array) -> pa.Array:
+    """Each value as compact JSON."""
+    encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+    texts = [None if given is None else encoder.encode(given) for given in array.to_pylist()]
+    return pa.array(texts, pa.string())
+
+
+def _encoded(array: pa.Array, spec: Spec, path: str) -> pa.Array:
+    """The values in the form in which their features store them, if they obey those."""
+    if not has_rules(spec) or array.null_count == len(array):
+        return array
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if kind(spec) == "Json":
+        return _json(array)
+    array = storage_of(array)
+    if kind(spec) == "ClassLabel":
+        return _labels(array, spec, path)
+    if is_array(spec):
+        _require_shape(array, spec, path)
+    elif is_list(spec) and is_list_type(array.type):
+        items = _encoded(items_of(array), spec["feature"], f"{path}[]")
+        return relist(array, items, pa.large_list(items.type))
+    elif is_struct(spec) and pa.types.is_struct(array.type):
+        names = array.type.names
+        children = [
+            _encoded(child, spec.get(name, {}), join(path, name))
+            for name, child in zip(names, array.flatten(), strict=True)
+        ]
+        return pa.StructArray.from_arrays(children, names, mask=null_mask(array))
+    return array
+
+
+def _json(array: pa.Array) -> pa.Array:
+    if isinstance(array.type, pa.JsonType):
+        return array
+    if array.type not in _TEXT:
+        return as_json_text(array)
+    for text in array.drop_null().to_pylist():
+        json.loads(text)
+    return array
+
+
+def _labels(array: pa.Array, spec: Spec, path: str) -> pa.Array:
+    names = spec["names"]
+    if array.type in _TEXT:
+        labels = pc.index_in(array.cast(pa.large_string()), pa.array(names, pa.large_string()))
+        is_wrong = pc.and_(labels.is_null(), array.is_valid())
+    else:
+        labels = conform(array, pa.int64())  # -1 stands for no label.
+        is_wrong = pc.or_(pc.less(labels, -1), pc.greater_equal(labels, len(names)))
+    if is_wrong.true_count:
+        raise _misfit(path, spec, f"{array.filter(is_wrong)[0].as_py()!r:.60} is not a label")
+    return labels
+
+
+def _require_shape(array: pa.Array, spec: Spec, path: str) -> None:
+    array = array.drop_null()
+    for size in spec["shape"]:
+        if not len(array):
+            return
+        is_lists = is_list_type(array.type) and not array.null_count
+        if not is_lists or (size is not None and (list_lengths(array) != size).any()):
+            raise _misfit(path, spec, "it has another shape")
+        array = items_of(array)
+
+
+def _misfit(path: str, spec: Spec, reason: object) -> HfxError:
+    return HfxError(
+        f"A value in column {path!r} does not fit the type {describe(spec)}: {reason}. Change "
+        "the value, or give features that hold it."
+    )

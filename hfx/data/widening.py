@@ -1,0 +1,117 @@
+"""The one rule by which two types become the type that holds both.
+
+Nearly every result holds all values of both. Where it cannot (64-bit integers as floats, signed
+integers as uint64, far dates in a finer unit), `cast_table` refuses the values that it lacks.
+"""
+
+import pyarrow as pa
+
+from hfx.data.from_arrow import spec_of
+from hfx.data.schema import MAX_DECIMAL_DIGITS, Schema
+from hfx.data.spec import (
+    JSON,
+    NULL,
+    ConflictError,
+    Spec,
+    is_array,
+    is_list,
+    is_plain_json,
+    is_struct,
+    join,
+    kind,
+    list_of,
+    value,
+)
+
+_UNITS = ("s", "ms", "us", "ns")
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def widen(earlier: Spec, later: Spec, path: str = "") -> Spec:
+    """The type that holds both, with new fields last. Raises ConflictError if there is none."""
+    if earlier == later or later == NULL:
+        return earlier
+    if earlier == NULL:
+        return later
+    if is_struct(earlier) and is_struct(later):
+        return {
+            name: widen(earlier.get(name, NULL), later.get(name, NULL), join(path, name))
+            for name in earlier | later
+        }
+    if is_list(earlier) and is_list(later):
+        return _list(earlier, later, widen(earlier["feature"], later["feature"], f"{path}[]"))
+    if JSON in (earlier, later):
+        other = later if earlier == JSON else earlier
+        # Not strings, which may or may not be JSON text already.
+        if (is_struct(other) or is_list(other)) and is_plain_json(other):
+            return JSON
+    elif kind(earlier) == kind(later) and (wider := _leaf(earlier, later)):
+        return wider
+    raise ConflictError(path, earlier, later)
+
+
+def _list(one: Spec, other: Spec, item: Spec) -> Spec:
+    if "LargeList" in (kind(one), kind(other)):
+        return {"feature": item, "_type": "LargeList"}
+    return list_of(item, one.get("length", -1) if one.get("length") == other.get("length") else -1)
+
+
+def _leaf(one: Spec, other: Spec) -> Spec | None:
+    if not (kind(one) == "Value" or is_array(one)):
+        return None
+    pair = Schema({"one": value(one["dtype"]), "other": value(other["dtype"])}).arrow.types
+    if (wider := _scalar(*pair)) is None:
+        return None
+    spec = {**one, "dtype": spec_of(wider)["dtype"]}
+    if not is_array(one) or one["shape"] == other["shape"]:
+        return spec
+    rest = one["shape"][1:]  # Only the first dimension may vary.
+    return {**spec, "shape": [None, *rest]} if rest == other["shape"][1:] else None
+
+
+def _scalar(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    pair, types = (one, other), pa.types
+    if one == other:
+        return one
+    if all(map(types.is_integer, pair)):
+        return _integer(one, other)
+    if all(map(types.is_floating, pair)) or all(map(types.is_date, pair)):
+        return max(pair, key=lambda each: each.bit_width)
+    if all(types.is_integer(each) or types.is_floating(each) for each in pair):
+        return pa.float64()
+    if all(types.is_integer(each) or types.is_decimal(each) for each in pair):
+        return _decimal(one, other)
+    if all(each in _TEXT for each in pair):
+        return pa.large_string() if pa.large_string() in pair else pa.string()
+    if all(each in _BINARY or types.is_fixed_size_binary(each) for each in pair):
+        return pa.large_binary() if pa.large_binary() in pair else pa.binary()
+    if any(
+        all(map(is_timed, pair))
+        for is_timed in (types.is_timestamp, types.is_time, types.is_duration)
+    ) and getattr(one, "tz", None) == getattr(other, "tz", None):
+        return max(pair, key=lambda each: _UNITS.index(each.unit))
+    return None
+
+
+def _integer(*pair: pa.DataType) -> pa.DataType:
+    signed = [each.bit_width for each in pair if pa.types.is_signed_integer(each)]
+    unsigned = [each.bit_width for each in pair if pa.types.is_unsigned_integer(each)]
+    if not signed or 64 in unsigned:
+        return pa.type_for_alias(f"uint{max(unsigned)}")
+    return pa.type_for_alias(f"int{max(*signed, *(2 * bits for bits in unsigned))}")
+
+
+def _decimal(*pair: pa.DataType) -> pa.DataType | None:
+    """As many digits before and after the point as either has."""
+    shapes = [
+        (each.precision - each.scale, each.scale)
+        if pa.types.is_decimal(each)
+        else (len(str(2**each.bit_width)), 0)
+        for each in pair
+    ]
+    before, after = map(max, zip(*shapes, strict=True))
+    if before + after > MAX_DECIMAL_DIGITS:
+        return None
+    is_long = before + after > 38 or any(map(pa.types.is_decimal256, pair))
+    return (pa.decimal256 if is_long else pa.decimal128)(before + after, after)
