@@ -1,14 +1,41 @@
 """The private names of `huggingface_hub`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from threading import Lock
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd
 from huggingface_hub.lfs import UploadInfo
 
+_bar_states = import_module("huggingface_hub.utils.tqdm").progress_bar_states
+_bars_lock = Lock()
+# One entry for each running upload: whether bars were on before the first began.
+_bars_before: list[bool] = []
 
-def upload_state(operation: Any) -> tuple[bool, bool]:
-    """Whether a preuploaded file went to large-file storage, and whether git ignores it."""
-    return operation._upload_mode == "lfs", bool(operation._should_ignore)
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """hfx draws one bar. The client would add some for each shard, named for a temporary file."""
+    with _bars_lock:
+        _bars_before.append(_bars_before[0] if _bars_before else _bar_states.get("_global", True))
+        _bar_states["_global"] = False
+    try:
+        yield
+    finally:
+        with _bars_lock:
+            _bar_states["_global"] = _bars_before.pop() and not _bars_before
+
+
+def is_large(operation: Any) -> bool:
+    """Whether a preuploaded file went to large-file storage."""
+    return bool(operation._upload_mode == "lfs")
+
+
+def is_ignored(operation: Any) -> bool:
+    """Whether the Hub has answered that git ignores an added file."""
+    return bool(getattr(operation, "_should_ignore", False))
 
 
 def add_uploaded(name: str, sha256: str, size: int) -> Any:

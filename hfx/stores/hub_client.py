@@ -11,6 +11,7 @@ from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_session,
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
+from hfx.common.errors import HfxError
 from hfx.stores import hub_calls
 from hfx.stores.ranges import RangeFile, exactly
 from hfx.stores.retries import Result
@@ -53,6 +54,12 @@ class HubClient:
 
     def explained(self, where: str) -> AbstractContextManager[None]:
         return hub_calls.explained(where, self.login.token)
+
+    def require_token(self, where: str) -> None:
+        if not self.login.token:
+            raise HfxError(
+                f"Writing to {where} needs a token. Run `hf auth login`, or pass token=."
+            )
 
     def commit_of(self, url: str) -> str | None:
         """The commit that a file's URL stands for now. None if it holds no such file."""

@@ -80,9 +80,7 @@ class HubReader(Store):
 
     def pinned(self) -> "HubReader":
         """Fixed to the commit of the last listing, or without one, to the current commit."""
-        other = copy.copy(self)
-        other.revision = other._head = self._commit
-        return other
+        return self._at_commit(self._commit)
 
     def at(self, name: str) -> "HubReader":
         other = copy.copy(self)
@@ -97,6 +95,11 @@ class HubReader(Store):
     @property
     def _commit(self) -> str:
         return self._head or self._refresh()
+
+    def _at_commit(self, commit: str) -> "HubReader":
+        other = copy.copy(self)
+        other.revision = other._head = commit
+        return other
 
     def _refresh(self) -> str:
         head = self.revision

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from threading import Event
 from typing import Any, BinaryIO
 
@@ -23,6 +24,13 @@ _PART_SIZE = 16 << 20
 _MOST_PARTS = 9000
 _STAMP_KEYS = ("ETag", "etag", "generation", "xet_hash", "mtime", "LastModified", "created")
 
+# What fsspec says of a file.
+Details = Mapping[str, Any]
+
+
+class DeniedError(HfxError):
+    """The credentials lack a right."""
+
 
 class FsspecStore(StepwiseStore):
     """Uploads whole files, and compares the card just before it replaces it."""
@@ -31,10 +39,13 @@ class FsspecStore(StepwiseStore):
         self._given = url.rstrip("/")
         self.url = without_credentials(self._given)
         self.given_options = bool(options)
-        # A cached listing would hide what other writers and workers have done.
-        self.options = {**options, "use_listings_cache": False}
+        self.options = dict(options)
         self._connection = tokenize(self._server, options)
-        self._root: str | None = None
+        with self._explained():
+            self.options |= connections.uncached(url)
+
+    def _add_option(self, group: str, **defaults: Any) -> None:
+        self.options[group] = {**defaults, **(self.options.get(group) or {})}
 
     @property
     def _server(self) -> str:
@@ -46,25 +57,44 @@ class FsspecStore(StepwiseStore):
         return connections.filesystem(self._given, self.options, self._connection)
 
     def _path(self, name: str = "") -> str:
-        if self._root is None:
-            self._root = fsspec.core.url_to_fs(self._given, **self.options)[1]
-        return posixpath.join(self._root, name).rstrip("/")
+        root = fsspec.core.strip_protocol(self._given.partition("::")[0])
+        return str(posixpath.join(root, name)).rstrip("/")
 
     def files(self, depth: int | None = None) -> Listing:
         with self._explained():
             prefix = f"{self._path()}/"
-            self._fs.invalidate_cache()
-            found = self._fs.find(self._path(), maxdepth=depth, detail=True)
+            # Object stores list a whole tree in one go.
+            is_flat = depth is None and self._fs.async_impl
+            found = self._find() if is_flat else dict(self._walk(self._path(), depth))
         return {
-            path.removeprefix(prefix): _info(details)
+            path.removeprefix(prefix): file_info(details)
             for path, details in found.items()
             if path.startswith(prefix) and details["type"] == "file" and not path.endswith("/")
         }
 
+    def _find(self) -> Mapping[str, Details]:
+        return dict(self._fs.find(self._path(), detail=True))
+
+    def _walk(self, folder: str, depth: int | None) -> Iterator[tuple[str, Details]]:
+        """fsspec's own walk passes over a folder that it fails to list."""
+        try:
+            entries = self._list(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        for details in sorted(entries, key=itemgetter("name")):
+            path = details["name"].rstrip("/")
+            if details["type"] != "directory":
+                yield path, details
+            elif depth != 1 and path.startswith(f"{folder}/"):
+                yield from self._walk(path, depth and depth - 1)
+
+    def _list(self, folder: str) -> list[Details]:
+        return list(self._fs.ls(folder, detail=True))
+
     def info(self, name: str) -> FileInfo | None:
         with self._explained(name), suppress(FileNotFoundError):
             details = self._fs.info(self._path(name))
-            return _info(details) if details["type"] == "file" else None
+            return file_info(details) if details["type"] == "file" else None
         return None
 
     def open(self, name: str) -> Any:
@@ -95,7 +125,6 @@ class FsspecStore(StepwiseStore):
         protocol, _, path = self._given.partition("://")
         inside = posixpath.dirname(path) if name == ".." else posixpath.join(path, name)
         other._given = f"{protocol}://{(inside or path).rstrip('/')}"
-        other._root = None
         other.url = without_credentials(other._given)
         return other
 
@@ -121,7 +150,10 @@ class FsspecStore(StepwiseStore):
         if removal.move_to and self.info(removal.path):
             self.copy(removal.path, {}, removal.move_to)
         with self._explained(removal.path), suppress(FileNotFoundError):
-            self._fs.rm_file(self._path(removal.path))
+            self._delete(removal.path)
+
+    def _delete(self, name: str) -> None:
+        self._fs.rm_file(self._path(name))
 
     def _make_parent(self, name: str) -> None:
         self._fs.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
@@ -152,7 +184,7 @@ class FsspecStore(StepwiseStore):
                 upload.closed = True
         else:  # The store writes in place.
             upload.close()
-            self._fs.rm_file(self._path(name))
+            self._delete(name)
 
     @contextmanager
     def _explained(self, name: str = "") -> Iterator[None]:
@@ -161,19 +193,23 @@ class FsspecStore(StepwiseStore):
         except HfxError:
             raise
         except Exception as error:
-            # Not chained: the library's own error may quote a credential.
-            raise self._explain(error, self.locate(name), scrub(error, self.options)) from None
+            explained = self._explain(error, self.locate(name), scrub(error, self.options))
+            if isinstance(explained, OutageError):
+                connections.forget(self._connection)
+            raise explained from None  # The library's own error may quote a credential.
 
     def _explain(self, error: Exception, where: str, detail: str) -> HfxError:
-        if isinstance(error, FileNotFoundError):
+        status = status_of(error)
+        if isinstance(error, FileNotFoundError) or status == 404:
             return MissingError(f"{where} does not exist. ({detail})")
-        if isinstance(error, PermissionError):
-            return HfxError(
-                f"Access to {where} was denied. Check the credentials, and that they may read "
-                f"and write there. ({detail})"
+        if isinstance(error, PermissionError) or status in (401, 403):
+            return DeniedError(
+                f"Access to {where} was denied. Check the credentials and their rights. ({detail})"
             )
         if isinstance(error, ImportError | ValueError | TypeError | NotImplementedError):
             return HfxError(f"Cannot use {where}. Check the URL and storage_options. ({detail})")
+        if status and status < 500 and status not in (408, 409, 429):
+            return HfxError(f"The store refused the request for {where}. ({detail})")
         return OutageError(f"The store at {where} failed or cannot be reached. ({detail})")
 
 
@@ -190,9 +226,18 @@ class _RemoteUpload(Upload):
         return {}
 
 
-def _info(details: Mapping[str, Any]) -> FileInfo:
+def file_info(details: Details) -> FileInfo:
     stamp = next((str(details[key]) for key in _STAMP_KEYS if details.get(key)), "")
     size = int(details["size"] or 0)
     # Only a content hash or a generation proves that a file was not rewritten.
     exact = any(details.get(key) for key in _STAMP_KEYS[:4])
     return FileInfo(size, f"{size}-{stamp}", stamp if exact else "")
+
+
+def status_of(error: BaseException | None) -> int | None:
+    """The HTTP status in an error of Azure's client, aiohttp or gcsfs, or in its cause."""
+    if error is None:
+        return None
+    given = (getattr(error, name, None) for name in ("status_code", "status", "code"))
+    found = (each for each in given if isinstance(each, int) and each >= 400)
+    return next(found, None) or status_of(error.__cause__)

@@ -4,6 +4,7 @@ import errno
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from botocore import exceptions
@@ -11,13 +12,24 @@ from botocore import exceptions
 from hfx.common.errors import CardChangedError, HfxError, MissingError, OutageError
 from hfx.stores import connections
 from hfx.stores.base import CARD, CardSwap, FileInfo, Listing
-from hfx.stores.remote import FsspecStore
+from hfx.stores.remote import DeniedError, FsspecStore, file_info
+from hfx.stores.retries import CONFLICTS, wait_turn
 
 _CONNECTIONS = 64  # All threads share one client, which by default has 10.
 _IMPATIENT = {"connect_timeout": 4, "read_timeout": 10, "retries": {"total_max_attempts": 1}}
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
-_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}
+_DENIED = {"AccessDenied", "403"}  # The reply to a HEAD has no body, and so only its status.
+_CONFLICT = {"ConditionalRequestConflict", "OperationAborted"}
+_LOST_RACE = {"PreconditionFailed", "NoSuchKey"}
 _UNREACHABLE = (exceptions.ConnectionError, exceptions.HTTPClientError, TimeoutError)
+# By the start of an operation's name. All others need s3:PutObject.
+_RIGHTS = {
+    "Get": "s3:GetObject",
+    "Head": "s3:GetObject",
+    "List": "s3:ListBucket",
+    "Delete": "s3:DeleteObject",
+    "Copy": "s3:GetObject and s3:PutObject",
+}
 
 
 class S3Store(FsspecStore):
@@ -27,17 +39,72 @@ class S3Store(FsspecStore):
         super().__init__(url, options)
         # R2 wants parts of one size, and no other store minds.
         self.options.setdefault("fixed_upload_size", True)
-        config = self.options.get("config_kwargs") or {}
-        self.options["config_kwargs"] = {"max_pool_connections": _CONNECTIONS, **config}
+        self._add_option("config_kwargs", max_pool_connections=_CONNECTIONS)
+        if options.get("requester_pays"):  # Older releases of s3fs say so only in some requests.
+            self._add_option("s3_additional_kwargs", RequestPayer="requester")
         self._reached = False
 
     def files(self, depth: int | None = None) -> Listing:
         self._reach()
-        return super().files(depth)
+        try:
+            return super().files(depth)
+        except DeniedError:
+            if self.info(""):  # It is a file, and needs no listing.
+                return {}
+            raise
 
     def info(self, name: str) -> FileInfo | None:
         self._reach()
-        return super().info(name)
+        if "/" not in self._path(name):  # A bucket.
+            return None
+        with self._explained(name), suppress(FileNotFoundError):
+            try:
+                head = self._call("head_object", name)
+            except PermissionError:
+                # To those who may not list, S3 does not tell a missing file from a forbidden one.
+                if self._is_listed(name):
+                    raise
+                return None
+            return file_info({**head, "size": head["ContentLength"]})
+        return None
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return super().read(name)
+        except DeniedError:
+            if self.info(name):
+                raise
+        return None
+
+    def _is_listed(self, name: str) -> bool:
+        bucket, _, key = self._path(name).partition("/")
+        try:
+            page = self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
+        except PermissionError as error:
+            if _code(error) not in _DENIED:
+                raise
+            return False
+        return any(each["Key"] == key for each in page.get("Contents", []))
+
+    def _write(self, name: str, data: bytes) -> None:
+        with self._explained(name):
+            self._call("put_object", name, Body=data)
+
+    def _delete(self, name: str) -> None:
+        self._call("delete_object", name)
+
+    def _call(self, method: str, name: str, **arguments: Any) -> Any:
+        """A request for one object, repeated while it collides with another writer's."""
+        bucket, _, key = self._path(name).partition("/")
+        request = partial(self._fs.call_s3, method, Bucket=bucket, Key=key, **arguments)
+        for conflicts in range(CONFLICTS):
+            try:
+                return request()
+            except OSError as error:
+                if _code(error) not in _CONFLICT:
+                    raise
+            wait_turn(conflicts)
+        return request()
 
     def _get_range(self, name: str, start: int, stop: int) -> bytes:
         try:
@@ -89,20 +156,23 @@ class S3Store(FsspecStore):
             options = {**self.options, "config_kwargs": config}
             probe = connections.filesystem(self._given, options, f"{self._connection} probe")
             probe.retries = 2
-            probe.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+            try:
+                probe.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+            except PermissionError as error:
+                if _code(error) not in _DENIED:  # Reading a named file needs no right to list.
+                    raise
         self._reached = True
 
     def _swap_card(self, swap: CardSwap) -> None:
-        before = self.info(CARD)  # Its tag is older than, or as old as, what is read next.
-        if swap.new is None or self.read(CARD) != swap.old:
+        if swap.new is None:
             return super()._swap_card(swap)
+        before = self.info(CARD)  # Its tag is older than, or as old as, what is read next.
+        if self.read(CARD) != swap.old:
+            raise CardChangedError(self.locate(CARD))
         condition = {"IfMatch": before.version} if before else {"IfNoneMatch": "*"}
-        bucket, prefix = self._split()
         with self._explained(CARD):
             try:
-                self._fs.call_s3(
-                    "put_object", Bucket=bucket, Key=prefix + CARD, Body=swap.new, **condition
-                )
+                self._call("put_object", CARD, Body=swap.new, **condition)
             except OSError as error:
                 if _code(error) == "NotImplemented":
                     return super()._swap_card(swap)
@@ -127,6 +197,14 @@ class S3Store(FsspecStore):
             )
         if _code(error) in _BAD_CREDENTIALS:
             return HfxError(f"The credentials for {where} are wrong or expired. ({detail})")
+        if _code(error) in _DENIED:
+            operation = getattr(error.__cause__ or error, "operation_name", "")
+            right = next((v for k, v in _RIGHTS.items() if operation.startswith(k)), "s3:PutObject")
+            single = " If it is one file, it is missing or needs s3:GetObject."
+            return DeniedError(
+                f"Access to {where} was denied. The credentials need the right {right} there."
+                f"{single if operation.startswith('List') else ''} ({detail})"
+            )
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             return HfxError(
                 f"No credentials were found for {where}. Set the AWS variables or a profile, or "

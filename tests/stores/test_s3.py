@@ -76,7 +76,7 @@ def test_an_unreachable_endpoint():
     [
         ({"key": loopback.KEY, "secret": "a-wrong-secret"}, "credentials .* are wrong"),
         ({"key": "a-wrong-key", "secret": "a-wrong-secret"}, "credentials .* are wrong"),
-        ({"anon": True}, "denied.* read and write"),
+        ({"anon": True}, "denied.* s3:PutObject"),
     ],
 )
 def test_wrong_credentials_and_no_write_access(s3, options, cause):

@@ -37,6 +37,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from fnmatch import fnmatch
 from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -110,6 +111,7 @@ class Fault:
     skip: int = 0
     after: bool = False
     headers: dict[str, str] = field(default_factory=dict)
+    page: str | None = None  # a proxy's HTML, in place of the Hub's JSON
 
 
 def git_oid(content: bytes) -> str:
@@ -536,11 +538,14 @@ def download_lfs(call: Call, sha256: str) -> Reply:
 @route("POST", API + f"/preupload/{NAME}")
 def preupload(call: Call, repo_id: str, revision: str) -> Reply:
     existing = call.snapshot(repo_id, revision, write=True)["files"]
+    ignore = existing.get(".gitignore")
+    rules = call.hub.store.blob_path(ignore["sha256"]).read_text().split() if ignore else []
     answers = []
     for file in call.json["files"]:
         path = file["path"]
         mode = "lfs" if wants_lfs(path, file["size"]) else "regular"
-        answer = {"path": path, "uploadMode": mode, "shouldIgnore": False}
+        ignored = any(fnmatch(path, rule) for rule in rules)
+        answer = {"path": path, "uploadMode": mode, "shouldIgnore": ignored}
         if blob := existing.get(path):
             answer["oid"] = blob["sha256"] if blob["lfs"] else blob["oid"]
         answers.append(answer)
@@ -746,6 +751,8 @@ class Handler(BaseHTTPRequestHandler):
                     reply = dispatch("GET" if self.command == "HEAD" else self.command, call)
                 if fault is not None:
                     reply = json_reply({"error": "Injected fault"}, fault.status, fault.headers)
+                    if fault.page:
+                        reply = Reply(fault.status, fault.page.encode(), fault.headers)
                 if not is_control:
                     hub.requests.append((self.command, url.path, reply.status))
         self.send(reply)

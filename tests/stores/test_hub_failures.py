@@ -1,0 +1,119 @@
+"""What the Hub and its client do on a bad day, and how few calls hfx makes."""
+
+import threading
+from contextlib import suppress
+from unittest import mock
+
+import pytest
+from huggingface_hub import HfApi, constants
+from huggingface_hub.utils import are_progress_bars_disabled
+
+import hfx
+from hfx.common.errors import CardChangedError, OutageError
+from hfx.common.options import Access
+from hfx.stores import open_store
+from hfx.stores.base import CARD, CardSwap, Change, Removal
+from tests.support.checks import jsonl, numbered, span
+from tests.support.hub_server import Fault
+
+
+def api_calls(hub):
+    return [path for _, path, _ in hub.server.requests if path.startswith("/api/")]
+
+
+def test_a_proxys_page_in_place_of_json_is_retried(hub):
+    fault = Fault("/validate-yaml", 502, times=2, page="<html>Bad Gateway</html>")
+    hub.server.faults.append(fault)
+    hfx.save(numbered(0, 3), hub.url)
+    assert (fault.times, hub.rows()) == (0, {"train": span(0, 3)})
+
+
+def test_many_lost_races_are_no_outage(hub):
+    hub.server.faults += [Fault("/commit/", status, times=10) for status in (409, 412)]
+    hfx.save(numbered(0, 3), hub.url)
+    assert hub.rows() == {"train": span(0, 3)}
+
+
+def test_endless_conflicts_end(hub, monkeypatch):
+    monkeypatch.setattr("hfx.stores.hub_calls.CONFLICTS", 3)
+    hub.server.faults.append(Fault("/commit/", 412, times=99))
+    with pytest.raises(OutageError, match="Other writers keep changing"):
+        hfx.save(numbered(0, 3), hub.url)
+
+
+def test_a_commit_that_another_follows_at_once_has_still_succeeded(hub):
+    old = {f"old/{number}": b"x" for number in range(120)}
+    hub.write({CARD: b"first", **old})
+    commit, others = HfApi.create_commit, [{CARD: b"third"}]
+
+    def followed(*arguments, **named):
+        done = commit(*arguments, **named)
+        if others:
+            hub.write(others.pop())
+        return done
+
+    change = Change("Mine", card=CardSwap(b"first", b"second"), removals=[list(map(Removal, old))])
+    with mock.patch.object(HfApi, "create_commit", followed):
+        open_store(hub.url, Access()).commit(change)
+    assert hub.contents() == {CARD: b"third"}
+
+
+def test_racing_writers_lose_no_change_of_the_card(hub):
+    hub.write({CARD: b""})
+
+    def append(letter):
+        store = open_store(hub.url, Access())
+        while store.files() and (card := store.read(CARD)).count(letter) < 2:
+            with suppress(CardChangedError):
+                store.commit(Change("Add", card=CardSwap(card, card + letter)))
+
+    threads = [threading.Thread(target=append, args=(b"%d" % n,)) for n in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert bytes(sorted(hub.read(CARD))) == b"0011223344556677"
+
+
+@pytest.mark.parametrize("rule", ["*.parquet", ".hfx/*"])
+def test_files_that_git_ignores_are_refused(hub, rule):
+    hub.write({".gitignore": rule.encode()})
+    with pytest.raises(hfx.HfxError, match=r"\.gitignore of .* excludes"):
+        hfx.save(numbered(0, 3), hub.url)
+    assert not hub.shards()
+
+
+@pytest.mark.parametrize("named", ["files", "folder", "glob"])
+def test_reading_ten_files_takes_few_api_calls(hub, out, named):
+    names = [f"raw/{n}.jsonl" for n in range(10)]
+    hub.write({name: jsonl([{"id": n}]) for n, name in enumerate(names)})
+    paths = {"files": names, "folder": ["raw"], "glob": ["raw/*.jsonl"]}[named]
+    hub.server.requests.clear()
+    assert hfx.convert([f"{hub.url}/{path}" for path in paths], out).rows == 10
+    assert len(api_calls(hub)) <= 5
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_gated_repository_says_so(hub, status):
+    hfx.save(numbered(0, 3), hub.url)
+    gate = {"X-Error-Code": "GatedRepo"}
+    hub.server.faults.append(Fault("/resolve/", status, "GET", times=99, headers=gate))
+    with pytest.raises(hfx.HfxError, match=r"is gated\. Ask for access"):
+        hfx.load(hub.url)
+
+
+def test_a_refused_read_does_not_speak_of_writing(hub):
+    hfx.save(numbered(0, 3), hub.url)
+    hub.server.faults.append(Fault("/tree/", 403, "GET", times=99))
+    with pytest.raises(hfx.HfxError, match="no read access"):
+        hfx.verify(hub.url)
+
+
+def test_the_clients_own_bars_are_hidden_only_during_uploads(hub, monkeypatch, capfd):
+    monkeypatch.setitem(
+        are_progress_bars_disabled.__globals__, "HF_HUB_DISABLE_PROGRESS_BARS", None
+    )
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_PROGRESS_BARS", None)
+    hfx.save(numbered(800, 808, 50), hub.url, num_shards=4)
+    assert capfd.readouterr().err == ""
+    assert not are_progress_bars_disabled()
