@@ -7,12 +7,26 @@ from hfx.api.export import Export
 from hfx.common.errors import HfxError
 
 __version__ = "0.1.0"
-__all__ = ["Export", "HfxError", "convert", "load", "migrate", "save", "verify"]
+__all__ = [
+    "Export",
+    "HfxError",
+    "convert",
+    "files",
+    "inspect",
+    "load",
+    "load_from_disk",
+    "migrate",
+    "save",
+    "verify",
+]
 
 if TYPE_CHECKING:
     from hfx import episodes as episodes
     from hfx.api.convert import convert
+    from hfx.api.files import files
+    from hfx.api.inspect import inspect
     from hfx.api.load import load
+    from hfx.api.load_from_disk import load_from_disk
     from hfx.api.migrate import migrate
     from hfx.api.save import save
     from hfx.api.verify import verify

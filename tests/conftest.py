@@ -40,6 +40,14 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache for `datasets`."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", folder)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     with servers.s3(tmp_path_factory.mktemp("s3")) as client:

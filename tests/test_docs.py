@@ -46,7 +46,7 @@ def test_the_first_example(capsys):
 
 
 def test_every_argument_flag_and_attribute_is_documented(out):
-    for function in (hfx.save, hfx.migrate, hfx.convert, hfx.load, hfx.verify):
+    for function in filter(inspect.isfunction, (getattr(hfx, name) for name in hfx.__all__)):
         for name in inspect.signature(function).parameters:
             assert re.search(rf"`{name}`|hfx\.{function.__name__}\([^)]*\b{name}\b", REFERENCE), (
                 name

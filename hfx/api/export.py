@@ -48,6 +48,8 @@ class Export:
     dry_run: bool = False
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The call of `hfx.load_from_disk` that opens it without unpacking.
+    open_call: str = ""
 
     @property
     def rows(self) -> int:

@@ -18,7 +18,7 @@ def as_text(export: Summary) -> str:
     lines = [f"{export['path']}: {_headline(export)}", *table(_rows(export))]
     lines += [f"Warning: {warning}" for warning in export["warnings"]]
     lines += export["notes"]
-    lines.append(f"{_call_title(export)}: {export['load_call']}")
+    lines += [f"{title}: {call}" for title, call in _calls(export)]
     return printable("\n".join(lines))
 
 
@@ -28,7 +28,6 @@ def as_html(export: Summary) -> str:
     largest = max((size for split in splits for size in split["shard_bytes"]), default=1) or 1
     pairs = zip(rows, splits, strict=False)
     body = "".join(_tr("td", row, row[1] and _chart(split, largest)) for row, split in pairs)
-    call = _html(export["load_call"])
     box = f"margin:6px 0;padding:4px 10px;background:{_TINT};overflow-wrap:anywhere"
     return "".join(
         [
@@ -42,8 +41,12 @@ def as_html(export: Summary) -> str:
                 for warning in export["warnings"]
             ),
             *(f'<div style="opacity:.8">{_html(note)}</div>' for note in export["notes"]),
-            f'<div style="{box}">{_call_title(export)}: <code style="background:none;'
-            f'color:inherit;white-space:pre-wrap">{call}</code></div></div>',
+            *(
+                f'<div style="{box}">{title}: <code style="background:none;color:inherit;'
+                f'white-space:pre-wrap">{_html(call)}</code></div>'
+                for title, call in _calls(export)
+            ),
+            "</div>",
         ]
     )
 
@@ -55,8 +58,10 @@ def _headline(export: Summary) -> str:
     return f"dry run, nothing written. Estimated: {text}" if export["dry_run"] else text
 
 
-def _call_title(export: Summary) -> str:
-    return "It would load with" if export["dry_run"] else "Load it with"
+def _calls(export: Summary) -> list[tuple[str, str]]:
+    title = "It would load with" if export["dry_run"] else "Load it with"
+    calls = (title, export["load_call"]), ("Or, without unpacking it", export["open_call"])
+    return [each for each in calls if each[1]]
 
 
 def _rows(export: Summary) -> list[list[str]]:

@@ -59,6 +59,15 @@ def call_for(store: Store, splits: Sequence[SplitRecord]) -> str:
     return _source("load_dataset", ["parquet"], {"data_files": files}, rest)
 
 
+def open_call_for(store: Store, splits: Sequence[SplitRecord]) -> str:
+    """Python source that opens the config of the first of `splits` with hfx."""
+    config = splits[0].config if splits else names.DEFAULT_CONFIG
+    named = {} if config == names.DEFAULT_CONFIG else {"name": config}
+    has_options = isinstance(store, FsspecStore) and store.given_options
+    rest = ["storage_options=storage_options"] if has_options else []
+    return _source("hfx.load_from_disk", [store.url], named, rest)
+
+
 def path_warnings(store: Store) -> Iterator[str]:
     if isinstance(store, LocalStore) and store.given in compat.BUILDER_NAMES:
         yield f"load_dataset takes {store.given!r} for a builder. Write './{store.given}' there."

@@ -33,6 +33,7 @@ def of_snapshot(
         stock.call_for(snapshot.store, splits or snapshot.splits),
         warnings=list(warnings),
         notes=list(notes),
+        open_call=stock.open_call_for(snapshot.store, splits or snapshot.splits),
     )
 
 
@@ -66,6 +67,7 @@ def of_plan(
             *_losses(source, snapshot, assignment.splits, previous, "Would remove"),
         ],
         notes=notes,
+        open_call=stock.open_call_for(snapshot.store, written),
     )
 
 
@@ -122,6 +124,7 @@ def of_commit(
         skipped,
         warnings=warnings,
         notes=notes,
+        open_call=stock.open_call_for(store, written),
     )
 
 

@@ -139,23 +139,46 @@ def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) ->
     It shows the splits, features and sizes, and whether stock load_dataset reads them correctly.
     """
     with output.reporting(as_json):
-        from hfx.api import inspect as inspecting
+        from hfx.api.inspect import examine
         from hfx.api.inspect.compression import compare_compression as compare
         from hfx.sources.entry import Request
 
         options = {name: rest[name] for name in ("rows", "arrays", "field", "json_fields")}
         request = Request(rest["format"], rest["pattern"], rest["split"], None, options)
-        report, source = inspecting.inspect(path, request, _access(rest))
+        report, source = examine(path, request, _access(rest))
         if compare_compression and source is None:
             raise HfxError(f"There is nothing to sample in this {report.kind}.")
         if not as_json:
-            output.show_report(report)
+            output.show(report)
         cores = Options().cores
         projections = compare(source, cores) if source and compare_compression else []
         if as_json:
-            output.show_json({**asdict(report), "compression": list(map(asdict, projections))})
+            output.show_json({**report.to_dict(), "compression": list(map(asdict, projections))})
         elif projections:
             output.show_projections(projections, cores)
+
+
+@main.command(epilog=_examples("hfx head my_data", "hfx head s3://bucket/my_data -n 2 --json"))
+@click.argument("path")
+@flag("-n count N", "How many rows of each split. Default: 5.", type=click.IntRange(0))
+@flag("--split NAME", "Only this split. It may be sliced: 'train[-3:]'.")
+@flag("--config-name name NAME", "The config to read.")
+@flags.columns
+@flag("--revision BRANCH", "The Hub branch, tag or commit.")
+@flags.access
+def head(path: str, as_json: bool, **rest: Any) -> None:
+    """Show the first rows of an export, a saved directory or any Parquet.
+
+    Long values and media are shortened.
+    """
+    with output.reporting(as_json):
+        from hfx.api import head as heads
+
+        found = heads.head(path, **flags.given(rest))
+        if as_json:
+            output.show_json(found)
+        else:
+            output.show(heads.as_text(found))
 
 
 def _access(arguments: dict[str, Any]) -> Access:

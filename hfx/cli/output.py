@@ -12,11 +12,10 @@ import click
 
 from hfx.api.export import ALREADY_MIGRATED
 from hfx.common.errors import HfxError
-from hfx.common.text import counted, listed, printable, shortened, size, table
+from hfx.common.text import counted, printable, size, table
 
 if TYPE_CHECKING:
     from hfx.api.inspect.compression import Projection
-    from hfx.api.inspect.report import Report
 
 FAILED, INTERRUPTED = 1, 130
 
@@ -66,28 +65,6 @@ def show_totals(results: Sequence[dict[str, Any]], verb: str) -> None:
     if len(fresh) < len(done):
         counts.insert(1, f"{len(done) - len(fresh):,} already migrated")
     show("\n  ".join([", ".join(counts), *failed]))
-
-
-def show_report(report: "Report") -> None:
-    show(f"{report.path}: {report.kind}")
-    if splits := report.splits:
-        rows = [
-            [s.name, "?" if s.rows is None else f"{s.rows:,}", f"{s.files:,}", size(s.bytes)]
-            for s in splits
-        ]
-        show("\n".join(table([["split", "rows", "files", "size"], *shortened(rows)])))
-    sharing: dict[tuple[tuple[str, str], ...], list[str]] = {}
-    for split in filter(lambda split: split.features, splits):
-        sharing.setdefault(tuple(split.features.items()), []).append(split.name)
-    for features, names in sharing.items():
-        show("Features:" if len(sharing) == 1 else f"Features of {listed(names)}:")
-        for name, feature in features:
-            show(f"  {name}: {feature}".replace("\n", "\\n"))
-    answer = {True: "yes", False: "no", None: "perhaps"}[report.stock_reads_it]
-    show(f"Does stock load_dataset read it correctly? {answer.title()}. {report.stock_detail}")
-    for note in report.notes:
-        show(note)
-    show(f"Next: {report.next_command}")
 
 
 def show_projections(projections: Sequence["Projection"], cores: int) -> None:

@@ -1,5 +1,6 @@
 """What a folder holds, as stock `load_dataset` sees it and as its manifest tells it."""
 
+import copy
 import posixpath
 from collections.abc import Iterator
 from dataclasses import replace
@@ -39,6 +40,12 @@ class Snapshot:
         if snapshot.manifest_path not in (None, *files):  # Another writer committed just now.
             return cls(store, store.files(), store.read(CARD))
         return snapshot
+
+    def pinned(self) -> "Snapshot":
+        """The same, of a store that stays as it is now if it can."""
+        other = copy.copy(self)
+        other.store = self.store.pinned()
+        return other
 
     @cached_property
     def marker(self) -> Entry:

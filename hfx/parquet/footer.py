@@ -31,7 +31,7 @@ class ChunkPlace(NamedTuple):
     # Parquet's number for it.
     codec: int
     # The start and stop of its offset index.
-    index: tuple[int, int] | None
+    offset_index: tuple[int, int] | None
 
 
 class Column(NamedTuple):

@@ -47,3 +47,5 @@ class Cache:
 METADATA = Cache(96 << 20)
 # Decoded rows of files that have no page index.
 GROUPS = Cache(128 << 20)
+# Rows that were read ahead.
+WINDOWS = Cache(32 << 20)

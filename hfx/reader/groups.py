@@ -39,8 +39,8 @@ def _piece(shard: Shard, group: int, name: str, first: int, step: int) -> pa.Arr
     if (piece := GROUPS.get((chunk, first))) is not None:
         return piece
     # Go on from where the last read stopped. While it is out of the cache, no other thread has it.
-    position, pieces = GROUPS.pop(chunk) or (first + 1, None)
-    if position > first:
+    position, pieces = GROUPS.pop(chunk) or (0, None)
+    if pieces is None or position > first:
         position, pieces = 0, _pieces(shard, group, name, step)
     while position <= first:
         if (piece := next(pieces, None)) is None:
@@ -71,6 +71,9 @@ class _Stream(io.RawIOBase):
 
     def __init__(self, shard: Shard) -> None:
         self._shard, self._position = shard, 0
+
+    def readable(self) -> bool:
+        return True
 
     def tell(self) -> int:
         return self._position

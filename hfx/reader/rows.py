@@ -1,8 +1,11 @@
 """Any rows of a split, read from its shards."""
 
+import pickle
+import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +18,11 @@ from hfx.reader import gather
 from hfx.reader.gather import GroupRows, Selection, for_each
 from hfx.reader.groups import take_from_group
 from hfx.reader.shard import Pages, Shard
+from hfx.stores.base import File, FileInfo, Store
 
 # The most that is decoded at once, counting the other rows of the same pages.
 _ROUND_BYTES = 32 << 20
+_PAGE_GUESS = 128 << 10
 
 
 class ShardRows:
@@ -28,12 +33,22 @@ class ShardRows:
         if uncounted := [shard for shard in shards if shard.stated_rows is None]:
             for_each(shards[0], lambda shard: shard.rows, uncounted)
         self.starts = list(accumulate((shard.rows for shard in shards), initial=0))
+        self._packed = b""
 
     def __len__(self) -> int:
         return self.starts[-1]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Every worker is sent this, and the names of a thousand shards are nearly the same."""
+        if not self._packed:
+            described = [shard.described() for shard in self.shards]
+            self._packed = zlib.compress(pickle.dumps(described))
+        return _unpickled, ([shard.file.folder for shard in self.shards], self._packed)
+
     def take(self, rows: Integers | Sequence[int], schema: pa.Schema) -> pa.Table:
         """The columns and types of `schema`. Rows may repeat, and come in any order."""
+        if isinstance(rows, range):
+            rows = np.arange(rows.start, rows.stop, rows.step)
         rows = np.asarray(rows, np.int64)
         if not len(rows):
             return pa.Table.from_batches([], schema)
@@ -82,7 +97,11 @@ class ShardRows:
         yield layout, wanted
 
 
-_PAGE_GUESS = 128 << 10
+def _unpickled(folders: list[Store], packed: bytes) -> ShardRows:
+    pairs = zip(folders, pickle.loads(zlib.decompress(packed)), strict=True)
+    return ShardRows(
+        [Shard(File(folder, name, FileInfo(*info)), *rest) for folder, (name, info, *rest) in pairs]
+    )
 
 
 def _by_span(rows: list[int], step: int) -> list[list[int]]:
@@ -116,8 +135,10 @@ def _read(
     }
     gather.fetch([each for leaf in selections.values() for each in leaf])
     for member in schema:
-        if (column := present.get(member.name)) is None:  # It was added by a later append.
-            chunks = [pa.nulls(sum(len(each.rows) for each in wanted))]
+        if (column := present.get(member.name)) is None:  # A later append may have added it.
+            chunks = [
+                pa.repeat(each.shard.constants.get(member.name), len(each.rows)) for each in wanted
+            ]
         elif column.numbers[0] in selections:
             leaves = map(gather.decode, column.leaves, map(selections.pop, column.numbers))
             chunks = [joined(list(leaves), column.type)]

@@ -2,11 +2,11 @@
 
 import os
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +42,8 @@ class Shard:
     stated_rows: int | None
     # Whether other bytes may come to have its name. hfx never uses a name twice.
     may_change: bool
+    # The columns that the names of its folders hold, such as `lang=de/`.
+    constants: Mapping[str, pa.Scalar] = field(default_factory=dict)
     # Stands for it in the caches, which must not keep it alive.
     key: object = field(default_factory=object, repr=False)
 
@@ -52,6 +54,11 @@ class Shard:
     @cached_property
     def rows(self) -> int:
         return self.footer().starts[-1] if self.stated_rows is None else self.stated_rows
+
+    def described(self) -> tuple[Any, ...]:
+        """All but its folder. Stamps do not compress, and only a file that may change needs one."""
+        info = self.file.info if self.may_change else (self.file.info.size, "", "")
+        return self.file.name, tuple(info), self.rows, self.may_change, self.constants
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
         """One after the other. Raises HfxError unless they come from the file that was opened."""
@@ -89,7 +96,7 @@ class Shard:
             return found
         footer, found = self.footer(), {}
         chunks, rows = footer.chunks[group], footer.starts[group + 1] - footer.starts[group]
-        if places := {n: place for n in numbers if (place := chunks[n].index)}:
+        if places := {n: place for n in numbers if (place := chunks[n].offset_index)}:
             start, stop = min(places.values())[0], max(places.values())[1]
             if not 0 <= start <= stop <= self.file.info.size:
                 raise self.damaged("its page index lies outside it")

@@ -1,20 +1,65 @@
 """The splits of a folder, ready to be read."""
 
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import datasets
+
+from hfx.common.text import fingerprint
+from hfx.data.schema import Schema
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.reader.rows import ShardRows
 from hfx.reader.shard import Shard
-from hfx.stores.base import Repository
+from hfx.reader.stored import StoredSplit
+from hfx.stores.base import File, Repository
 
 
 def rows_of(snapshot: Snapshot, split: SplitRecord) -> ShardRows:
     """`snapshot` is one of a pinned store."""
-    has_history = isinstance(snapshot.store, Repository)
     shards = []
     for stored in split.shards:
-        may_change = stored.xxh3 is None and not has_history
-        shards.append(Shard(snapshot.file(stored.path), stored.rows, may_change))
-        if stored.xxh3 and shards[-1].file.info.size != stored.bytes:
-            shards[-1].file.refuse_lfs_pointer()
+        file = snapshot.file(stored.path)
+        shards.append(Shard(file, stored.rows, stored.xxh3 is None and may_change(file)))
+        if stored.xxh3 and file.info.size != stored.bytes:
+            file.refuse_lfs_pointer()
             raise shards[-1].damaged(f"it was written with {stored.bytes:,} bytes")
     return ShardRows(shards)
+
+
+def may_change(file: File) -> bool:
+    """For a file of another tool, in a pinned store."""
+    return not isinstance(file.folder, Repository)
+
+
+def recorded_split(snapshot: Snapshot, split: SplitRecord, schema: Schema) -> StoredSplit:
+    """Of the shards that hfx wrote, none is read."""
+    rows = rows_of(snapshot, split)
+    pairs = list(zip(split.shards, rows.shards, strict=True))
+    contents = [stored.xxh3 or version_of(shard.file) for stored, shard in pairs]
+    nbytes = sum(stored.arrow_bytes or 3 * stored.bytes for stored in split.shards)
+    # Those that count rows hold the lines that were rejected, which stay behind.
+    attachments = [snapshot.file(each.path) for each in split.attachments if each.rows is None]
+    return stored_split(rows, schema, nbytes, contents, attachments)
+
+
+def stored_split(
+    rows: ShardRows,
+    schema: Schema,
+    nbytes: int,
+    contents: Sequence[str],
+    attachments: Sequence[File] = (),
+) -> StoredSplit:
+    """`contents` has a text for each shard that changes when its rows do."""
+    name = fingerprint(contents, schema.key)
+    return StoredSplit(rows, nbytes, name, cache_folder(name), attachments)
+
+
+def version_of(file: File) -> str:
+    """Where a store cannot tell whether a file has changed, nothing is taken from a cache."""
+    return file.identity or uuid.uuid4().hex
+
+
+def cache_folder(name: str) -> Path:
+    return Path(datasets.config.HF_DATASETS_CACHE, "hfx", name).expanduser().absolute()

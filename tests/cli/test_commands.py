@@ -57,7 +57,9 @@ def test_help_and_import_do_not_load_the_libraries():
     result = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    assert result.stdout.count("Examples:") == result.stdout.count("Exit codes") == 4
+    assert (
+        result.stdout.count("Examples:") == result.stdout.count("Exit codes") == len(main.commands)
+    )
 
 
 def test_piped_output_is_clean_and_an_error_is_one_message(tree):

@@ -1,13 +1,16 @@
 """`hfx inspect`: what a path is, whether stock `load_dataset` reads it right, and what to run."""
 
+import os
 import re
 import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from hfx.api.inspect import files, folders
 from hfx.api.inspect.report import Report
 from hfx.api.verify import disagreements
-from hfx.common.options import Access
+from hfx.common.options import Access, PathLike
 from hfx.format import names
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Source
@@ -23,11 +26,34 @@ from hfx.stores.secrets import without_credentials
 _FOLDERS_ABOVE_A_SHARD = 2
 
 
-def inspect(path: str, request: Request, access: Access) -> tuple[Report, Source | None]:
+def inspect(
+    path: PathLike,
+    *,
+    format: str | None = None,
+    pattern: str | None = None,
+    split: str | None = None,
+    rows: str | None = None,
+    arrays: Sequence[str] | None = None,
+    field: str | None = None,
+    json_fields: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    token: str | bool | None = None,
+) -> Report:
+    """What a path is, whether stock `load_dataset` reads it correctly, and what to run next.
+
+    The report prints as `hfx inspect` does. The arguments are those of `hfx.convert`.
+    """
+    options = {"rows": rows, "arrays": arrays, "field": field, "json_fields": json_fields}
+    request = Request(format, pattern, split, None, options)
+    return examine(path, request, Access(storage_options, token))[0]
+
+
+def examine(given: PathLike, request: Request, access: Access) -> tuple[Report, Source | None]:
     """The report, and the rows as a source where the path has any."""
-    store, quoted = open_store(path, access), shlex.quote(without_credentials(path))
+    store, path = open_store(given, access), os.fspath(given)
+    quoted = shlex.quote(without_credentials(path))
     if whole := _dataset_around(store.url if isinstance(store, OnDisk) else path, access):
-        report, source = inspect(whole, request, access)
+        report, source = examine(whole, request, access)
         return replace(report, notes=[f"{store} is one of its files.", *report.notes]), source
     snapshot = Snapshot.read(store)
     if saved := SavedDirectory.find(store, snapshot.files):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,11 @@ from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.schema import Schema
 from hfx.format import names
+from hfx.reader.state import SavedState
+from hfx.reader.stored import Rows
+from hfx.reader.table import LazyTable
 from hfx.sources.base import Part, Source, Split, about_of
+from hfx.sources.dataset import lazy
 from hfx.sources.dataset.stream import StreamPart, StreamTypes
 from hfx.sources.media import MediaFiles
 from hfx.sources.table import SharedTable, TablePart, as_indices
@@ -37,7 +41,15 @@ def dataset_source(data: Any, config: str, split: str | None, append: bool) -> S
         raise HfxError("split= is for a single Dataset. A DatasetDict names its own splits.")
     if not is_dict:
         members = {names.own_split(data.split) if split is None else str(split): data}
-    splits = [_split(config, name, member, append) for name, member in members.items()]
+    splits, warnings = [], []
+    for name, member in members.items():
+        state = SavedState.of_dataset(member, is_dict)
+        details = (state if split is None else replace(state, split=name)).details
+        attachments, lost = lazy.attachments_of(member)
+        bare = _split(config, name, member, append)
+        splits.append(replace(bare, details=details, attachments=attachments))
+        if lost:
+            warnings.append(lazy.loss_warning(name, lost))
     parts = [part for each in splits for part in each.parts]
     sized = not any(each.is_stream or each.schema.has_media for each in splits if each.schema)
     return Source(
@@ -46,6 +58,7 @@ def dataset_source(data: Any, config: str, split: str | None, append: bool) -> S
         is_unnamed=not is_dict and split is None,
         about={config: about_of(vars(member.info) for member in members.values())},
         stored_bytes=(sum(part.weight for part in parts) if sized else 0) or None,
+        warnings=warnings,
     )
 
 
@@ -67,12 +80,18 @@ def _split(config: str, name: str, data: Any, append: bool) -> Split:
         part = StreamPart(data, schema)
     else:
         assert schema is not None
-        mapped = [_file(Path(path)) for path in compat.mapped_files(data.data)]
-        files = [file for file in mapped if file] if all(mapped) else []
         indices = compat.row_indices(data)
         chosen = range(len(data)) if indices is None else as_indices(indices)
-        part = TablePart(SharedTable(_TableOf(data.data), files), schema, chosen, MediaFiles())
+        part = _part(data.data, schema, chosen)
     return Split(config, name, [part], schema, None if schema else StreamTypes(Schema({})), append)
+
+
+def _part(table: Any, schema: Schema, chosen: Rows) -> Part:
+    if isinstance(table, LazyTable):
+        return lazy.LazyPart(table, schema, chosen)
+    mapped = [_file(Path(path)) for path in compat.mapped_files(table)]
+    files = [file for file in mapped if file] if all(mapped) else []
+    return TablePart(SharedTable(_TableOf(table), files), schema, chosen, MediaFiles())
 
 
 def _file(path: Path) -> File | None:

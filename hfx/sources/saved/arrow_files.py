@@ -114,12 +114,12 @@ class _FetchedPart(Part):
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            copies = [_fetched(file, Path(scratch, str(n))) for n, file in enumerate(self.files)]
+            copies = [fetched(file, Path(scratch, str(n))) for n, file in enumerate(self.files)]
             data, indices = copies[: len(self._data)], copies[len(self._data) :]
             yield from _indexed_part(data, indices, self._schema, self._media).batches(context)
 
 
-def _fetched(file: File, path: Path) -> File:
+def fetched(file: File, path: Path) -> File:
     with file.open() as stream, explained(path), path.open("wb") as copy:
         shutil.copyfileobj(stream, copy, 1 << 24)
     return File(LocalStore(path.parent), path.name, FileInfo(file.info.size, "", ""))

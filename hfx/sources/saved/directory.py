@@ -4,7 +4,7 @@ import json
 import posixpath
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hfx.common.errors import HfxError
@@ -15,6 +15,7 @@ from hfx.data.spec import modernize
 from hfx.format import names
 from hfx.format.manifest import is_inside
 from hfx.format.names import DICT, INFO, STATE
+from hfx.reader.state import SavedState
 from hfx.sources.base import Source, Split, about_of
 from hfx.sources.saved import arrow_files
 from hfx.stores.base import LFS_POINTER, File, Listing, Store
@@ -31,12 +32,22 @@ class SavedSplit:
     indices: list[File]
     # Files that the state names and that are not there.
     missing: list[str]
+    # What the state says, and whether it is that of a DatasetDict's member.
+    content: dict[str, Any]
+    in_dict: bool
 
     @property
     def files(self) -> list[File]:
         return [self.state, *filter(None, [self.info]), *self.data, *self.indices]
 
     def open(self, config: str, name: str) -> tuple[Split, dict[str, Any]]:
+        schema, state = self.described()
+        parts = arrow_files.parts_of(self.data, self.indices, schema) if self.data else []
+        details = (state if name == self.name else replace(state, split=name)).details
+        return Split(config, name, parts, schema, details=details), state.info
+
+    def described(self) -> tuple[Schema, SavedState]:
+        """Checks that the files are there, end as they should, and belong together."""
         if self.missing:
             raise HfxError(
                 f"{self.missing[0]} is missing, and {self.state} names it. Restore it from a "
@@ -55,12 +66,10 @@ class SavedSplit:
             described = modernize(info["features"]) if info.get("features") else None
         except (TypeError, KeyError, AttributeError, IndexError) as error:
             raise HfxError(f"The features in {self.info} are invalid. Restore it.") from error
-        if self.data:
-            schema = schema_of(arrow[0], described)
-            parts = arrow_files.parts_of(self.data, self.indices, schema)
-        else:  # Some releases write no file for a split without rows.
-            schema, parts = Schema(compat.canonical(described or {})), []
-        return Split(config, name, parts, schema), info
+        state = SavedState.of_files(self.content, info, self.in_dict)
+        if not self.data:  # Some releases write no file for a split without rows.
+            return Schema(compat.canonical(described or {})), state
+        return schema_of(arrow[0], described), state
 
 
 class SavedDirectory:
@@ -142,6 +151,8 @@ class SavedDirectory:
             [self._file(name) for name in data if name in self._listing],
             [self._file(name) for name in indices if name in self._listing],
             [self._folder.locate(name) for name in data + indices if name not in self._listing],
+            state,
+            self.is_dict,
         )
 
     def _file(self, name: str) -> File:

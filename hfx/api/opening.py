@@ -1,0 +1,193 @@
+"""Find the splits at a path, whoever wrote them, without opening any yet."""
+
+import os
+import posixpath
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from datasets.table import InMemoryTable
+
+from hfx.common.errors import HfxError
+from hfx.common.options import Access, PathLike
+from hfx.common.text import listed
+from hfx.data.schema import Schema
+from hfx.format import names
+from hfx.format.manifest import SplitRecord
+from hfx.format.snapshot import Snapshot
+from hfx.reader.rows import ShardRows
+from hfx.reader.shard import Shard
+from hfx.reader.splits import may_change, recorded_split, stored_split, version_of
+from hfx.reader.state import SavedState
+from hfx.reader.stored import StoredSplit
+from hfx.reader.table import LazyTable
+from hfx.sources.base import Split, about_of
+from hfx.sources.entry import Input, Request
+from hfx.sources.files import source_of
+from hfx.sources.find import find
+from hfx.sources.parquet.entry import PARQUET
+from hfx.sources.parquet.part import ParquetPart
+from hfx.sources.saved import table as saved_table
+from hfx.sources.saved.directory import SavedDirectory, SavedSplit, find_saved
+from hfx.stores import open_store
+from hfx.stores.base import CARD, File, Store
+
+
+class OpenSplit(NamedTuple):
+    """What a `Dataset` is made of."""
+
+    table: Any
+    schema: Schema
+    state: SavedState
+    fingerprint: str
+    indices: Any = None
+    attachments: Sequence[File] = ()
+
+
+class FoundSplit(NamedTuple):
+    """A split, of which nothing has been read that its name did not need."""
+
+    open: Callable[[], OpenSplit]
+    # Its Parquet files in row order; None in a saved directory.
+    files: list[str] | None
+    # Whether it was saved as a `Dataset` of its own, or the path names it.
+    is_alone: bool = False
+
+
+def find_splits(path: PathLike, config: str | None, access: Access) -> dict[str, FoundSplit]:
+    snapshot = Snapshot.read(store := open_store(path, access))
+    if not _is_migrated(snapshot) and (saved := SavedDirectory.find(store, snapshot.files)):
+        _chosen(config, [names.DEFAULT_CONFIG], store)
+        return {
+            each.name: FoundSplit(partial(_open_saved, each), None, not saved.is_dict)
+            for each in saved.splits
+        }
+    if snapshot.marker or not snapshot.is_inferred:
+        return _of_card(snapshot, config)
+    return _of_parent(store, config) or _of_files(path, snapshot, config, access)
+
+
+def named(splits: dict[str, FoundSplit], name: object) -> FoundSplit:
+    if str(name) not in splits:
+        raise HfxError(f"There is no split {str(name)!r}. There are: {listed(splits)}.")
+    return splits[str(name)]
+
+
+def _is_migrated(snapshot: Snapshot) -> bool:
+    """Whether a saved directory's marker is only what an interrupted migration left."""
+    migrated = snapshot.manifest.migrated[:1] if snapshot.manifest else []
+    return any(each.applies_to(snapshot.files) for each in migrated)
+
+
+def _chosen(config: str | None, known: Sequence[str], store: Store) -> str:
+    if config is None and (names.DEFAULT_CONFIG in known or len(set(known)) == 1):
+        return names.DEFAULT_CONFIG if names.DEFAULT_CONFIG in known else known[0]
+    if config is None or config not in known:
+        problem = "several configs" if config is None else f"no config {config!r}"
+        raise HfxError(f"{store} has {problem}. Name one of: {listed(dict.fromkeys(known))}.")
+    return config
+
+
+def _open_saved(split: SavedSplit) -> OpenSplit:
+    schema, state = split.described()
+    table, indices = saved_table.tables_of(split, schema)
+    return OpenSplit(table, schema, state, saved_table.fingerprint_of(split), indices)
+
+
+def _of_card(given: Snapshot, config: str | None) -> dict[str, FoundSplit]:
+    store, records = given.store, given.splits
+    if not records:
+        raise HfxError(f"{store} holds an export that was not finished. Run that call again.")
+    snapshot = given.pinned()
+    configs = [each.config for each in records]
+    if config is None and names.DEFAULT_CONFIG not in configs:
+        config = next((name for name, entry in given.configs.items() if entry.get("default")), None)
+    if config not in configs and any(each.card_config == config for each in records):
+        members = {each.card_name: each for each in records if each.card_config == config}
+    else:
+        config = _chosen(config, configs, store)
+        members = {each.name: each for each in records if each.config == config}
+    if not all(map(snapshot.is_parquet, members.values())):
+        raise HfxError(f"The card in {store} names other files than Parquet. Use `hfx convert`.")
+    found = {}
+    for name, record in members.items():
+        if record.patterns and not record.shards:
+            raise HfxError(f"The card in {store} names {record.patterns[0]}, which is missing.")
+        about = about_of([snapshot.infos.get(record.card_config, {})])
+        state = SavedState.from_details(record.details, SavedState(split=name, info=dict(about)))
+        files = [store.locate(shard.path) for shard in record.shards]
+        opener = partial(_open_record, snapshot, record, state)
+        found[name] = FoundSplit(opener, files, not state.in_dict)
+    return found
+
+
+def _open_record(snapshot: Snapshot, record: SplitRecord, state: SavedState) -> OpenSplit:
+    if record.foreign and not snapshot.card_features(record.card_config):
+        files = [snapshot.file(shard.path) for shard in record.shards]
+        inputs = [Input(PARQUET.name, each.folder, each.name, [each], each.name) for each in files]
+        return _open_files(PARQUET.source({record.key: inputs}, Request()).splits[0], state)
+    schema = Schema(record.details.get("own_features") or snapshot.features_of(record))
+    return _opened(recorded_split(snapshot, record, schema), schema, state)
+
+
+def _of_parent(store: Store, config: str | None) -> dict[str, FoundSplit] | None:
+    """`load_from_disk("folder/test")` opens one split of a saved DatasetDict."""
+    around, name = store.at(".."), posixpath.basename(store.url.replace("\\", "/"))
+    with suppress(HfxError):  # Rights may end at the folder.
+        if around.url != store.url and Snapshot(around, {}, around.read(CARD)).marker:
+            split = _of_card(Snapshot.read(around), config).get(name)
+            return split and {name: split._replace(is_alone=True)}
+    return None
+
+
+def _of_files(
+    path: PathLike, snapshot: Snapshot, config: str | None, access: Access
+) -> dict[str, FoundSplit]:
+    store = snapshot.store
+    if inside := find_saved(snapshot.files, store) or names.exports_in(snapshot.files):
+        raise HfxError(f"{store} holds several datasets. Open one of them: {listed(inside)}.")
+    found = find([os.fspath(path)], None, access, None)
+    found.inputs = [each for each in found.inputs if each.format == PARQUET.name]
+    if not found.inputs:
+        raise HfxError(
+            f"{store} holds no Parquet and no saved dataset. `hfx inspect` says what it is."
+        )
+    splits = source_of(found, Request(PARQUET.name)).splits
+    config = _chosen(config, [each.config for each in splits], store)
+    return {
+        each.name: FoundSplit(
+            partial(_open_files, each, SavedState(split=each.name)),
+            [str(part.files[0]) for part in each.parts],
+        )
+        for each in splits
+        if each.config == config
+    }
+
+
+def _open_files(split: Split, state: SavedState) -> OpenSplit:
+    assert split.schema
+    shards = []
+    pinned: dict[Store, Store] = {}
+    for part in split.parts:
+        assert isinstance(part, ParquetPart)
+        (file,) = part.files
+        if file.folder not in pinned:
+            pinned[file.folder] = file.folder.pinned()
+        file = replace(file, folder=pinned[file.folder])
+        shards.append(Shard(file, part.rows, may_change(file), part.constants))
+    contents = [version_of(shard.file) for shard in shards]
+    nbytes = sum(part.weight for part in split.parts)
+    stored = stored_split(ShardRows(shards), split.schema, nbytes, contents)
+    return _opened(stored, split.schema, state)
+
+
+def _opened(split: StoredSplit, schema: Schema, state: SavedState) -> OpenSplit:
+    arrow = schema.features.arrow_schema
+    if len(split.rows):
+        table = LazyTable.of(split, arrow)
+    else:
+        table = InMemoryTable(pa.Table.from_batches([], arrow))
+    return OpenSplit(table, schema, state, split.fingerprint, None, split.attachments)

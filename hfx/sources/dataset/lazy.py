@@ -1,0 +1,88 @@
+"""Rows of a dataset that `hfx.load_from_disk` opened, and what comes along with them."""
+
+import posixpath
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from hfx.common.text import listed
+from hfx.data import compat
+from hfx.data.schema import Schema
+from hfx.format.names import PRIVATE
+from hfx.reader.stored import Rows
+from hfx.reader.table import LazyTable
+from hfx.sources.base import Attachment, Batch, Part, ReadContext
+from hfx.sources.media import MediaFiles
+from hfx.stores.base import File
+
+
+@dataclass(repr=False, eq=False)
+class LazyPart(Part):
+    """Some rows of a lazy table, in any order. Nothing is unpacked."""
+
+    table: LazyTable
+    schema: Schema = field()
+    chosen: Rows
+
+    def __post_init__(self) -> None:
+        self.rows = len(self.chosen)
+        self.files = [self.table.split.rows.shards[0].file]
+        self.weight = self._weight_of(self.rows)
+
+    def slice(self, start: int, stop: int) -> "LazyPart":
+        return replace(self, chosen=self.chosen[start:stop])
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        return MediaFiles().embedded(self._batches(context.batch_bytes), self.schema, context)
+
+    def _batches(self, budget: int) -> Iterator[Batch]:
+        done = 0
+        for table in self.table.runs(self.chosen, budget):
+            yield Batch(table, self._weight_of(done + len(table)) - self._weight_of(done))
+            done += len(table)
+
+    def _weight_of(self, count: int) -> int:
+        return max(count, self.table.nbytes * count // len(self.table))
+
+
+def mark(info: Any, attachments: Sequence[File]) -> None:
+    """Name them among the files that the dataset came from: its info outlives a `map`."""
+    if attachments:
+        info.download_checksums = {
+            str(file): {"num_bytes": file.info.size, "checksum": None} for file in attachments
+        }
+
+
+def attachments_of(dataset: Any) -> tuple[list[Attachment], list[str]]:
+    """The attachments of the split that its rows came from, and those that cannot follow."""
+    blocks = compat.blocks_of(dataset.data) if hasattr(dataset, "data") else []
+    splits = [each.split for each in blocks if isinstance(each, LazyTable)]
+    found = {tuple(map(str, each.attachments)): each.attachments for each in splits}
+    if len(found) == 1:
+        return list(_copies(*found.values())), []
+    marked = [name for name in dataset.info.download_checksums or () if f"/{PRIVATE}/" in name]
+    return [], marked or [name for names in found for name in names]
+
+
+def loss_warning(split: str, lost: Sequence[str]) -> str:
+    return (
+        f"Split {split!r} is saved without the metadata of the export that it came from "
+        f"({listed(lost, 2)}). That follows only rows which are still read from one export: "
+        "after filter, select or shuffle, but not after map or with keep_in_memory."
+    )
+
+
+def _copies(files: Sequence[File]) -> Iterator[Attachment]:
+    """Each append has brought files of the same names, in a folder of its own."""
+    folders = list(dict.fromkeys(posixpath.dirname(file.name) for file in files))
+    for file in files:
+        folder, name = posixpath.split(file.name)
+        place = folders.index(folder)
+        yield Attachment(f"{place}/{name}" if place else name, partial(_copy, file))
+
+
+def _copy(file: File, to: Any) -> None:
+    with file.open() as stream:
+        shutil.copyfileobj(stream, to, 1 << 24)
