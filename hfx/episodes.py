@@ -1,29 +1,113 @@
 """Read converted episodes back as numpy, in the nesting and dtypes of their source."""
 
-import io
-import json
-import posixpath
-from collections.abc import Iterator, Mapping
+import operator
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from hfx.common.errors import HfxError, require
+from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
-from hfx.common.text import listed
+from hfx.common.text import counted, listed, printable
 from hfx.data import compat
-from hfx.data.arrow.reshape import is_list_type, list_lengths, storage_of
-from hfx.data.schema import Schema
-from hfx.data.spec import Spec, is_array, is_list, kind
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
-from hfx.parquet.read import open_parquet
-from hfx.sources.arrays.extras import ARRAYS_FILE, METADATA_FILE
+from hfx.reader.episodes import extras, values
+from hfx.reader.episodes.index import EpisodeIndex
+from hfx.reader.episodes.windows import WindowReader
 from hfx.stores import open_store
 
-__all__ = ["metadata", "nest", "read"]
+__all__ = ["Episodes", "metadata", "nest", "open", "read"]
+
+
+class Episodes:
+    """The episodes of a split, read on demand. Threads and `DataLoader` workers may share it."""
+
+    def __init__(self, index: EpisodeIndex, columns: Sequence[str] | None) -> None:
+        self._index, self._reader, self._count = index, WindowReader(index, columns), len(index)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, i: int) -> dict[str, Any]:
+        """The i-th episode, as `nest` gives it."""
+        return self._reader.read(self._position(i), None)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{counted(len(self), 'episode')} in {self._index.where}>"
+
+    @property
+    def lengths(self) -> npt.NDArray[np.int64]:
+        """The number of steps of each episode."""
+        lengths = self._index.lengths.view()
+        lengths.flags.writeable = False
+        return lengths
+
+    def window(self, i: int, start: int | None, stop: int | None) -> dict[str, Any]:
+        """The steps `[start:stop]` of the i-th episode.
+
+        Arrays of T+1 rows keep their extra row, and what has no time axis stays whole.
+        """
+        return self._reader.read(self._position(i), slice(start, stop))
+
+    def _position(self, i: int) -> int:
+        if not -len(self) <= (position := operator.index(i)) < len(self):
+            raise IndexError(f"There is no episode {position} among {len(self):,}.")
+        return position % len(self)
+
+
+def open(
+    path: PathLike,
+    name: str | None = None,
+    *,
+    split: str | None = None,
+    columns: str | Sequence[str] | None = None,
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    token: str | bool | None = None,
+) -> Episodes:
+    """Open the episodes of an export, whether its rows are episodes or steps.
+
+    Args:
+        path: The export: local, on S3 or on the Hub.
+        name: The config, if there are several.
+        split: The split, if there are several.
+        columns: The arrays, attributes or groups to read, such as "obs". By default all.
+        revision: The branch, tag or commit of a Hub dataset.
+    """
+    index = EpisodeIndex(*_find(path, name, split, Access(storage_options, token, None, revision)))
+    opened = Episodes(index, [columns] if isinstance(columns, str) else columns)
+    _warn_of(index)
+    return opened
+
+
+def read(
+    path: PathLike,
+    id: int | str,
+    name: str | None = None,
+    *,
+    split: str | None = None,
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    token: str | bool | None = None,
+) -> dict[str, Any]:
+    """Fetch the one episode that has this id. To read many, `open` the export once."""
+    index = EpisodeIndex(*_find(path, name, split, Access(storage_options, token, None, revision)))
+    if not (index.roles.id or index.roles.by_step):
+        raise HfxError(f"{index.where} has no column 'id', so it does not hold episodes.")
+    if len(found := index.find(id)) != 1:
+        cure = " Take them by position, from hfx.episodes.open." if found else ""
+        raise HfxError(
+            f"{index.where} has {len(found):,} episodes with the id {id!r}, not one.{cure}"
+        )
+    _warn_of(index)
+    return Episodes(index, None)[found[0]]
 
 
 def nest(row: Any, features: Any) -> dict[str, Any]:
@@ -33,43 +117,24 @@ def nest(row: Any, features: Any) -> dict[str, Any]:
     lacks is left out.
 
     Args:
-        row: A row of the dataset, in any format. `dataset.with_format("arrow")[i]` is fastest.
+        row: One row of the dataset, in any format. `dataset.with_format("arrow")[i]` is fastest.
         features: The dataset's features, which hold the dtypes.
     """
     spec = compat.spec_of(features)
-    root: dict[str, Any] = {}
-    for name in row.column_names if isinstance(row, pa.Table) else row:
-        given = row[name]
-        if isinstance(row, pa.Table):
-            given = _from_arrow(storage_of(given[:1].combine_chunks()))
-        if given is not None:
-            *groups, last = name.split("/")
-            node = root
-            for group in groups:
-                node = node.setdefault(group, {})
-            node[last] = _restored(given, spec[name])
-    return {name: _with_tuples(child) for name, child in root.items()}
-
-
-def read(
-    path: PathLike,
-    id: int,
-    name: str | None = None,
-    *,
-    split: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    token: str | bool | None = None,
-) -> dict[str, Any]:
-    """Fetch one episode as `nest` gives it, reading only the footers and its own row group."""
-    snapshot, record = _find(path, name, split, Access(storage_options, token))
-    schema = Schema(snapshot.features_of(record))
-    if "id" not in schema.spec:
-        raise HfxError(f"{snapshot.store} has no column 'id', so it does not hold episodes.")
-    if len(rows := list(_with_id(snapshot, record, schema, id))) != 1:
-        raise HfxError(
-            f"{snapshot.store} has {len(rows):,} rows with the id {id}, not one episode."
-        )
-    return nest(rows[0], schema.features)
+    row = row.to_arrow() if hasattr(row, "to_arrow") else row  # Polars.
+    if isinstance(row, Mapping):
+        is_one = not any(values.is_batch(given, spec[name]) for name, given in row.items())
+    else:
+        is_one = len(row) == 1
+    if not is_one:
+        raise HfxError("nest takes one row, not a batch. Call it for each: nest(dataset[i], ...).")
+    if isinstance(row, pa.Table):
+        columns = zip(row.column_names, row.columns, strict=True)
+        found = {name: values.from_arrow(values.combined(own), spec[name]) for name, own in columns}
+    else:
+        cells = row if isinstance(row, Mapping) else {name: row[name].iloc[0] for name in row}
+        found = {name: values.restored(given, spec[name]) for name, given in cells.items()}
+    return values.nested(found, values.paths_of(spec))
 
 
 def metadata(
@@ -77,6 +142,7 @@ def metadata(
     name: str | None = None,
     *,
     split: str | None = None,
+    revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     token: str | bool | None = None,
 ) -> list[dict[str, Any]]:
@@ -85,27 +151,16 @@ def metadata(
     "minari" is Minari's metadata.json, "attributes" maps a path to its attributes, and "arrays"
     maps a path to an array such as a mask or a weight matrix.
     """
-    snapshot, record = _find(path, name, split, Access(storage_options, token))
-    files = {posixpath.basename(file.path): snapshot.file(file.path) for file in record.attachments}
-    if METADATA_FILE not in files:
+    snapshot, record = _find(path, name, split, Access(storage_options, token, None, revision))
+    if not (sources := extras.sources([snapshot.file(each.path) for each in record.attachments])):
         raise HfxError(f"{snapshot.store} was not converted from arrays.")
-    with files[METADATA_FILE].open() as stream:
-        sources: list[dict[str, Any]] = json.loads(stream.read())["sources"]
-    for source in sources:
-        for node, dtypes in source.pop("attribute_dtypes").items():
-            attributes = source["attributes"][node]
-            attributes |= {key: _typed(attributes[key], dtype) for key, dtype in dtypes.items()}
-    if ARRAYS_FILE in files:
-        with files[ARRAYS_FILE].open() as stream, np.load(stream, allow_pickle=False) as archive:
-            for source in sources:
-                source["arrays"] = {node: archive[key] for node, key in source["arrays"].items()}
     return sources
 
 
 def _find(
     path: PathLike, config: str | None, split: str | None, access: Access
 ) -> tuple[Snapshot, SplitRecord]:
-    snapshot = Snapshot.read(open_store(path, access))
+    snapshot = Snapshot.read(open_store(path, access).pinned())
     found = [
         each
         for each in snapshot.splits
@@ -117,71 +172,6 @@ def _find(
     return snapshot, found[0]
 
 
-def _with_id(
-    snapshot: Snapshot, record: SplitRecord, schema: Schema, id: int
-) -> Iterator[pa.Table]:
-    for shard in record.shards:
-        with open_parquet(snapshot.file(shard.path)) as parquet:
-            footer = parquet.metadata
-            column = [footer.schema.column(n).path for n in range(footer.num_columns)].index("id")
-            for index in range(footer.num_row_groups):
-                known = footer.row_group(index).column(column).statistics
-                if not (known and known.has_min_max) or known.min <= id <= known.max:
-                    table = parquet.read_row_group(index)
-                    for row in np.flatnonzero(
-                        np.asarray(pc.equal(table["id"], id).fill_null(False))
-                    ):
-                        yield compat.cast_as_stock_does(table[row : row + 1], schema.features)
-
-
-def _from_arrow(array: pa.Array) -> Any:
-    """The one item of `array`: a numpy view where it is rectangular, else Python values."""
-    whole, shape = array, []
-    while is_list_type(array.type) and not array.null_count:
-        lengths = list_lengths(array)
-        if not len(lengths) or np.any(lengths != lengths[0]):
-            break
-        shape.append(lengths[0])
-        array = array.flatten()
-    if array.null_count or not pa.types.is_primitive(array.type):
-        return whole[0].as_py()
-    return array.to_numpy(zero_copy_only=False).reshape(shape)
-
-
-def _restored(given: Any, spec: Spec) -> Any:
-    if is_array(spec):
-        return np.asarray(given, spec["dtype"]).reshape(len(given), *spec["shape"][1:])
-    if kind(spec) == "Image":
-        return _pixels(given)
-    leaf = spec
-    while is_list(leaf):
-        leaf = leaf["feature"]
-    if kind(leaf) == "Image":
-        return np.stack([_restored(item, spec["feature"]) for item in given]) if len(given) else []
-    arrow_type = Schema({"leaf": leaf}).arrow.field(0).type
-    if not pa.types.is_primitive(arrow_type) or pa.types.is_null(arrow_type):
-        return given.tolist() if isinstance(given, np.ndarray) else given
-    try:
-        return np.asarray(given, arrow_type.to_pandas_dtype())[()]
-    except ValueError:  # Its items differ in length.
-        return [_restored(item, spec["feature"]) for item in given]
-
-
-def _pixels(image: Any) -> Any:
-    if isinstance(image, Mapping):
-        image = require("PIL.Image", "images").open(io.BytesIO(image["bytes"]))
-    return np.asarray(image)
-
-
-def _typed(given: Any, dtype: str) -> Any:
-    if np.dtype(dtype).kind == "S":
-        given = np.char.encode(given, "utf-8", "surrogateescape")
-    return np.asarray(given, dtype)[()]
-
-
-def _with_tuples(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return node
-    children = {name: _with_tuples(child) for name, child in node.items()}
-    indices = [f"_index_{index}" for index in range(len(children))]
-    return tuple(children[name] for name in indices) if set(indices) == set(children) else children
+def _warn_of(index: EpisodeIndex) -> None:
+    for warning in index.warnings:
+        warnings.warn(printable(warning), UserWarning, stacklevel=3)

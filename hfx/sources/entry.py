@@ -27,6 +27,8 @@ class Request:
     # The keyword arguments that only some formats take. None stands for one that is not given.
     options: Mapping[str, Any] = field(default_factory=dict)
     columns: Sequence[str] | None = None
+    # The destination, if the rows are added to its splits.
+    appended_to: Snapshot | None = None
 
     @cached_property
     def schema(self) -> Schema | None:

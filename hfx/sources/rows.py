@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -66,6 +66,7 @@ class RowReader:
             size += table.nbytes
             if size >= self._context.batch_bytes // 2 or (self.types and size):
                 break
+        self._tables.close()  # Or its file stays open until the garbage is collected.
         return _joined(held) if held else None
 
     def origins(self, start: int, stop: int) -> list[str]:
@@ -73,7 +74,7 @@ class RowReader:
         names = (name for name, low, high in self._origins if name and low < stop and start < high)
         return list(dict.fromkeys(names))
 
-    def _read(self, parts: Sequence[Part]) -> Iterator[pa.Table]:
+    def _read(self, parts: Sequence[Part]) -> Generator[pa.Table, None, None]:
         for part in parts:
             start = self.rows
             self._origins.append(("", start, start))

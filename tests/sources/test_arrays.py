@@ -19,31 +19,12 @@ from minari.data_collector import EpisodeBuffer
 
 import hfx
 from hfx import episodes
+from tests.support.arrays import assert_equal, write_hdf5
 from tests.support.checks import FIXTURES
 from tests.support.reads import bytes_read
 
 IS_ZARR3 = int(zarr.__version__[0]) >= 3
 RNG = np.random.default_rng(0)
-
-
-def assert_equal(ours, theirs):
-    """The same nesting, dtypes, shapes and bits."""
-    if isinstance(theirs, dict):
-        assert ours.keys() == theirs.keys()
-        for name in theirs:
-            assert_equal(ours[name], theirs[name])
-    elif isinstance(theirs, tuple):
-        assert isinstance(ours, tuple)
-        for one, other in zip(ours, theirs, strict=True):
-            assert_equal(one, other)
-    elif isinstance(theirs, np.ndarray | np.generic) and theirs.dtype.kind not in "OUST":
-        assert (ours.dtype, ours.shape, ours.tobytes()) == (
-            theirs.dtype,
-            theirs.shape,
-            theirs.tobytes(),
-        )
-    else:
-        assert np.asarray(ours).tolist() == np.asarray(theirs).tolist()
 
 
 def leaves(group):
@@ -63,13 +44,6 @@ def column(dataset, row, name):
 def converted(source, out, **options):
     hfx.convert(source, out, verify=True, **options)
     return load_dataset(str(out), split="train")
-
-
-def write_hdf5(path, arrays):
-    with h5py.File(path, "w") as file:
-        for name, array in arrays.items():
-            file[name] = array
-    return path
 
 
 @pytest.mark.parametrize("name", ["cartpole-v0", "nested-v0", "pixels-v0"])

@@ -18,7 +18,6 @@ from hfx.sources.json.types import JsonTypes, with_text_as_strings
 
 _NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _TIMES = re.compile(r"(datetime|timedelta)64\[(s|ms|us|ns)\]")
-_MOST_VALUES = 2**31 - 1
 
 
 def arrow_dtype(dtype: str, name: str) -> str:
@@ -42,9 +41,11 @@ class Column:
     ragged: bool
     is_optional: bool
     is_promoted: bool
+    # Whether its first axis is time, so that it can be cut into steps.
+    is_timed: bool = False
 
     @classmethod
-    def of(cls, name: str, leaves: Sequence[Leaf], is_optional: bool) -> "Column":
+    def of(cls, name: str, leaves: Sequence[Leaf], is_optional: bool, is_timed: bool) -> "Column":
         dtypes = sorted({leaf.dtype for leaf in leaves})
         for dtype in dtypes:
             arrow_dtype(dtype, name)
@@ -60,11 +61,11 @@ class Column:
             each[0] if axis and len(set(each)) == 1 else None for axis, each in enumerate(sizes)
         )
         dtype = dtypes[0] if len(dtypes) == 1 else np.result_type(*dtypes).name
-        return cls(name, dtype, shape, leaves[0].ragged, is_optional, len(dtypes) > 1)
+        return cls(name, dtype, shape, leaves[0].ragged, is_optional, len(dtypes) > 1, is_timed)
 
     def spec(self, by_step: bool) -> Spec:
         """The feature of a whole episode's array, or of one step's."""
-        shape = self.shape[1:] if by_step else self.shape
+        shape = self.shape[1:] if by_step and self.is_timed else self.shape
         dtype = arrow_dtype(self.dtype, self.name)
         # `datasets` cannot give out a null ArrayND, nor one of text.
         is_plain = _NUMERIC.fullmatch(dtype) and not (self.ragged or self.is_optional)
@@ -77,8 +78,6 @@ class Column:
 
     def to_arrow(self, array: Array, target: pa.DataType) -> pa.Array:
         """One row for each item along the first axis."""
-        if array.size > _MOST_VALUES:
-            raise HfxError(f"An episode's {self.name!r} is too large for one row. Use --rows step.")
         flat = array.ravel()
         if self.ragged:
             lengths = np.fromiter(map(len, flat), np.int64, len(flat))

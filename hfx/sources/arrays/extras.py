@@ -11,13 +11,14 @@ import numpy as np
 from numpy.lib import format as npy
 
 from hfx.common.errors import HfxError
+from hfx.reader.episodes.extras import ARRAYS_FILE, METADATA_FILE
+from hfx.reader.episodes.roles import Roles
 from hfx.sources.arrays.columns import arrow_dtype, as_json
 from hfx.sources.arrays.layouts import EpisodeLayout
-from hfx.sources.arrays.part import Opener, runs_of
+from hfx.sources.arrays.part import Opener
 from hfx.sources.arrays.tree import Leaf, Tree
 from hfx.sources.base import Attachment
 
-METADATA_FILE, ARRAYS_FILE = "metadata.json", "arrays.npz"
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -31,9 +32,9 @@ class Container(NamedTuple):
     minari: Mapping[str, Any] | None
 
 
-def attachments_for(containers: Sequence[Container]) -> list[Attachment]:
+def attachments_for(containers: Sequence[Container], roles: Roles) -> list[Attachment]:
     described = [_described(index, container) for index, container in enumerate(containers)]
-    text = json.dumps({"sources": described}, indent=1).encode()
+    text = json.dumps({"sources": described, "columns": roles.to_json()}, indent=1).encode()
     found = [Attachment(METADATA_FILE, lambda file: file.write(text))]
     if any(container.layout.other_arrays for container in containers):
         found.append(Attachment(ARRAYS_FILE, partial(_write_archive, containers)))
@@ -44,7 +45,7 @@ def _described(index: int, container: Container) -> dict[str, Any]:
     layout = container.layout
     for path, leaf in layout.other_arrays.items():
         arrow_dtype(leaf.dtype, path)
-        if leaf.ragged or leaf.dtype == "jpeg":
+        if leaf.varies:
             raise HfxError(
                 f"The array {path!r} has items of varying length, which only rows can hold."
             )
@@ -52,7 +53,7 @@ def _described(index: int, container: Container) -> dict[str, Any]:
         "source": container.name,
         "layout": layout.name,
         "rows": "step" if layout.by_step else "episode",
-        "row_count": sum(len(run.rows) for run in runs_of(layout.episodes, layout.by_step)),
+        "row_count": sum(each.steps if layout.by_step else 1 for each in layout.episodes),
         "minari": container.minari,
         "attributes": {
             path: {name: as_json(given, name) for name, given in attributes.items()}

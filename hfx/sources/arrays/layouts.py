@@ -5,20 +5,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from itertools import pairwise
-from typing import Any
-
-import numpy as np
+from itertools import pairwise, starmap
+from typing import Any, NamedTuple
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
-from hfx.sources.arrays.tree import Leaf, Tree, join
+from hfx.reader.episodes.roles import ID
+from hfx.reader.episodes.steps import END_FLAGS, doubts_about_ends, flagged_ends, timeline
+from hfx.sources.arrays.tree import Array, Leaf, Tree, join
 
 _EPISODE_WORD = "(?:episode|demo|traj(?:ectory)?)"
 _EPISODE_GROUP = re.compile(rf"{_EPISODE_WORD}_(\d+)")
 _EPISODE_FILE = re.compile(rf"[/\\]{_EPISODE_WORD}[-_]?(\d{{1,18}})\.[^/\\]*$")
+# RoboMIND's `NAME/data/trajectory.hdf5`, and DROID's `NAME/trajectory.h5`.
+_EPISODE_FOLDER = re.compile(r"([^/\\]+)[/\\](data[/\\])?trajectory\.[^/\\]*$")
 _EPISODE_ENDS = "meta/episode_ends"
-_END_FLAGS = ("terminals", "timeouts", "terminations", "truncations", "dones")
 _NEVER_ROWS = ("metadata/", "meta/")
 
 
@@ -32,9 +33,17 @@ class Episode:
     leaves: Mapping[str, Leaf]
     attributes: Mapping[str, Any]
 
+    # Set once all episodes of the split are known.
+    steps: int = 0
+
     @property
     def weight(self) -> int:
-        return sum(math.prod(leaf.shape) * _width(leaf) for leaf in self.leaves.values())
+        return sum(leaf.weight for leaf in self.leaves.values())
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The first dimension of each array."""
+        return {name: leaf.shape[0] for name, leaf in self.leaves.items() if leaf.shape}
 
 
 @dataclass
@@ -44,12 +53,30 @@ class EpisodeLayout:
     name: str
     episodes: list[Episode]
     by_step: bool
+    # Whether the ids only count the episodes, so that they can go on from those of another file.
+    is_counted: bool = False
+    warnings: Sequence[str] = ()
     # All that is not row data.
     other_arrays: dict[str, Leaf] = field(default_factory=dict)
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-def find_layout(tree: Tree, where: str, rows: str | None, chosen: Sequence[str]) -> EpisodeLayout:
+class Place(NamedTuple):
+    """Where a container lies, which may say that it is one episode."""
+
+    where: str
+    # Relative to what all inputs share.
+    name: str
+
+    @property
+    def folder(self) -> str | None:
+        """The name of the folder that stands for its episode."""
+        match = _EPISODE_FOLDER.search(self.where)
+        return match[1] if match and (match[2] or "/" in self.name) else None
+
+
+def find_layout(tree: Tree, place: Place, rows: str | None, chosen: Sequence[str]) -> EpisodeLayout:
+    where = place.where
     nodes = dict(tree.walk())
     leaves = {path: leaf for path, leaf in nodes.items() if leaf}
     if not leaves:
@@ -60,7 +87,7 @@ def find_layout(tree: Tree, where: str, rows: str | None, chosen: Sequence[str])
             "episode groups", _grouped(tree, groups, leaves, chosen), rows == "step"
         )
     else:
-        layout = _flat(tree, where, leaves, rows, chosen)
+        layout = _flat(tree, place, leaves, rows, chosen)
     used = {join(each.group, name) for each in layout.episodes for name in each.leaves}
     layout.other_arrays = {path: leaf for path, leaf in leaves.items() if path not in used}
     if not used:
@@ -97,13 +124,13 @@ def _grouped(
         if group in members and _is_chosen(name, chosen):
             members[group][name] = leaf
     return [
-        Episode(group, None, members[group], {"id": number, **tree.attributes(group)})
+        Episode(group, None, members[group], {ID: number, **tree.attributes(group)})
         for group, number in groups.items()
     ]
 
 
 def _flat(
-    tree: Tree, where: str, leaves: Mapping[str, Leaf], rows: str | None, chosen: Sequence[str]
+    tree: Tree, place: Place, leaves: Mapping[str, Leaf], rows: str | None, chosen: Sequence[str]
 ) -> EpisodeLayout:
     is_buffer = _EPISODE_ENDS in leaves and any(path.startswith("data/") for path in leaves)
     group = "data" if is_buffer else ""
@@ -113,33 +140,54 @@ def _flat(
         if leaf.shape and path.startswith(join(group, ""))
         if _is_chosen(name := path.removeprefix(join(group, "")), chosen)
         if chosen or not path.startswith(_NEVER_ROWS)
+        if not leaf.is_aside
     }
+    if not is_buffer and (alone := _one_episode(place, leaves, columns, rows)):
+        return alone
     if len(lengths := {leaf.shape[0] for leaf in columns.values()}) > 1:
-        raise HfxError(
-            f"The layout of {where} is ambiguous: its arrays differ in their first dimension. "
-            "Name those that are the rows with --arrays (arrays=), such as --arrays "
-            f"{next(iter(columns))!r}; the others are kept beside them. "
-            f"It holds: {_described(leaves)}."
-        )
-    steps = lengths.pop() if lengths else 0
-
-    def episode(number: int, span: range) -> Episode:
-        own = {n: leaf._replace(shape=(len(span), *leaf.shape[1:])) for n, leaf in columns.items()}
-        return Episode(group, span, own, {"id": number})
-
+        raise _ambiguous(place.where, leaves, columns)
+    steps, doubts = lengths.pop() if lengths else 0, []
     if is_buffer:
-        ends = _stated_ends(tree, where, steps)
-    elif match := _EPISODE_FILE.search(where):
-        return EpisodeLayout(
-            "episode file", [episode(int(match[1]), range(steps))], rows != "episode"
-        )
+        ends = _stated_ends(tree, place.where, steps)
     elif rows == "episode":
-        ends = _flagged_ends(tree, where, leaves, steps)
+        flags = _flags(tree, place.where, leaves, steps)
+        ends = sorted({*flagged_ends(flags).tolist(), steps} - {0})
+        doubts = list(doubts_about_ends(flags, place.where))
     else:
         return EpisodeLayout("flat", [Episode(group, range(steps), columns, {})], by_step=True)
-    spans = [range(start, stop) for start, stop in pairwise([0, *ends])]
-    episodes = [episode(number, span) for number, span in enumerate(spans)]
-    return EpisodeLayout("replay buffer" if is_buffer else "flat", episodes, rows == "step")
+    episodes = []
+    for number, span in enumerate(starmap(range, pairwise([0, *ends]))):
+        own = {n: leaf._replace(shape=(len(span), *leaf.shape[1:])) for n, leaf in columns.items()}
+        episodes.append(Episode(group, span, own, {ID: number}))
+    name = "replay buffer" if is_buffer else "flat"
+    return EpisodeLayout(name, episodes, rows == "step", True, doubts)
+
+
+def _one_episode(
+    place: Place, leaves: Mapping[str, Leaf], columns: Mapping[str, Leaf], rows: str | None
+) -> EpisodeLayout | None:
+    if match := _EPISODE_FILE.search(place.where):
+        name, attributes = "episode file", {}
+    elif place.folder and not {"terminals", "timeouts"} & leaves.keys():
+        match = _EPISODE_GROUP.fullmatch(place.folder)
+        name, attributes = "episode folder", {"folder": place.folder}
+    else:
+        return None
+    episode = Episode("", None, columns, {ID: int(match[1]) if match else 0, **attributes})
+    (steps,) = timeline([episode.sizes]).lengths
+    # An array of one row, such as an instruction, is about the whole episode.
+    if set(episode.sizes.values()) - {0, 1, steps, steps + 1}:
+        raise _ambiguous(place.where, leaves, columns)
+    return EpisodeLayout(name, [episode], rows != "episode", is_counted=not match)
+
+
+def _ambiguous(where: str, leaves: Mapping[str, Leaf], columns: Mapping[str, Leaf]) -> HfxError:
+    return HfxError(
+        f"The layout of {where} is ambiguous: its arrays differ in their first dimension. "
+        "Name those that are the rows with --arrays (arrays=), such as --arrays "
+        f"{next(iter(columns))!r}; the others are kept beside them. "
+        f"It holds: {_described(leaves)}."
+    )
 
 
 def _stated_ends(tree: Tree, where: str, steps: int) -> list[int]:
@@ -152,18 +200,17 @@ def _stated_ends(tree: Tree, where: str, steps: int) -> list[int]:
     return ends
 
 
-def _flagged_ends(tree: Tree, where: str, leaves: Mapping[str, Leaf], steps: int) -> list[int]:
+def _flags(tree: Tree, where: str, leaves: Mapping[str, Leaf], steps: int) -> dict[str, Array]:
     flags = [
-        name for name in _END_FLAGS if name in leaves and math.prod(leaves[name].shape) == steps
+        name for name in END_FLAGS if name in leaves and math.prod(leaves[name].shape) == steps
     ]
     if not flags:
         raise HfxError(
             f"{where} does not say where its episodes end: it has no {_EPISODE_ENDS}, and none "
-            f"of {', '.join(_END_FLAGS)}. Use --rows step; or if it is one episode, name it like "
+            f"of {', '.join(END_FLAGS)}. Use --rows step; or if it is one episode, name it like "
             "episode_0."
         )
-    ended = np.logical_or.reduce([tree.read(name).ravel() != 0 for name in flags])
-    return sorted({*(np.flatnonzero(ended) + 1).tolist(), steps} - {0})
+    return {name: tree.read(name) for name in flags}
 
 
 def _is_chosen(name: str, chosen: Sequence[str]) -> bool:
@@ -174,10 +221,3 @@ def _is_chosen(name: str, chosen: Sequence[str]) -> bool:
 
 def _described(leaves: Mapping[str, Leaf]) -> str:
     return listed((f"{path} {leaf.shape} {leaf.dtype}" for path, leaf in leaves.items()), 40)
-
-
-def _width(leaf: Leaf) -> int:
-    """The bytes of an element, or a guess where they vary."""
-    if leaf.ragged or leaf.dtype == "jpeg":
-        return 4096
-    return int(bits[1]) // 8 if (bits := re.search(r"(\d+)", leaf.dtype)) else 8

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from hfx.common.text import natural_order
 from hfx.data.arrow.reshape import is_list_type, list_lengths
 from hfx.sources.arrays.hdf5 import open_hdf5
-from hfx.sources.arrays.tree import Array, FlatTree, Leaf, Tree, dtype_name, join
+from hfx.sources.arrays.tree import Array, FlatTree, Leaf, Tree, TreeView, dtype_name, join, objects
 from hfx.stores.base import File
 
 METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"
@@ -65,18 +65,12 @@ def open_minari_tables(files: Sequence[File], metadata: File) -> Iterator[Tree]:
     yield _TablesTree(files, box_spaces(read_json(metadata)))
 
 
-class _WithFrames(Tree):
+class _WithFrames(TreeView):
     """Shows the arrays that hold JPEG frames as such."""
 
     def __init__(self, tree: Tree, spaces: Mapping[str, tuple[tuple[int, ...], bool]]) -> None:
-        self._tree = tree
+        super().__init__(tree)
         self._images = {path for path, (_, is_image) in spaces.items() if is_image}
-
-    def children(self, path: str) -> list[str]:
-        return self._tree.children(path)
-
-    def attributes(self, path: str) -> dict[str, Any]:
-        return self._tree.attributes(path)
 
     def leaf(self, path: str) -> Leaf | None:
         leaf = self._tree.leaf(path)
@@ -84,7 +78,7 @@ class _WithFrames(Tree):
 
     def read(self, path: str, rows: slice | None = None) -> Array:
         array = self._tree.read(path, rows)
-        return _objects([frame.tobytes() for frame in array]) if self._is_jpeg(path) else array
+        return objects([frame.tobytes() for frame in array]) if self._is_jpeg(path) else array
 
     def _is_jpeg(self, path: str) -> bool:
         """Frames of one length are a plain 2-D array; raw frames have more dimensions."""
@@ -191,9 +185,3 @@ def _flattened(content: Mapping[str, Any], path: str) -> Iterator[tuple[str, Any
             yield from _flattened(given, join(path, name))
         else:
             yield join(path, name), given
-
-
-def _objects(items: list[bytes]) -> Array:
-    array = np.empty(len(items), object)
-    array[:] = items
-    return array

@@ -3,15 +3,23 @@
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from hfx.common.errors import HfxError
+from hfx.format.names import Key
+from hfx.reader.episodes.index import LENGTHS, EpisodeIndex
+from hfx.reader.episodes.steps import timeline
 from hfx.sources.arrays import minari
 from hfx.sources.arrays.extras import Container, attachments_for
+from hfx.sources.arrays.frames import with_frames
 from hfx.sources.arrays.hdf5 import open_hdf5
-from hfx.sources.arrays.layouts import find_layout
+from hfx.sources.arrays.ids import doubts_about_ids, number_on
+from hfx.sources.arrays.layouts import EpisodeLayout, Place, find_layout
 from hfx.sources.arrays.npz import open_npz
-from hfx.sources.arrays.part import ArrayPart, Opener, RowForm, row_form, runs_of
+from hfx.sources.arrays.part import ArrayPart, Opener
+from hfx.sources.arrays.rows import RowForm, row_form, without_gaps
 from hfx.sources.arrays.safetensors import open_safetensors
 from hfx.sources.arrays.tree import Tree
 from hfx.sources.arrays.zarr import NODE_FILES, open_zarr_folder, open_zarr_zip
@@ -34,33 +42,81 @@ def array_source(groups: Groups, request: Request) -> Source:
     if rows not in (None, "episode", "step"):
         raise HfxError(f"rows={rows!r} is neither 'episode' nor 'step'.")
     chosen = [arrays] if isinstance(arrays, str) else list(arrays or ())
-    splits: list[Split] = []
-    warnings: dict[str, None] = {}
-    for key, inputs in groups.items():
-        surveyed = [_survey(each, rows, chosen) for each in inputs]
-        containers = [container for container, _ in surveyed]
-        if len(kinds := {container.layout.by_step for container in containers}) > 1:
-            raise HfxError("Some of the files hold episodes and others steps. Pass --rows.")
-        by_step = kinds.pop()
-        form = row_form([each for c in containers for each in c.layout.episodes], by_step)
-        warnings |= dict.fromkeys(_warnings(form))
-        parts = []
-        for each, (container, sequential) in zip(inputs, surveyed, strict=True):
-            runs = runs_of(container.layout.episodes, by_step)
-            parts.append(ArrayPart(container.opener, form, runs, each.name, each.files))
-            if sequential:
-                parts[-1].rows = None
-        group_bytes = ROW_GROUP_BYTES if by_step else _EPISODE_GROUP_BYTES
-        extras = attachments_for(containers)
-        splits.append(Split(*key, parts, form.schema, attachments=extras, group_bytes=group_bytes))
-    return Source(splits, warnings=list(warnings))
+    made = [
+        _split(key, inputs, rows, chosen, _earlier(request, key)) for key, inputs in groups.items()
+    ]
+    warnings = dict.fromkeys(warning for _, own in made for warning in own)
+    return Source([split for split, _ in made], warnings=list(warnings))
+
+
+def _earlier(request: Request, key: Key) -> EpisodeIndex | None:
+    """The rows that a split is appended to."""
+    snapshot = request.appended_to
+    records = (
+        [each for each in snapshot.splits if each.key == key and each.shards] if snapshot else []
+    )
+    return EpisodeIndex(snapshot, records[0]) if snapshot and records else None
+
+
+def _split(
+    key: Key,
+    inputs: Sequence[Input],
+    rows: str | None,
+    chosen: Sequence[str],
+    earlier: EpisodeIndex | None,
+) -> tuple[Split, list[str]]:
+    """With its warnings."""
+    if earlier is not None and earlier.is_converted:
+        kind = "step" if earlier.roles.by_step else "episode"
+        if rows not in (None, kind):
+            raise HfxError(f"The rows of {earlier.where} are {kind}s. Append with --rows {kind}.")
+        rows = kind
+    containers, sequential = zip(*(_survey(each, rows, chosen) for each in inputs), strict=True)
+    layouts = [container.layout for container in containers]
+    earlier_ids = earlier.ids if earlier is not None and earlier.roles.id else []
+    number_on(layouts, earlier_ids)
+    form = _shared_form(layouts)
+    parts = []
+    for each, container, is_sequential in zip(inputs, containers, sequential, strict=True):
+        runs = form.runs(container.layout.episodes, str(each))
+        parts.append(ArrayPart(container.opener, form, runs, each.name, each.files))
+        if is_sequential:
+            parts[-1].rows = None
+    episodes = [each for layout in layouts for each in layout.episodes]
+    # The steps of flat arrays have no id, and the reader finds their ends by the flags.
+    details = {LENGTHS: [each.steps for each in episodes]} if form.roles.id else {}
+    split = Split(
+        *key,
+        parts,
+        form.schema,
+        attachments=attachments_for(containers, form.roles),
+        group_bytes=ROW_GROUP_BYTES if form.by_step else _EPISODE_GROUP_BYTES,
+        details=details,
+    )
+    doubts = [warning for layout in layouts for warning in layout.warnings][:1]
+    return split, [*doubts, *_warnings(form), *doubts_about_ids(key[1], episodes, earlier_ids)]
+
+
+def _shared_form(layouts: Sequence[EpisodeLayout]) -> RowForm:
+    """Also tells each episode its steps, which depend on what the arrays are in all of them."""
+    if len(kinds := {layout.by_step for layout in layouts}) > 1:
+        raise HfxError("Some of the files hold episodes and others steps. Pass --rows.")
+    by_step = kinds.pop()
+    episodes = without_gaps([each for layout in layouts for each in layout.episodes], by_step)
+    lengths, untimed = timeline([each.sizes for each in episodes])
+    episodes = [replace(each, steps=steps) for each, steps in zip(episodes, lengths, strict=True)]
+    rest = iter(episodes)
+    for layout in layouts:
+        layout.episodes = list(islice(rest, len(layout.episodes)))
+    return row_form(episodes, by_step, untimed)
 
 
 def _survey(each: Input, rows: str | None, chosen: Sequence[str]) -> tuple[Container, bool]:
     raw, metadata = _opener(each)
-    opener = partial(_explained, raw, str(each), each.files[:1])
+    place = Place(str(each), each.name)
+    opener = partial(_explained, raw, place, each.files[:1])
     with opener() as tree:
-        layout = find_layout(tree, str(each), rows, chosen)
+        layout = find_layout(tree, place, rows, chosen)
         described = minari.read_json(metadata) if metadata else None
     if described and described.get("total_episodes", 0) > len(layout.episodes):
         raise HfxError(
@@ -90,19 +146,19 @@ def _opener(each: Input) -> tuple[Opener, File | None]:
 
 
 @contextmanager
-def _explained(opener: Opener, where: str, files: Sequence[File]) -> Iterator[Tree]:
+def _explained(opener: Opener, place: Place, files: Sequence[File]) -> Iterator[Tree]:
     """Each library has errors of its own for a damaged file."""
     try:
         with opener() as tree:
-            yield tree
+            yield with_frames(tree, has_ragged_frames=bool(place.folder))
     except HfxError:
         raise
     except Exception as error:
         for file in files:
             file.refuse_lfs_pointer()
         raise HfxError(
-            f"{where} cannot be read: it is cut short, damaged, or needs a codec that is not "
-            f"installed. ({type(error).__name__}: {error})"
+            f"{place.where} cannot be read: it is cut short, damaged, or needs a codec that is "
+            f"not installed. ({type(error).__name__}: {error})"
         ) from error
 
 

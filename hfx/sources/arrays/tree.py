@@ -1,5 +1,7 @@
 """What the layouts need to know of a container."""
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,6 +22,21 @@ class Leaf(NamedTuple):
     dtype: str
     # Whether each element is a vector of `dtype`, of any length.
     ragged: bool = False
+    # About the bytes of an element, where they vary.
+    usual_size: int = 4096
+    # Whether it only tells how other arrays are stored, and so is never row data.
+    is_aside: bool = False
+
+    @property
+    def varies(self) -> bool:
+        return self.ragged or self.dtype == "jpeg"
+
+    @property
+    def weight(self) -> int:
+        """Its bytes, or a guess where they vary."""
+        bits = re.search(r"\d+", self.dtype)
+        width = int(bits[0]) // 8 if bits else 1 if self.dtype == "bool" else 8
+        return math.prod(self.shape) * (self.usual_size if self.varies else width)
 
 
 class Tree(ABC):
@@ -69,6 +86,25 @@ class FlatTree(Tree):
             if leaf and found in self._groups:
                 raise HfxError(f"{found!r} is both an array and the prefix of others. Rename it.")
             yield found, leaf
+
+
+class TreeView(Tree):
+    """Shows some arrays of another tree as something else."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree, self.sequential = tree, tree.sequential
+
+    def children(self, path: str) -> list[str]:
+        return self._tree.children(path)
+
+    def attributes(self, path: str) -> dict[str, Any]:
+        return self._tree.attributes(path)
+
+
+def objects(items: list[bytes]) -> Array:
+    array = np.empty(len(items), object)
+    array[:] = items
+    return array
 
 
 def join(path: str, name: str) -> str:

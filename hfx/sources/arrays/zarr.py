@@ -5,7 +5,8 @@ import posixpath
 import zipfile
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,38 @@ from hfx.sources.arrays.tree import Array, FlatTree, Leaf, Tree, dtype_name, joi
 from hfx.stores.base import File, Store
 
 NODE_FILES = ("zarr.json", ".zgroup", ".zarray")
+_NOT_CHUNKS = (*NODE_FILES, ".zattrs")
 _TEXT_CODECS = {"vlen-utf8": "string", "vlen-bytes": "binary"}
+
+_SHARD_READ_BYTES = 4 << 20
+_SHARDS_HELD = 2
 
 Read = Callable[[str], bytes | None]
 
 
+@dataclass(frozen=True)
+class _Shard:
+    """A file of many chunks, from which zarr slices its index and the chunks that it needs."""
+
+    size: int
+    read: Callable[[int, int], bytes]
+    wrap: Callable[[bytes], Any] = bytes
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, part: slice) -> Any:
+        start, stop, _ = part.indices(self.size)
+        return self.wrap(self.read(start, stop) if start < stop else b"")
+
+
 @contextmanager
 def open_zarr_folder(folder: Store, node_files: list[str]) -> Iterator[Tree]:
-    yield _ZarrTree(folder.read, node_files)
+    def shard(key: str) -> _Shard | None:
+        info = folder.info(key)
+        return info and _Shard(info.size, partial(folder.read_range, key))
+
+    yield _ZarrTree(folder.read, shard, node_files)
 
 
 @contextmanager
@@ -37,18 +62,25 @@ def open_zarr_zip(file: File) -> Iterator[Tree]:
         def read(key: str) -> bytes | None:
             return archive.read(join(root, key)) if join(root, key) in names else None
 
+        def shard(key: str) -> _Shard | None:
+            """A zip file is slow to seek in, so a shard is held whole."""
+            data = read(key)
+            return None if data is None else _Shard(len(data), lambda start, stop: data[start:stop])
+
         if not all(name.startswith(join(root, "")) for name in nodes):
             raise HfxError(f"{file} holds several Zarr stores. Unpack it.")
-        yield _ZarrTree(read, [name.removeprefix(join(root, "")) for name in nodes])
+        yield _ZarrTree(read, shard, [name.removeprefix(join(root, "")) for name in nodes])
 
 
 class _ZarrTree(FlatTree):
     """A Zarr store, whose files are read through hfx's own stores."""
 
-    def __init__(self, read: Read, node_files: list[str]) -> None:
+    def __init__(
+        self, read: Read, shard: Callable[[str], _Shard | None], node_files: list[str]
+    ) -> None:
         self._zarr = require("zarr", "zarr")
         self._is_zarr3 = int(self._zarr.__version__.partition(".")[0]) >= 3
-        self._read = read
+        self._read, self._shard = read, shard
         # A store that is a single array shows it under a name.
         self._alias = "array" if self._describe("", node_files)[0] else ""
         self._node_files = set(node_files)
@@ -80,6 +112,8 @@ class _ZarrTree(FlatTree):
         start, held = self._held.get(path, (0, np.empty(0)))
         if not (start <= rows.start and rows.stop <= start + len(held)) or not len(held):
             step = array.chunks[0]
+            if getattr(array, "shards", None):  # Each read fetches a shard's index again.
+                step *= max(1, _SHARD_READ_BYTES * array.shape[0] // max(1, step * array.nbytes))
             start = rows.start
             held = np.asarray(array[start : min(-(-rows.stop // step) * step, array.shape[0])])
             self._held = {**dict(list(self._held.items())[-64:]), path: (start, held)}
@@ -118,14 +152,21 @@ class _ZarrTree(FlatTree):
         if not self._is_zarr3:
             return self._zarr.open_array(_Keys(read, bytes), mode="r", path=key)
         wrap = self._zarr.core.buffer.default_buffer_prototype().buffer.from_bytes
-        store = self._zarr.storage.MemoryStore(_Keys(read, wrap), read_only=True)
+        keys = _Keys(read, wrap)
+        if last.get("name") == "sharding_indexed":
+            shard = lru_cache(_SHARDS_HELD)(self._shard)
+            keys = _Keys(
+                lambda name: (read if posixpath.basename(name) in _NOT_CHUNKS else shard)(name),
+                lambda data: replace(data, wrap=wrap) if isinstance(data, _Shard) else wrap(data),
+            )
+        store = self._zarr.storage.MemoryStore(keys, read_only=True)
         return self._zarr.open_array(store, mode="r", path=key)
 
 
 def _whole_blosc(read: Read, key: str) -> bytes | None:
     """Blosc trusts the length in its header, and reads past the end of a cut chunk."""
     data = read(key)
-    is_chunk = posixpath.basename(key) not in (*NODE_FILES, ".zattrs")
+    is_chunk = posixpath.basename(key) not in _NOT_CHUNKS
     if data is not None and is_chunk and len(data) < max(16, int.from_bytes(data[12:16], "little")):
         raise ValueError(f"the chunk {key} is not whole")
     return data
@@ -134,7 +175,7 @@ def _whole_blosc(read: Read, key: str) -> bytes | None:
 class _Keys(MutableMapping[str, Any]):
     """Shows a folder or archive as the mapping that both generations of zarr can read from."""
 
-    def __init__(self, read: Read, wrap: Callable[[bytes], Any]) -> None:
+    def __init__(self, read: Callable[[str], Any], wrap: Callable[[Any], Any]) -> None:
         self._read, self._wrap = read, wrap
 
     def __getitem__(self, key: str) -> Any:

@@ -1,0 +1,197 @@
+"""Find the episodes among the rows of a split."""
+
+import math
+import pickle
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hfx.common.errors import HfxError
+from hfx.common.text import listed
+from hfx.data.arrow.reshape import Integers, storage_of
+from hfx.data.arrow.values import Vector
+from hfx.data.schema import Schema
+from hfx.data.spec import Spec, has_media, is_array, walk
+from hfx.format.manifest import SplitRecord
+from hfx.format.snapshot import Snapshot
+from hfx.reader.episodes import extras
+from hfx.reader.episodes.roles import ID, Roles, has_axes
+from hfx.reader.episodes.steps import (
+    END_FLAGS,
+    ONE_FOR_EACH_STEP,
+    Timeline,
+    doubts_about_ends,
+    flagged_ends,
+    timeline,
+)
+from hfx.reader.episodes.values import innermost
+from hfx.reader.splits import rows_of
+
+# The topic of a split's details that holds the number of steps of each episode.
+LENGTHS = "episode_lengths"
+_SMALLEST_FRAME = 1024
+_EPISODES_AT_ONCE, _STEPS_AT_ONCE = 64, 1 << 18
+
+
+class EpisodeIndex:
+    """The lengths in the manifest are a shortcut. Without them, the small columns tell."""
+
+    def __init__(self, snapshot: Snapshot, record: SplitRecord) -> None:
+        self.where, self.rows = str(snapshot.store), rows_of(snapshot, record)
+        self.schema = Schema(snapshot.features_of(record))
+        self.warnings: list[str] = []
+        described = extras.descriptions([snapshot.file(each.path) for each in record.attachments])
+        self.is_converted = bool(described)
+        self.roles = Roles.of(described, self.schema.spec)
+        self._file_rows = [
+            each.get("row_count", 0) for call in described for each in call["sources"]
+        ]
+        stated = record.details.get(LENGTHS, [])
+        is_whole = (sum if self.roles.by_step else len)(stated) == len(self.rows)
+        self._stated = np.array(stated, np.int64) if is_whole else None
+        # A table whose rows are only looked up by id.
+        if self.roles.by_step and not is_whole and ID in self.schema.spec:
+            is_plain = not (self.roles.id or self._flag_names)
+            if is_plain or (not described and len(self.starts) > len(self.rows)):
+                self.roles = Roles(by_step=False, id=ID, is_guess=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What has a number for each episode is sent compressed, or is worked out again."""
+        state = {name: vars(self)[name] for name in ("where", "rows", "schema", "roles")}
+        return state | {"packed": zlib.compress(pickle.dumps((self._stated, self._file_rows)))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._stated, self._file_rows = pickle.loads(zlib.decompress(state.pop("packed")))
+        vars(self).update(state, warnings=[])
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1 if self.roles.by_step else len(self.rows)
+
+    @cached_property
+    def starts(self) -> Integers:
+        """Where rows are steps: the first row of each episode, and then the number of rows."""
+        if self._stated is not None:
+            ends = np.cumsum(self._stated)
+        else:
+            ends = self._ends_by_id() if self.roles.id or self.roles.step else self._ends_by_flags()
+        return np.unique(np.concatenate([[0, len(self.rows)], ends]))
+
+    @cached_property
+    def lengths(self) -> Integers:
+        if self.roles.by_step:
+            return np.diff(self.starts)
+        return np.array(self._measured.lengths, np.int64) if self._stated is None else self._stated
+
+    @cached_property
+    def untimed(self) -> set[str]:
+        found = set(self.roles.untimed)
+        if not self.roles.by_step:
+            found |= {name for name, spec in self.schema.spec.items() if not has_axes(spec)}
+        return found | self._measured.untimed if self.roles.is_guess else found
+
+    @cached_property
+    def ids(self) -> list[Any]:
+        """Steps of flat arrays have none, so their episodes are counted."""
+        if self.roles.id is None:
+            return list(range(len(self)))
+        firsts = self.starts[:-1] if self.roles.by_step else np.arange(len(self))
+        return list(self.take(firsts, [self.roles.id]).column(0).to_pylist())
+
+    def find(self, id: Any) -> list[int]:
+        """The positions of the episodes that have this id."""
+        return [position for position, own in enumerate(self.ids) if own == id]
+
+    def take(self, rows: Integers, names: Sequence[str]) -> pa.Table:
+        return self.rows.take(rows, pa.schema(map(self.schema.arrow.field, names)))
+
+    def _scan(self, names: Sequence[str], at_once: int) -> Iterator[pa.Table]:
+        for start in range(0, len(self.rows), at_once):
+            yield self.take(np.arange(start, min(start + at_once, len(self.rows))), names)
+
+    def _whole(self, names: Sequence[str]) -> dict[str, Vector]:
+        tables = list(self._scan(names, _STEPS_AT_ONCE))
+        return {name: innermost([c for t in tables for c in t[name].chunks]) for name in names}
+
+    def _ends_by_id(self) -> Integers:
+        columns = self._whole(list(filter(None, (self.roles.id, self.roles.step))))
+        is_end = np.zeros(len(self.rows) - 1, bool)
+        if (ids := columns.get(self.roles.id or "")) is not None:
+            is_end |= (ids[1:] != ids[:-1]) & (ids[1:] == ids[1:])  # Nulls come as NaN.
+        if (steps := columns.get(self.roles.step or "")) is not None:
+            is_end |= (rise := np.diff(steps)) < 1
+            if np.any(rise[~is_end] > 1):
+                raise HfxError(
+                    f"The steps of the episodes in {self.where} do not follow each other: rows "
+                    "were shuffled or left out. Open the export that they were taken from."
+                )
+        return np.flatnonzero(is_end) + 1
+
+    @property
+    def _flag_names(self) -> list[str]:
+        spec = self.schema.spec
+        return [name for name in END_FLAGS if name in spec and _values_in(spec[name]) == 1]
+
+    def _ends_by_flags(self) -> Integers:
+        if not self._flag_names:
+            raise HfxError(
+                f"{self.where} does not say where its episodes end: it has no column 'id', and "
+                f"none of {listed(END_FLAGS)}. Read its rows with hfx.load_from_disk."
+            )
+        flags, ends = self._whole(self._flag_names), []
+        counts = self._file_rows if sum(self._file_rows) == len(self.rows) else [len(self.rows)]
+        for start, stop in pairwise(accumulate(counts, initial=0)):  # A file ends an episode too.
+            own = {name: each[start:stop] for name, each in flags.items()}
+            ends += [start + flagged_ends(own), np.array([stop])]
+            self.warnings = self.warnings or list(doubts_about_ends(own, self.where))
+        return np.concatenate(ends)
+
+    @cached_property
+    def _measured(self) -> Timeline:
+        """For rows that are episodes. Frames are read only if the rest may be attributes."""
+        spec = self.schema.spec
+        names = [name for name in spec if has_axes(spec[name]) and name not in self.roles.untimed]
+        small = [name for name in names if not _holds_frames(spec[name])]
+        frames = [name for name in names if name not in small]
+        if not any(is_array(spec[name]) or name in ONE_FOR_EACH_STEP for name in small):
+            small += sorted(frames, key=lambda name: _values_in(spec[name]))[:1]
+        sizes: list[dict[str, int]] = []
+        for table in self._scan(small, 1 if set(frames) & set(small) else _EPISODES_AT_ONCE):
+            columns = {name: _sizes(table[name]) for name in small}
+            sizes += [
+                {name: each[row] for name, each in columns.items() if each[row] is not None}
+                for row in range(table.num_rows)
+            ]
+        found = timeline(sizes) if small else Timeline([0] * len(self.rows), set())
+        return found._replace(untimed=found.untimed | _attribute_lists(spec, sizes, found.lengths))
+
+
+def _attribute_lists(
+    spec: Spec, sizes: Sequence[dict[str, int]], lengths: Sequence[int]
+) -> set[str]:
+    """The lists before the first column that keeps time. Attributes come before arrays."""
+    found = set()
+    for name in filter(lambda name: has_axes(spec[name]), spec):
+        pairs = zip(sizes, lengths, strict=False)
+        if is_array(spec[name]) or all(0 <= each.get(name, n) - n <= 1 for each, n in pairs):
+            break
+        found.add(name)
+    return found
+
+
+def _sizes(column: pa.ChunkedArray) -> list[Any]:
+    return [size for each in column.chunks for size in storage_of(each).value_lengths().to_pylist()]
+
+
+def _holds_frames(spec: Spec) -> bool:
+    return has_media(spec) or _values_in(spec) >= _SMALLEST_FRAME
+
+
+def _values_in(spec: Spec) -> int:
+    """Along the axes of fixed size."""
+    sizes = (size for _, node in walk(spec) for size in node.get("shape", [node.get("length")]))
+    return math.prod(size for size in sizes if isinstance(size, int))

@@ -1,0 +1,31 @@
+"""Write arrays, and compare episodes."""
+
+import h5py
+import numpy as np
+
+
+def assert_equal(ours, theirs):
+    """The same nesting, dtypes, shapes and bits."""
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys()
+        for name in theirs:
+            assert_equal(ours[name], theirs[name])
+    elif isinstance(theirs, tuple):
+        assert isinstance(ours, tuple)
+        for one, other in zip(ours, theirs, strict=True):
+            assert_equal(one, other)
+    elif isinstance(theirs, np.ndarray | np.generic) and theirs.dtype.kind not in "OUST":
+        assert (ours.dtype, ours.shape, ours.tobytes()) == (
+            theirs.dtype,
+            theirs.shape,
+            theirs.tobytes(),
+        )
+    else:
+        assert np.asarray(ours).tolist() == np.asarray(theirs).tolist()
+
+
+def write_hdf5(path, arrays):
+    with h5py.File(path, "w") as file:
+        for name, array in arrays.items():
+            file[name] = array
+    return path
