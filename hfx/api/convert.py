@@ -45,13 +45,14 @@ def convert(
     commit_message: str | None = None,
     create_pr: bool = False,
 ) -> Export:
-    """Convert JSON Lines, Parquet or array files. The source is never changed.
+    """Convert files of records, tables, arrays or media. The source is never changed.
 
     Args:
         source: Files, folders or globs, local or remote.
         dest: Where to write. The splits that the source gives are replaced; others stay.
-        format: "json", "parquet", "hdf5", "zarr", "safetensors", "npz" or "minari". By default,
-            the files' names tell.
+        format: "json", "parquet", "hdf5", "zarr", "safetensors", "npz", "minari", "csv", "tsv",
+            "text", "arrow", "imagefolder", "audiofolder" or "webdataset". By default, the files'
+            names tell.
         features: The `datasets.Features` to write. By default they come from all rows.
         pattern: Which config and split a file belongs to: "{config}/{split}-*.jsonl.zst".
         rows: For arrays, whether a row is an "episode" or a "step".
@@ -60,7 +61,7 @@ def convert(
         field: For JSON, the key of the one object in a file under which its records are.
         json_fields: For JSON, the fields to keep exactly as they are, such as "meta.extra".
         one_to_one: Write one shard for each input file, with the input's stem in its name.
-        on_error: "skip" keeps bad JSON lines in a rejects file instead of failing.
+        on_error: "skip" keeps bad lines of JSON, CSV or text in a rejects file.
         split: The split of all files. By default their names tell, or it is "train".
         config_name: The config of all files. By default their names tell, or it is "default".
 

@@ -1,24 +1,35 @@
 """`hfx.save`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from datasets import Dataset, IterableDataset
 
 from hfx.api.export import Export, announced
 from hfx.api.migration import write_or_migrate
 from hfx.common.options import Access, DaskClient, Options, PathLike
-from hfx.sources.dataset.source import dataset_source
+from hfx.sources.columns import column_names
+from hfx.sources.memory.source import memory_source
 from hfx.stores import open_store
 
 
+class ArrowStream(Protocol):
+    """A table of pandas, Polars, DuckDB, pyarrow or any other library that speaks Arrow."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+Data: TypeAlias = Dataset | IterableDataset | ArrowStream | Iterable[Mapping[str, Any]]
+
+
 def save(
-    data: Dataset | IterableDataset | Mapping[str, Dataset | IterableDataset],
+    data: Data | Mapping[str, Data],
     dest: PathLike,
     *,
     split: str | None = None,
     config_name: str = "default",
+    columns: Sequence[str] | None = None,
     append: bool = False,
     verify: bool = False,
     max_shard_size: int | str | None = None,
@@ -38,11 +49,13 @@ def save(
     """Write a dataset as Parquet shards and a card, for stock `load_dataset(dest)`.
 
     Args:
-        data: A Dataset, DatasetDict, IterableDataset or IterableDatasetDict. A dict replaces
-            its config; a single dataset replaces one split.
+        data: A Dataset or IterableDataset; a table of pandas, Polars, DuckDB or pyarrow; a list
+            or generator of dicts; or a dict of any of these by split, such as a DatasetDict. A
+            dict replaces its config; anything else replaces one split.
         dest: A local path, an fsspec URL such as "s3://bucket/dir", or "hf://datasets/user/name".
         split: The split that a single dataset becomes. By default its own, or "train".
         config_name: The config to write. Other configs stay.
+        columns: The columns to keep, in this order. By default all.
         append: Add the rows to the split, without rewriting its shards.
         verify: Read the shards back and compare them with `data` before the commit.
         max_shard_size: The most bytes that a shard takes on disk. By default "500MB", with
@@ -66,5 +79,5 @@ def save(
     how = max_shard_size, num_shards, compression, compression_level, num_proc, executor
     options = Options(*how, dry_run, verify)
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
-    source = dataset_source(data, config_name, split, append)
+    source = memory_source(data, config_name, split, append, column_names(columns))
     return announced(write_or_migrate(source, open_store(dest, access), options))

@@ -105,7 +105,7 @@ def _migrate_one(item: "MigrationItem", arguments: dict[str, Any], as_json: bool
 @flags.writing
 @flags.access
 def convert(sources: Sequence[str], dest: str, as_json: bool, **rest: Any) -> None:
-    """Convert JSON Lines, Parquet, HDF5, Zarr, safetensors or npz.
+    """Convert JSON, CSV, text, Parquet, Arrow, arrays, media folders or WebDataset.
 
     A SOURCE is a file, a folder or a glob, local or remote. It is never changed.
     """

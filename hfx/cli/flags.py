@@ -42,7 +42,10 @@ def _storage_options(_: Any, __: Any, pairs: Sequence[str]) -> dict[str, Any] | 
                 given = json.loads({"True": "true", "False": "false"}.get(text, text))
         node = options
         for group in groups:
-            node = node.setdefault(group, {})
+            if not isinstance(node := node.setdefault(group, {}), dict):
+                raise click.BadParameter(f"{group!r} is given a value, and also keys of its own.")
+        if isinstance(node.get(name), dict):
+            raise click.BadParameter(f"{name!r} is given a value, and also keys of its own.")
         node[name] = given
     return options or None
 
@@ -78,7 +81,7 @@ access = _together(
 )
 
 reading = _together(
-    flag("--format NAME", "Such as json, parquet or hdf5. Default: by file name."),
+    flag("--format NAME", "Such as json, csv or hdf5. Default: by file name."),
     flag("--pattern TEXT", "Where names give config and split: '{config}/{split}-*.jsonl'."),
     flag("--rows episode|step", "For arrays: what a row is."),
     flag("--arrays GLOB", "Of arrays of unequal length, the rows. Repeatable.", multiple=True),

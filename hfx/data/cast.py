@@ -10,6 +10,7 @@ from hfx.data.arrow.reshape import (
     CAST_ERRORS,
     conform,
     conform_table,
+    decoded,
     is_list_type,
     items_of,
     list_lengths,
@@ -59,7 +60,7 @@ def _encoded(array: pa.Array, spec: Spec, path: str) -> pa.Array:
     if not has_rules(spec) or array.null_count == len(array):
         return array
     if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+        array = decoded(array)
     if kind(spec) == "Json":
         return _json(array)
     array = storage_of(array)

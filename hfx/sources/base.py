@@ -66,6 +66,8 @@ class ReadContext:
     skip_bad_lines: bool = False
     # Whether an earlier pass has checked the same files for damage.
     is_second: bool = False
+    # The only columns that are wanted. A part may leave the others out.
+    columns: Sequence[str] | None = None
 
 
 class Batch(NamedTuple):

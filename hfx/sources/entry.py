@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.schema import Schema
+from hfx.data.spec import Spec
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Source, Split
@@ -29,6 +31,8 @@ class Request:
     columns: Sequence[str] | None = None
     # The destination, if the rows are added to its splits.
     appended_to: Snapshot | None = None
+    # For a folder of media: all its files, of any split, and the metadata files beside them.
+    found: Sequence["Input"] = ()
 
     @cached_property
     def schema(self) -> Schema | None:
@@ -53,10 +57,17 @@ class Input:
     name: str = ""
     # The columns that the folders in that name hold, such as `lang=de/`.
     partitions: Mapping[str, pa.Scalar] = field(default_factory=dict)
+    # For a shard of an export: the split and the features that its card gives.
+    key: Key | None = None
+    features: Spec | None = None
 
     @property
     def address(self) -> str:
         return f"{self.folder.address.rstrip('/')}/{self.path}".rstrip("/")
+
+    @property
+    def is_folder(self) -> bool:
+        return self.files[0].name != self.path
 
     def __str__(self) -> str:
         return self.folder.locate(self.path)
@@ -73,6 +84,16 @@ class Description(NamedTuple):
     problems: Sequence[str] = ()
     doubt: str | None = None
     notes: Sequence[str] = ()
+
+
+class Rank(IntEnum):
+    """Of the formats in a folder, those that come first here are its data."""
+
+    CORPUS = 0
+    # Often a summary or an index of a corpus.
+    TABLE = 1
+    # Often notes or figures.
+    LOOSE = 2
 
 
 @dataclass(frozen=True)
@@ -94,6 +115,9 @@ class Format:
     # The builder with which stock `load_dataset` finds and reads such files.
     stock_builder: str | None = None
     has_partitions: bool = False
+    rank: Rank = Rank.CORPUS
+    # Whether each file is one value, which its folder or a metadata file labels.
+    is_media: bool = False
     # Where each of several inputs is a config of its own, its name.
     config_of: Callable[[Input], str] | None = None
     # The source that a folder is as a whole, if its card tells the splits.

@@ -2,7 +2,8 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +14,13 @@ from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
 from hfx.format.snapshot import Snapshot
 from hfx.sources import naming
 from hfx.sources.base import Source
-from hfx.sources.entry import Format, Input, Request
+from hfx.sources.columns import column_names, with_columns
+from hfx.sources.entry import Format, Groups, Input, Request
 from hfx.sources.find import Found, find
 from hfx.sources.partitions import partitions
 from hfx.sources.registry import FORMATS, OTHER_FORMATS
 from hfx.stores.base import CARD, Store
+from hfx.stores.secrets import without_credentials
 
 _SPLIT_ORDER = ("train", "validation", "test")
 
@@ -32,6 +35,11 @@ def files_source(
 
 
 def source_of(found: Found, request: Request) -> Source:
+    columns = column_names(request.columns)
+    return with_columns(_whole_source(found, replace(request, columns=columns)), columns)
+
+
+def _whole_source(found: Found, request: Request) -> Source:
     if carded := _from_card(found, request):
         return carded
     if found.is_media_folder and found.inputs and not request.format:
@@ -45,7 +53,7 @@ def source_of(found: Found, request: Request) -> Source:
     columns = partitions([each.name for each in inputs], split_is_named=not request.split)
     for group in groups.values():
         group[:] = [replace(each, partitions=columns[each.name]) for each in group]
-    source = entry.source(groups, request)
+    source = entry.source(groups, replace(request, found=[*found.inputs, *found.metadata]))
     notes, warnings = list(source.notes), list(source.warnings)
     keys = dict.fromkeys(key for some in columns.values() for key in some)
     if keys and not (entry.has_partitions or request.pattern):
@@ -55,12 +63,22 @@ def source_of(found: Found, request: Request) -> Source:
         )
     if skipped:
         notes.append(f"Skipped {counted(len(skipped), 'file')}: {listed(skipped, 20)}.")
-    if not (request.pattern or request.split or request.config):
-        for (_, split), group in groups.items():
-            notes += naming.doubts(split, [each.name for each in group if not each.partitions])
-    files = [file for each in inputs for file in each.files]
+    if not (request.pattern or request.split or request.config or entry.is_media):
+        notes += _doubts(groups)
+    files = [file for each in (*inputs, *found.metadata) for file in each.files]
     size = sum(file.info.size for file in files)
     return replace(source, stored_bytes=size, inputs=files, notes=notes, warnings=warnings)
+
+
+def _doubts(groups: Groups) -> Iterator[str]:
+    for (_, split), group in groups.items():
+        if not all(each.key for each in group):
+            yield from naming.doubts(split, [each.name for each in group if not each.partitions])
+        elif len(exports := dict.fromkeys(each.folder.url for each in group)) > 1:
+            yield (
+                f"Split {split!r} joins the exports {listed(exports)}. For a config each, convert "
+                "them one at a time with --config-name."
+            )
 
 
 def shared_format(inputs: Sequence[Input], request: Request) -> Format:
@@ -94,11 +112,15 @@ def _grouped(found: Found, request: Request) -> tuple[dict[Key, list[Input]], li
     (config_of, *others) = {FORMATS[each.format or ""].config_of for each in inputs} or [None]
     if request.pattern:
         keys = naming.by_pattern(request.pattern, [each.address for each in inputs])
+    elif inputs and all(each.key for each in inputs):
+        keys = [each.key for each in inputs]
     elif len(inputs) > 1 and config_of and not others:
         keys = [(config_of(each), DEFAULT_SPLIT) for each in inputs]
     else:
         names = [each.name for each in inputs]
-        keys = naming.by_convention(names, posixpath.basename(found.root), request.split)
+        is_media = any(FORMATS[each.format or ""].is_media for each in inputs)
+        keys_of = naming.of_media if is_media else naming.by_convention
+        keys = keys_of(names, posixpath.basename(found.root), request.split)
     groups: dict[Key, list[Input]] = {}
     skipped = list(found.skipped)
     for each, key in zip(inputs, keys, strict=True):
@@ -109,10 +131,27 @@ def _grouped(found: Found, request: Request) -> tuple[dict[Key, list[Input]], li
     if not groups:
         if inputs:
             raise HfxError(f"None of these files matches {request.pattern!r}: {listed(skipped)}.")
+        if found.exports:
+            raise _only_exports(found.exports)
         raise HfxError(
             f"None of these is a file of {', '.join(FORMATS)}: {listed(skipped)}. {OTHER_FORMATS}"
         )
     return {key: groups[key] for key in sorted(groups, key=_order)}, skipped
+
+
+def _only_exports(exports: Sequence[Input]) -> HfxError:
+    first, *others = paths = [shlex.quote(without_credentials(str(each))) for each in exports]
+    cure = f"Name it: hfx convert {first} DEST"
+    if others:
+        cure = (
+            f"To merge them split by split, name each: hfx convert {' '.join(paths[:4])}"
+            f"{' ...' if paths[4:] else ''} DEST. For a config each, convert them one at a time "
+            "with --config-name."
+        )
+    return HfxError(
+        f"The source holds only {counted(len(exports), 'hfx export')}, and convert passes over "
+        f"those that it is not given by name. {cure}"
+    )
 
 
 def _order(key: Key) -> tuple[Any, ...]:

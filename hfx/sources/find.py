@@ -1,6 +1,5 @@
 """Turn paths, folders and globs into a list of inputs, each with its format."""
 
-import json
 import os
 import posixpath
 import re
@@ -13,16 +12,14 @@ from fsspec.utils import glob_translate
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
 from hfx.common.text import natural_order
-from hfx.format.names import DICT, INFO, PRIVATE, STATE
+from hfx.format.names import DICT, INFO, PRIVATE, STATE, exports_in
 from hfx.format.patterns import builder_of
+from hfx.format.snapshot import Snapshot
+from hfx.sources.choice import chosen, is_metadata, taken_for, without_descriptions
 from hfx.sources.entry import Input
-from hfx.sources.naming import SPLIT_WORDS
 from hfx.sources.registry import FORMATS, format_named, format_of, sniff
 from hfx.stores import is_url, open_store
-from hfx.stores.base import File, Listing, Store
-
-_DESCRIPTIONS = {INFO, "dataset_infos.json", "config.json", "metadata.json"}
-_SMALL = 1 << 20
+from hfx.stores.base import CARD, File, Listing, Store
 
 
 @dataclass
@@ -31,6 +28,10 @@ class Found:
 
     inputs: list[Input] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    # The files that label the inputs, where those are media.
+    metadata: list[Input] = field(default_factory=list)
+    # The earlier exports among the skipped.
+    exports: list[Input] = field(default_factory=list)
     # The one folder that was given, with all that it holds.
     only_folder: tuple[Store, Listing] | None = None
     root: str = ""
@@ -47,6 +48,7 @@ def find(
     paths: Sequence[PathLike], wanted: str | None, access: Access, dest: Store | None
 ) -> Found:
     found, roots, wanted = Found(), [], format_named(wanted)
+    one_by_one = set()
     for path in paths:
         folder, files, is_folder = _expand(os.fspath(path), access)
         roots.append(folder.address)
@@ -58,21 +60,24 @@ def find(
             )
         if is_folder and len(paths) == 1:
             found.only_folder = folder, files
-        inputs = list(_inputs(folder, files, is_folder))
+        is_merged = is_folder and len(paths) > 1 and CARD in files and "" in exports_in(files)
+        inputs = list(_shards(folder, files) if is_merged else _inputs(folder, files, is_folder))
         if len(files) == 1 and not is_folder:
             inputs = [
                 replace(each, format=wanted or each.format or sniff(each.files[0]))
                 for each in inputs
             ]
+            one_by_one |= {each.address for each in inputs}
         elif wanted and not any(each.format == wanted for each in inputs):
-            inputs = [_as(wanted, each) for each in inputs]
+            inputs = [taken_for(wanted, each) for each in inputs]
         found.inputs += inputs
     shared = posixpath.commonprefix([f"{root.rstrip('/')}/" for root in roots])
     found.root = shared.rpartition("/")[0]
     named = _named(found.inputs, found.root)
-    is_data = [each.format is not None and wanted in (None, each.format) for each in named]
-    found.inputs = [each for each, data in zip(named, is_data, strict=True) if data]
-    found.skipped = [each.name for each, data in zip(named, is_data, strict=True) if not data]
+    found.inputs, found.metadata = chosen(named, wanted, one_by_one)
+    taken = {each.name for each in (*found.inputs, *found.metadata)}
+    found.skipped = [each.name for each in named if each.name not in taken]
+    found.exports = [each for each in named if each.is_folder and not each.format]
     return found
 
 
@@ -135,19 +140,7 @@ def _inputs(folder: Store, files: Listing, is_folder: bool) -> Iterator[Input]:
         elif not any(piece.startswith(".") or piece == "__MACOSX" for piece in pieces[:-1]):
             singles.append(Input(format_of(name), folder, name, [File(folder, name, info)]))
     yield from (Input(bundles[path], folder, path, own) for path, own in members.items() if own)
-    has_others = bool(bundles) or any(
-        each.format and not each.path.lower().endswith(".json") for each in singles
-    )
-    for each in singles:
-        is_aside = len(files) > 1 and _is_description(each.files[0], has_others)
-        yield replace(each, format=None) if is_aside else each
-
-
-def _as(wanted: str, each: Input) -> Input:
-    """With no file named for the wanted format, those without a known suffix are taken for it."""
-    base = posixpath.basename(each.path)
-    unknown = each.format is None and not re.match(r"(?i)[._]|readme|license|checksum", base)
-    return replace(each, format=wanted) if unknown and not format_of(base) else each
+    yield from without_descriptions(singles, bool(bundles)) if len(files) > 1 else singles
 
 
 def _bundles(files: Listing) -> dict[str, str | None]:
@@ -157,21 +150,13 @@ def _bundles(files: Listing) -> dict[str, str | None]:
     return exports | {path: each.name for each in FORMATS.values() for path in each.folders(files)}
 
 
-def _is_description(file: File, has_others: bool) -> bool:
-    """Whether a file only sits beside the data: hidden, or one JSON object among other files."""
-    base = posixpath.basename(file.name)
-    if base.startswith("."):
-        return True
-    if not base.lower().endswith(".json") or not (has_others or base.lower() in _DESCRIPTIONS):
-        return False
-    if posixpath.splitext(base)[0].lower() in SPLIT_WORDS:  # A split of one row.
-        return False
-    try:
-        return file.info.size < _SMALL and isinstance(json.loads(file.head(_SMALL)), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def is_metadata(path: str) -> bool:
-    """Whether stock would take a file for the labels of the media beside it."""
-    return posixpath.basename(path).startswith("metadata.")
+def _shards(folder: Store, files: Listing) -> Iterator[Input]:
+    """Of an export that is to be merged with others. Only its card tells what its files are."""
+    snapshot = Snapshot(folder, files, folder.read(CARD))
+    if not snapshot.splits:
+        raise HfxError(f"{folder} holds an export that was not finished. Run that call again.")
+    for split in snapshot.splits:
+        features = snapshot.card_features(split.card_config) if split.shards else None
+        for path in (shard.path for shard in split.shards):
+            shard = Input(format_of(path), folder, path, [snapshot.file(path)])
+            yield replace(shard, key=split.key, features=features)

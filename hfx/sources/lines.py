@@ -1,13 +1,20 @@
 """Cut a stream of bytes into blocks of whole lines or records."""
 
+import codecs
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import pyarrow as pa
 
+from hfx.common.errors import HfxError
+from hfx.data.arrow.reshape import Integers
 from hfx.sources.inflate import ARCHIVE_ERRORS
+from hfx.stores.base import File
 
 MAX_LINE_BYTES = 256 << 20
+AS_UTF8 = "Save it as UTF-8, or convert it: iconv -f ENCODING -t UTF-8"
 _TAIL_BYTES = 64 << 10
+_CACHED_BYTES = 256 << 10
 
 ReadInto = Callable[[memoryview], int]
 
@@ -17,6 +24,16 @@ class BrokenFileError(Exception):
 
     def __init__(self, reason: str, line: int | None = None, further: int = 0) -> None:
         self.reason, self.line, self.further = reason, line, further
+
+    def located(self, file: File, next_line: int) -> HfxError:
+        return HfxError(f"{file}, line {self.line or next_line + self.further}: {self.reason}.")
+
+
+def places_of(view: memoryview, byte: bytes) -> Integers:
+    """Where a byte occurs. Comparing in steps keeps the flags in the processor's cache."""
+    data, steps = np.frombuffer(view, np.uint8), range(0, len(view) or 1, _CACHED_BYTES)
+    found = [np.flatnonzero(data[at : at + _CACHED_BYTES] == byte[0]) + at for at in steps]
+    return np.concatenate(found)
 
 
 def after_last(view: memoryview, ending: bytes = b"\n") -> int:
@@ -47,6 +64,12 @@ def whole_lines(
         carried = bytes(view[end:])
         if end:
             yield view[:end]
+
+
+def require_single_bytes(head: bytes) -> None:
+    """UTF-16 and UTF-32 could pass for UTF-8 with zeros in it."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
+        raise BrokenFileError(f"it is UTF-16, or no text at all. {AS_UTF8}", line=1)
 
 
 def read_up_to(read: ReadInto, count: int) -> bytes:

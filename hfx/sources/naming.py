@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
@@ -59,6 +60,25 @@ def by_convention(paths: Sequence[str], folder: str, split: str | None) -> list[
         (DEFAULT_CONFIG, SPLIT_WORDS[word] if meanings.count(SPLIT_WORDS[word]) == 1 else word)
         for word in words
     ]
+
+
+def of_media(paths: Sequence[str], folder: str, split: str | None) -> list[Key]:
+    """The outermost folder decides, since a class may be named "train" and a file "test"."""
+    words = [posixpath.basename(split_folder(path)) for path in paths]
+    if any(words):
+        if not (all(words) or split):
+            raise _unclear([path for path, word in zip(paths, words, strict=True) if not word])
+        return by_convention([f"{word}/" for word in words], folder, split)
+    with suppress(HfxError):  # Unless all names tell a split, none does.
+        return by_convention(paths, folder, split)
+    return by_convention([""] * len(paths), folder, split)
+
+
+def split_folder(path: str) -> str:
+    """The path up to the outermost folder that is named for a split, if there is one."""
+    folders = path.split("/")[:-1]
+    places = (at for at, name in enumerate(folders, 1) if name.lower() in SPLIT_WORDS)
+    return "/".join(folders[: next(places, 0)])
 
 
 def doubts(split: str, paths: Sequence[str]) -> Iterator[str]:

@@ -1,15 +1,22 @@
 """The formats that `convert` and `inspect` take. A new format is one entry here."""
 
+import posixpath
 import re
 
 from hfx.common.errors import HfxError
 from hfx.sources.arrays.entry import ARRAYS
+from hfx.sources.arrow.entry import ARROW
+from hfx.sources.builders.folders import FOLDERS
+from hfx.sources.builders.webdataset import WEBDATASET
+from hfx.sources.csv.entry import CSV, TSV
 from hfx.sources.json.entry import JSON
 from hfx.sources.parquet.entry import PARQUET
+from hfx.sources.text import TEXT
 from hfx.stores.base import File
 
-FORMATS = {each.name: each for each in (JSON, PARQUET, *ARRAYS)}
-OTHER_FORMATS = "For CSV, images and the like, use hfx.save(load_dataset(...), dest)."
+_ENTRIES = JSON, PARQUET, *ARRAYS, CSV, TSV, TEXT, ARROW, *FOLDERS, WEBDATASET
+FORMATS = {each.name: each for each in _ENTRIES}
+OTHER_FORMATS = "For stock's other formats, use hfx.save(load_dataset(...), dest)."
 
 
 def format_named(name: str | None) -> str | None:
@@ -21,7 +28,8 @@ def format_named(name: str | None) -> str | None:
 
 
 def format_of(path: str) -> str | None:
-    matching = (f for f in FORMATS.values() if f.suffix and re.search(f"(?i){f.suffix}$", path))
+    base = posixpath.basename(path)
+    matching = (f for f in FORMATS.values() if f.suffix and re.search(f"(?i){f.suffix}$", base))
     return next((each.name for each in matching), None)
 
 

@@ -45,6 +45,8 @@ class RowReader:
     ) -> None:
         self.rows = self.weight = 0
         self.types, self.schema = context.types, context.schema
+        if self.types and not self.schema.spec:  # A header tells the columns before any row.
+            self.schema = self.types.schema
         self.warnings: dict[str, str] = {}
         self._context, self._advance, self._reject = context, advance, reject
         self._origins: list[tuple[str, int, int]] = []

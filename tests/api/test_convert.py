@@ -132,9 +132,9 @@ def test_files_folders_and_globs(corpus, out):
 
 
 def test_an_unknown_suffix_needs_a_format(corpus, out):
-    source = corpus("part-0.txt", "part-1.txt")
+    source = corpus("part-0.dat", "part-1.txt")
     with pytest.raises(hfx.HfxError, match="--format"):
-        hfx.convert(source / "part-0.txt", out)
+        hfx.convert(source / "part-0.dat", out)
     assert hfx.convert(source, out, format="jsonl").rows == 2
 
 

@@ -472,9 +472,9 @@ def test_large_and_small_offsets_fit_each_other(out, small_first):
     ("data", "dest", "cure"),
     [
         ("folder", numbered(0, 1), "The data comes first"),
-        (numbered(0, 1).to_pandas(), "out", "DataFrame. Make one with Dataset.from_pandas"),
-        (numbered(0, 1)[:], "out", "not dict.*Dataset.from_dict"),
-        ([{"id": 1}], "out", "Dataset.from_list"),
+        (numbered(0, 1)[:], "out", "not a list of int.*Dataset.from_dict"),
+        (lambda: [{"id": 1}], "out", "not function. Call it"),
+        ({"de": {"train": [{"id": 1}]}}, "out", "config_name="),
         (numbered(0, 1), None, "A path or URL is needed, not NoneType"),
     ],
 )

@@ -21,7 +21,6 @@ from tests.support.checks import (
     ids,
     jsonl,
     numbered,
-    png,
     shards,
     splits,
 )
@@ -217,14 +216,8 @@ def test_inspect_goes_from_a_file_to_its_dataset_and_from_a_folder_to_its_export
 @pytest.mark.parametrize(
     ("files", "path", "kind", "columns"),
     [
-        ({"train.csv": b"a,b\n1,2\n"}, "", "csv", ["a", "b"]),
-        ({"it's.csv": b"a,b\n1,2\n"}, "it's.csv", "csv", ["a", "b"]),
-        (
-            {"a.png": png(0), "metadata.jsonl": jsonl([{"file_name": "a.png", "cap": "x"}])},
-            "",
-            "imagefolder",
-            ["image", "cap"],
-        ),
+        ({"a.mp4": b"frames"}, "", "videofolder", ["video"]),
+        ({"it's.mp4": b"frames"}, "it's.mp4", "videofolder", ["video"]),
     ],
 )
 def test_inspect_gives_a_working_command_for_what_only_stock_reads(

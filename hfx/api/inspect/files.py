@@ -16,7 +16,8 @@ from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
 from hfx.format.patterns import builder_of
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import ReadContext, Source, Split
-from hfx.sources.find import Found, is_metadata
+from hfx.sources.choice import is_metadata
+from hfx.sources.find import Found
 from hfx.sources.registry import FORMATS
 from hfx.sources.rows import RowReader
 
@@ -53,7 +54,7 @@ def convertible(found: Found, source: Source, snapshot: Snapshot, quoted: str) -
 
 
 def left_to_stock(snapshot: Snapshot) -> Report | None:
-    """Files that stock has a builder for and `hfx convert` does not, such as CSV or images."""
+    """Files that stock has a builder for and `hfx convert` does not, such as XML or video."""
     store = snapshot.store
     sizes = {
         key: {path: snapshot.files[path].size for path in paths}

@@ -20,6 +20,13 @@ def storage_of(array: pa.Array) -> pa.Array:
     return array.storage if isinstance(array, pa.ExtensionArray) else array
 
 
+def decoded(array: pa.DictionaryArray) -> pa.Array:
+    """The categories of Polars are views, which have no `take`."""
+    values = array.dictionary
+    is_view = values.type == pa.string_view()
+    return (values.cast(pa.string()) if is_view else values).take(array.indices)
+
+
 def null_mask(array: pa.Array) -> pa.Array | None:
     return array.is_null() if array.null_count else None
 
@@ -63,7 +70,7 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), target)
     if pa.types.is_dictionary(array.type):
-        return conform(array.dictionary_decode(), target)
+        return conform(decoded(array), target)
     if pa.types.is_struct(target):
         return _conform_struct(array, target)
     if pa.types.is_map(array.type):

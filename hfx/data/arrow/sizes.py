@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from hfx.data.arrow.reshape import Integers, storage_of
+from hfx.data.arrow.reshape import Integers, decoded, storage_of
 
 # Gives each row of a struct the bytes that it stands for but does not hold, or None.
 Unseen = Callable[[pa.StructArray], Integers | None]
@@ -71,7 +71,7 @@ def _bytes_before(array: pa.Array, rows: Integers, unseen: Unseen | None) -> Int
         views = np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), 16 * array.offset)
         return 4 * rows + _running(views[::4].astype(np.int64))[rows]
     if pa.types.is_dictionary(arrow_type):
-        return _bytes_before(array.dictionary_decode(), rows, unseen)
+        return _bytes_before(decoded(array), rows, unseen)
     return rows * int(max(1, arrow_type.bit_width // 8))
 
 

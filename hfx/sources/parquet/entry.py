@@ -26,7 +26,15 @@ _LARGE_ROW_GROUP = 286 << 20  # The most that the Hub's viewer reads.
 
 
 def _source(groups: Groups, request: Request) -> Source:
-    return Source([_split(key, inputs, request.schema) for key, inputs in groups.items()])
+    return Source(
+        [_split(key, inputs, request.schema or _stated(inputs)) for key, inputs in groups.items()]
+    )
+
+
+def _stated(inputs: Sequence[Input]) -> Schema | None:
+    """The cards of merged exports tell the types that Parquet lacks."""
+    first, *others = (each.features for each in inputs)
+    return Schema(first) if first and all(each == first for each in others) else None
 
 
 def _split(key: Key, inputs: Sequence[Input], given: Schema | None) -> Split:

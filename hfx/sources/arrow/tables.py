@@ -1,0 +1,62 @@
+"""Take Arrow data as other libraries hand it over."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from hfx.common.errors import HfxError
+from hfx.data.arrow.sizes import row_sizes, spans
+from hfx.data.from_arrow import schema_of
+from hfx.data.schema import Schema
+from hfx.data.spec import ConflictError, Spec, kind, transform
+from hfx.data.widening import widen
+from hfx.sources.base import Batch, Part
+from hfx.sources.media import MediaFiles
+from hfx.sources.table import SharedTable, TablePart
+
+
+def features_of(arrow: pa.Schema) -> Schema:
+    """Polars hands out strings as views, a type that most releases of `datasets` lack."""
+
+    def plain(node: Spec) -> Spec:
+        is_value = kind(node) == "Value"
+        return {**node, "dtype": node["dtype"].removesuffix("_view")} if is_value else node
+
+    return Schema(transform(schema_of(arrow).spec, plain))
+
+
+def widest(schemas: Iterable[tuple[object, Schema]]) -> Schema:
+    """The features that hold all these, each given with the file that has it."""
+    spec: Spec = {}
+    for file, schema in schemas:
+        try:
+            spec = widen(spec, schema.spec)
+        except ConflictError as conflict:
+            raise HfxError(
+                f"In {file}, {conflict} as in the files before it. Make them one type, or leave "
+                "that file out."
+            ) from None
+    return Schema(spec)
+
+
+def bounded(table: pa.Table, weight: int, budget: int) -> Iterator[Batch]:
+    """A producer may put all its rows into one batch."""
+    count = len(table)
+    for start, stop in spans(row_sizes(table), budget) if table.nbytes > budget else [(0, count)]:
+        share = weight * stop // count - weight * start // count if count else weight
+        yield Batch(table[start:stop], share)
+
+
+def held_part(table: pa.Table, schema: Schema, media: MediaFiles) -> Part:
+    return TablePart(SharedTable(_Held(table), ()), schema, range(len(table)), media)
+
+
+@dataclass(frozen=True)
+class _Held:
+    """A table that is in memory already."""
+
+    table: pa.Table
+
+    def __call__(self) -> pa.Table:
+        return self.table

@@ -1,0 +1,79 @@
+"""Whatever offers `__arrow_c_stream__`: pandas, Polars, DuckDB, pyarrow."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from hfx.common.errors import HfxError
+from hfx.data.from_arrow import schema_of
+from hfx.sources.arrow.tables import bounded, features_of, held_part
+from hfx.sources.base import Batch, Part, ReadContext
+from hfx.sources.columns import Columns
+from hfx.sources.dataset.stream import StreamTypes
+from hfx.sources.media import MediaFiles
+
+
+def frame_part(data: Any, columns: Columns | None, seen: set[str]) -> Part:
+    """`seen` gets the names of all its columns, once it has been opened."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(data, pandas.DataFrame):
+        data = _from_pandas(data, columns, seen)
+    if not isinstance(data, pa.Table):
+        return _ArrowStream(data, columns, seen)
+    seen.update(data.column_names)
+    table = data.select(_places(data.schema, columns))
+    if (schema := features_of(table.schema)) != schema_of(table.schema):
+        return _ArrowStream(table, None, seen)  # Views cannot be measured in slices.
+    return held_part(table, schema, MediaFiles())
+
+
+def _from_pandas(frame: Any, columns: Columns | None, seen: set[str]) -> pa.Table:
+    """Its own stream would drop a named index that counts up."""
+    seen.update(map(str, frame.columns))
+    if columns:
+        frame = frame.loc[:, [str(name) in columns for name in frame.columns]]
+    with _explained(frame):
+        is_named = any(name is not None for name in frame.index.names)
+        return pa.Table.from_pandas(frame, preserve_index=is_named or None)
+
+
+def _places(arrow: pa.Schema, columns: Columns | None) -> list[int]:
+    if columns is None:
+        return list(range(len(arrow)))
+    return [place for name in columns for place in arrow.get_all_field_indices(name)]
+
+
+class _ArrowStream(Part):
+    """Opened only when its turn comes: a DuckDB connection has one open result at a time."""
+
+    is_stream = True
+    weight = 0
+
+    def __init__(self, data: Any, columns: Columns | None, seen: set[str]) -> None:
+        self._data, self._columns, self._seen = data, columns, seen
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        with _explained(self._data), pa.RecordBatchReader.from_stream(self._data) as reader:
+            self._seen.update(reader.schema.names)
+            places = _places(reader.schema, self._columns)
+            fields = pa.schema([reader.schema.field(at) for at in places], reader.schema.metadata)
+            (schema := features_of(fields)).require_storable()
+            yield Batch(schema.arrow.empty_table(), 0, StreamTypes(schema))
+            for batch in reader:
+                table = pa.table(batch.select(places))
+                pieces = bounded(table, table.nbytes, context.batch_bytes)
+                yield from MediaFiles().embedded(pieces, schema, context)
+
+
+@contextmanager
+def _explained(data: Any) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        reason = "; ".join(map(str, error.args))
+        raise HfxError(
+            f"The {type(data).__name__} cannot be read as a table of Arrow columns. ({reason})"
+        ) from error

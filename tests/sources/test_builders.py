@@ -1,0 +1,171 @@
+"""Image and audio folders and WebDataset give the rows that stock's builders give."""
+
+import gzip
+import io
+import json
+import tarfile
+import wave
+from pathlib import Path
+
+import datasets
+import pytest
+from datasets import Audio, ClassLabel, Image, Value, load_dataset
+
+import hfx
+from tests.support.checks import jsonl, png
+from tests.support.inputs import converted, inspected, loaded, written
+
+
+def pictures(*names):
+    return {name: png(name) for name in names}
+
+
+def picture(name):
+    return {"bytes": png(name), "path": name.rpartition("/")[2]}
+
+
+def features(path):
+    return datasets.load_dataset_builder(str(path)).info.features
+
+
+def cached():
+    return set(Path(datasets.config.HF_DATASETS_CACHE).rglob("*.arrow"))
+
+
+def test_folders_give_splits_and_labels_as_in_stock(tmp_path, out):
+    names = ["train/cat/10.png", "train/cat/9.png", "train/dog/test.png", "test/dog/[1].PNG"]
+    source, before = written(tmp_path / "in", pictures(*names) | {"README.txt": b"Pets"}), cached()
+    export = hfx.convert(source, out, verify=True)
+    assert (cached(), export.notes) == (before, ["Skipped 1 file: README.txt."])
+    assert features(out) == {"image": Image(), "label": ClassLabel(names=["cat", "dog"])}
+    assert loaded(out, split="test").to_pylist() == [{"image": picture(names[3]), "label": 1}]
+    ours = load_dataset(str(out), split="train")
+    theirs = load_dataset("imagefolder", data_files=f"{source}/train/**", split="train")
+    assert [(row["image"].tobytes(), row["label"]) for row in ours] == [
+        (row["image"].tobytes(), row["label"]) for row in theirs
+    ]
+    report = inspected(source)
+    assert (report["kind"], report["next_command"]) == (
+        "image folder",
+        f"hfx convert {source} DEST",
+    )
+    assert [each["rows"] for each in report["splits"]] == [3, 1]
+
+
+def test_a_class_named_train_and_a_test_set_without_labels(tmp_path, out):
+    names = "train/bus/1.png", "train/train/2.png", "val/train/3.png", "test/4.png"
+    assert converted(tmp_path, pictures(*names))["label"].to_pylist() == [0, 1]
+    assert loaded(out, split="validation")["label"].to_pylist() == [1]
+    assert loaded(out, split="test").to_pylist() == [{"image": picture(names[3]), "label": None}]
+
+
+def test_folders_that_give_no_labels(tmp_path):
+    assert converted(tmp_path / "flat", pictures("test.png", "b.png")).shape == (2, 1)
+    with pytest.warns(UserWarning, match="a, b/c give no labels"):
+        assert converted(tmp_path / "uneven", pictures("a/1.png", "b/c/2.png")).shape == (2, 1)
+
+
+def test_metadata_is_read_exactly(tmp_path, out):
+    table = b"id;file_name;caption\n007;train/b.png;NA\n8;test/c.png;\n9;train/a.png;x\n"
+    files = pictures("train/a.png", "train/b.png", "train/stray.png", "test/c.png", "val/d.png")
+    with pytest.warns(UserWarning, match="Left out 1 file.*train/stray.png"):
+        rows = converted(tmp_path, files | {"metadata.csv": table}).to_pylist()
+    assert rows == [
+        {"id": "007", "image": picture("train/b.png"), "caption": "NA"},
+        {"id": "9", "image": picture("train/a.png"), "caption": "x"},
+    ]
+    assert loaded(out, split="test")["id"].to_pylist() == ["8"]
+    assert loaded(out, split="validation")["image"].to_pylist() == [picture("val/d.png")]
+
+
+def test_metadata_files_on_s3_share_their_types(s3, out):
+    first = jsonl([{"a_file_name": "1.png", "b_file_name": "2.png", "x": 1}])
+    second = jsonl([{"a_file_name": "3.png", "x": 0.5}])
+    metadata = {"p/metadata.jsonl": first, "q/metadata.jsonl": second}
+    s3.write(pictures("p/1.png", "p/2.png", "q/3.png") | metadata)
+    hfx.convert(s3.url, out)
+    assert loaded(out).to_pylist() == [
+        {"a": picture("p/1.png"), "b": picture("p/2.png"), "x": 1.0},
+        {"a": picture("q/3.png"), "b": None, "x": 0.5},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (b"file_name\na.png\ngone.png\n", ", row 2 names gone.png"),
+        (b"file_name,x\na.png,1\n,2\n", ", row 2 names no file"),
+        (b"file_name,x\na.png\n", ", line 2: it has 1 cell"),
+        (b"file_name,image\na.png,1\n", " has a column 'image'"),
+        (b"name\na.png\n", " has no column file_name.*--format csv"),
+    ],
+)
+def test_bad_metadata_is_named(tmp_path, table, message):
+    with pytest.raises(hfx.HfxError, match=rf"metadata\.csv{message}"):
+        converted(tmp_path, pictures("a.png") | {"metadata.csv": table})
+
+
+def sound(level):
+    with wave.open(buffer := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(bytes([level]) * 16)
+    return buffer.getvalue()
+
+
+def test_audio_is_embedded_as_it_is(tmp_path, out):
+    table = converted(tmp_path, {"no/1.wav": sound(1), "yes/2.wav": sound(2)})
+    assert features(out) == {"audio": Audio(), "label": ClassLabel(names=["no", "yes"])}
+    assert table.to_pylist()[1] == {"audio": {"bytes": sound(2), "path": "2.wav"}, "label": 1}
+
+
+def archive(files):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
+        for name, data in files.items():
+            (member := tarfile.TarInfo(name)).size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def sample(key, **facts):
+    return {f"{key}.png": png(f"{key}.png"), f"{key}.json": json.dumps(facts).encode()}
+
+
+def test_webdataset_gives_the_rows_of_stock(tmp_path, out):
+    data = archive(
+        sample("a", n=1) | {"._a.png": b"", "a.cls": b"3"} | sample("b", n=2) | {"b.cls": b"4"}
+    )
+    ours = converted(tmp_path, {"0.tar": data})
+    theirs = load_dataset(str(tmp_path / "in"), split="train")
+    assert features(out) == theirs.features
+    assert ours.drop("__url__").to_pylist() == theirs.data.table.drop("__url__").to_pylist()
+    assert ours["__url__"].to_pylist() == ["0.tar"] * 2
+    assert inspected(tmp_path / "in")["splits"][0]["features"]["cls"] == "int64"
+
+
+def test_webdataset_features_come_from_all_samples(tmp_path, out):
+    files = {f"{n}.tar": archive(sample(f"s{n}", n=n)) for n in range(4)}
+    files["1.tar.gz"] = gzip.compress(archive(sample("x", n=0.5, late="a") | {"x.wav": sound(1)}))
+    table = converted(tmp_path, files, one_to_one=True)
+    assert table["json"].to_pylist()[1:3] == [{"n": 1.0, "late": None}, {"n": 0.5, "late": "a"}]
+    assert (features(out)["wav"], features(out)["json"]["n"]) == (Audio(), Value("float64"))
+    assert table["wav"][2].as_py() == {"bytes": sound(1), "path": "x.wav"}
+
+
+WHOLE = archive(sample("a", n=1) | sample("b", n=2))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (WHOLE[:2048], r", at a\.json: .*cut short"),  # Between two samples.
+        (WHOLE[:2048] + b"x" + WHOLE[2049:], r", at a\.json: .*damaged"),
+        (WHOLE[:600], r", at a\.png: .*cut short"),
+        (b"id\n1\n", ": it is no tar archive"),
+        (archive({"a.json": b"{"}), r", at a\.json: Expecting"),
+        (archive(sample("a", n=1) | sample("b", n="x")), ": .*'json.n'"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_archive_is_named(tmp_path, data, message):
+    with pytest.raises(hfx.HfxError, match=rf"0\.tar{message}"):
+        converted(tmp_path, {"0.tar": data})

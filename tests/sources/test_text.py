@@ -1,0 +1,51 @@
+"""Plain text: each line is a row."""
+
+import gzip
+
+import pytest
+from datasets import load_dataset
+
+import hfx
+from hfx.common.options import Access
+from hfx.sources.base import ReadContext
+from hfx.sources.entry import Request
+from hfx.sources.files import files_source
+from tests.support.inputs import converted, inspected, rejects, written
+
+TEXT = '007\n\n  "é", x \t\r\nNA\u2028\x0c\rlast'.encode()
+LINES = ["007", "", '  "é", x \t', "NA\u2028\x0c", "last"]
+
+
+def test_the_rows_are_those_of_stock(tmp_path):
+    assert converted(tmp_path, {"a.txt": TEXT}).to_pydict() == {"text": LINES}
+    assert load_dataset(str(tmp_path / "in"), split="train")[:] == {"text": LINES}
+    assert inspected(tmp_path / "in")["splits"][0]["features"] == {"text": "string"}
+
+
+@pytest.mark.parametrize("end", [b"", b"\n", b"\r\n", b"\r"])
+def test_a_mark_an_archive_and_the_blocks_change_nothing(tmp_path, end):
+    written(tmp_path, {"a.txt.gz": gzip.compress(b"\xef\xbb\xbf" + TEXT + end)})
+    (split,) = files_source(tmp_path, Request(), Access(), None).splits
+    for size in range(1, 30):
+        batches = split.parts[0].batches(ReadContext(split.types.schema, batch_bytes=size))
+        assert [line for each in batches for line in each.table["text"].to_pylist()] == LINES
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a\r\n\xe9\n", ", line 2: it is not UTF-8"),
+        ("a\nb".encode("utf-16"), ", line 1: it is UTF-16"),
+        (gzip.compress(b"a\n" * 9)[:-4], r", line \d+: the archive is cut short"),
+        (b"", " is empty"),
+    ],
+)
+def test_bad_input_is_named_with_its_line(tmp_path, data, message):
+    with pytest.raises(hfx.HfxError, match=rf"a\.txt{message}"):
+        converted(tmp_path, {"a.txt": data})
+
+
+def test_bad_lines_can_be_set_aside(tmp_path, out):
+    with pytest.warns(UserWarning, match="1 bad line"):
+        table = converted(tmp_path, {"a.txt": b"a\n\xe9\nb\n"}, on_error="skip")
+    assert (table["text"].to_pylist(), rejects(out)[0]["line"]) == (["a", "b"], 2)
