@@ -45,7 +45,7 @@ def of_plan(
     states: Sequence[SplitState],
     assignment: SplitAssignment,
 ) -> Export:
-    summaries, notes = [], list(source.notes)
+    summaries, notes = [], [*source.notes, *_type_notes(states)]
     for split, plan in zip(source.splits, plans, strict=True):
         rows, before = plan.estimated_rows, previous.get(split.key)
         if split.append and rows is not None:
@@ -100,7 +100,7 @@ def of_commit(
                 f"Split {record.name!r} has too few rows for num_shards, and got "
                 f"{counted(rows, 'shard')}."
             )
-    notes = list(source.notes)
+    notes = [*source.notes, *_type_notes(states)]
     default = {split.key for split in committed.splits if split.card_config == names.DEFAULT_CONFIG}
     if default and not default & keys:
         notes.append("The config 'default' stays, and is what a load without a config name gives.")
@@ -180,6 +180,14 @@ def _type_warnings(states: Sequence[SplitState]) -> Iterator[str]:
     for (path, rest), found in configs.items():
         where = "" if found == [names.DEFAULT_CONFIG] else f" in {listed(found)}"
         yield f"Field {path!r}{where} {rest}"
+
+
+def _type_notes(states: Sequence[SplitState]) -> Iterator[str]:
+    fields: dict[str, dict[str, None]] = {}
+    for path, text in (note for state in states if state.types for note in state.types.notes()):
+        fields.setdefault(text, {})[repr(path)] = None
+    for text, paths in fields.items():
+        yield f"Field{'s' * (len(paths) > 1)} {listed(paths)}: {text}"
 
 
 def _destination_warnings(snapshot: Snapshot, splits: Sequence[SplitRecord]) -> Iterator[str]:

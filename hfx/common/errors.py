@@ -24,6 +24,10 @@ class OutageError(HfxError):
     """A remote store failed in a way that may pass, so finished work is worth keeping."""
 
 
+class BadLineError(HfxError):
+    """A line that a second run can skip or find mended, so finished work is worth keeping."""
+
+
 class DiskFullError(HfxError):
     """A disk has no room left, so unfinished work must give its space back."""
 

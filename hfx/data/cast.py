@@ -1,6 +1,7 @@
 """Give rows other features, exactly or not at all."""
 
 import json
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +23,7 @@ from hfx.data.schema import Schema
 from hfx.data.spec import Spec, describe, has_rules, is_array, is_list, is_struct, join, kind
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 def cast_table(table: pa.Table, schema: Schema, own: Schema | None = None) -> pa.Table:
@@ -46,13 +48,6 @@ def cast_table(table: pa.Table, schema: Schema, own: Schema | None = None) -> pa
                 raise _misfit(name, spec, error) from error
             table = table.set_column(place, name, pa.chunked_array(chunks, target))
     return conform_table(table, schema.arrow)
-
-
-def as_json_text(array: pa.Array) -> pa.Array:
-    """Each value as compact JSON."""
-    encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-    texts = [None if given is None else encoder.encode(given) for given in array.to_pylist()]
-    return pa.array(texts, pa.string())
 
 
 def _encoded(array: pa.Array, spec: Spec, path: str) -> pa.Array:
@@ -85,10 +80,29 @@ def _json(array: pa.Array) -> pa.Array:
     if isinstance(array.type, pa.JsonType):
         return array
     if array.type not in _TEXT:
-        return as_json_text(array)
+        return pa.array(_json_texts(array), pa.string())
     for text in array.drop_null().to_pylist():
         json.loads(text)
     return array
+
+
+def _json_texts(array: pa.Array) -> list[str | None]:
+    """Each value as compact JSON. What is of the type Json inside it is that already."""
+    if isinstance(array.type, pa.JsonType):
+        return list(array.storage.to_pylist())
+    if pa.types.is_struct(array.type):
+        members = [
+            [f"{_COMPACT.encode(name)}:{text or 'null'}" for text in _json_texts(child)]
+            for name, child in zip(array.type.names, array.flatten(), strict=True)
+        ]
+        texts = ["{" + ",".join(each[row] for each in members) + "}" for row in range(len(array))]
+    elif is_list_type(array.type):
+        items = (text or "null" for text in _json_texts(items_of(array)))
+        texts = ["[" + ",".join(islice(items, length)) + "]" for length in list_lengths(array)]
+    else:
+        texts = list(map(_COMPACT.encode, array.to_pylist()))
+    valid = array.is_valid().to_pylist()
+    return [text if is_valid else None for text, is_valid in zip(texts, valid, strict=True)]
 
 
 def _labels(array: pa.Array, spec: Spec, path: str) -> pa.Array:

@@ -22,6 +22,7 @@ from hfx.data.spec import Spec, modernize
 BUILDER_NAMES = frozenset(_PACKAGED_DATASETS_MODULES)
 BUILDER_BY_SUFFIX = {suffix: module[0] for suffix, module in _EXTENSION_TO_MODULE.items()}
 IGNORED_FILES = frozenset(data_files.FILES_TO_IGNORE)
+HAS_JSON_FEATURE = hasattr(datasets, "Json")
 # Older JSON readers let bytes through that are not UTF-8.
 JSON_READER_CHECKS_TEXT = int(pa.__version__.partition(".")[0]) >= 27
 

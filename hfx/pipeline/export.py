@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 
-from hfx.common.errors import DiskFullError, HfxError, MissingError, OutageError
+from hfx.common.errors import BadLineError, DiskFullError, HfxError, MissingError, OutageError
 from hfx.common.options import Options
 from hfx.common.progress import log
 from hfx.common.text import fingerprint, listed
@@ -161,8 +161,7 @@ class Pipeline:
         inputs: dict[str, list[str]] = {split.config: [] for split in self._source.splits}
         for split in self._source.splits:
             inputs[split.config] += [part.identity or self._export.id for part in split.parts]
-        skip = self._export.skip_bad_lines
-        return {config: fingerprint(config, each, skip) for config, each in inputs.items()}
+        return {config: fingerprint(config, each) for config, each in inputs.items()}
 
     def _require_shared_destination(self) -> None:
         """Only this export has its intent, so a worker that sees it sees the same folder."""
@@ -193,7 +192,7 @@ class Pipeline:
 
 
 def _is_worth_keeping(finished_bytes: int, error: BaseException) -> bool:
-    if not isinstance(error, Exception):  # An interrupt.
+    if isinstance(error, BadLineError) or not isinstance(error, Exception):  # Or an interrupt.
         return finished_bytes > 0
     is_large = finished_bytes >= _WORTH_KEEPING and not isinstance(error, DiskFullError)
     return is_large or isinstance(error, OutageError)

@@ -106,7 +106,13 @@ class Journal:
         noted = [_load(note) for note in (done["shards"] if done else numbered)]
         shards = list(takewhile(self._is_intact, noted))
         rejects = [_load(note) for note in done["rejects"]] if done else []
-        if not done or len(shards) < len(noted) or not all(map(self._is_intact, rejects)):
+        # Unless this run skips bad lines too, it reads the rows again, and so meets them.
+        is_same = task.export.skip_bad_lines or not rejects
+        if (
+            not (done and is_same)
+            or len(shards) < len(noted)
+            or not all(map(self._is_intact, rejects))
+        ):
             return replace(task, earlier_shards=shards)
         types = task.types and done["shape"] and task.types.from_json(done["shape"])
         written = Written(types or None, done["rows"], shards, rejects, done["warnings"])

@@ -122,5 +122,6 @@ class Task:
         """Equal for tasks of different runs that would write the same shards."""
         inputs = [part.identity or (self.names.task, part.rows) for part in self.parts]
         types = self.schema.key, (self.types.recipe or None) if self.types else None
-        how = self.max_shard_bytes, self.cuts, repr(self.export.encoder), self.export.skip_bad_lines
+        # The last item keeps the keys of earlier releases, whose shards can then be reused.
+        how = self.max_shard_bytes, self.cuts, repr(self.export.encoder), False
         return fingerprint(self.split, inputs, types, how)

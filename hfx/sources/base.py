@@ -42,6 +42,10 @@ class InferredTypes(ABC):
         """The fields that are not stored as one would expect, each with the rest of a sentence."""
         return ()
 
+    def notes(self) -> Iterable[tuple[str, str]]:
+        """The fields of which there is something to know, each with what that is."""
+        return ()
+
     def to_json(self) -> Any:  # noqa: B027
         """What a later run can start from. None if it must read the rows again anyway."""
 

@@ -4,7 +4,11 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -17,38 +21,58 @@ from hfx.data.cast import cast_table
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
 from hfx.sources.base import Batch, ReadContext
-from hfx.stores.base import OnDisk, Store
+from hfx.stores.base import File, OnDisk, Store
 from hfx.stores.secrets import scrub, without_credentials
 
 _MEDIA_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-_ASSUMED_REMOTE_SIZE = 1 << 20
+_LEAST_REMOTE_SIZE = 1 << 20
+# The size of a remote file is unknown. So large a one lets a row's size count those files too.
+_REMOTE = 1 << 40
+_ROWS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
 class MediaFiles:
-    """Finds the files that rows name."""
+    """Finds the files that rows name: beside them, in their source, or in the current folder."""
 
-    # The folder that the rows came from, where a relative path is also looked for.
+    # The source's folder, and the folder within it that the rows came from.
     folder: Store | None = None
     tokens: Mapping[str, str | bool | None] = field(default_factory=dict, repr=False)
+    subfolder: str = ""
+
+    @classmethod
+    def beside(cls, file: File) -> "MediaFiles":
+        return cls(file.folder, subfolder=posixpath.dirname(file.name))
 
     def embedded(
         self, batches: Iterable[Batch], schema: Schema, context: ReadContext
     ) -> Iterator[Batch]:
-        """The same rows with their media inside."""
-        if not schema.has_media:
-            return iter(batches)
-        pieces = self._pieces(batches, schema, context.batch_bytes)
-        return context.pool.map(lambda piece: self._embed_piece(piece, schema), pieces)
+        """The same rows with their media inside, about `context.batch_bytes` at a time."""
+        return self._embedded(batches, schema, context) if schema.has_media else iter(batches)
 
-    def _pieces(self, batches: Iterable[Batch], schema: Schema, budget: int) -> Iterator[Batch]:
-        for batch in batches:
-            table = cast_table(batch.table, schema, schema)
+    def _embedded(
+        self, batches: Iterable[Batch], schema: Schema, context: ReadContext
+    ) -> Iterator[Batch]:
+        budget, largest = context.batch_bytes, 0
+
+        def pieces(batch: Batch) -> Iterator[Batch]:
+            table, start = cast_table(batch.table, schema, schema), 0
             if batch.types or batch.rejects or batch.warnings:
                 yield batch._replace(table=table[:0], weight=0)
-            for start, stop in spans(row_sizes(table, self._sizes), budget):
+            remote, known = np.divmod(row_sizes(table, self._sizes), _REMOTE)
+            while start < len(table):
+                ahead = slice(start, start + _ROWS_AT_ONCE)
+                # A remote file counts as the largest row so far; before the first, as a batch.
+                assumed = max(largest, _LEAST_REMOTE_SIZE) if largest else budget
+                stop = start + next(spans(known[ahead] + assumed * remote[ahead], budget))[1]
                 share = batch.weight * stop // len(table) - batch.weight * start // len(table)
                 yield Batch(table[start:stop], share)
+                start = stop
+
+        unread = chain.from_iterable(map(pieces, batches))
+        for piece in context.pool.map(lambda each: self._embed_piece(each, schema), unread):
+            largest = int(row_sizes(piece.table).max(initial=largest))
+            yield piece
 
     def _embed_piece(self, piece: Batch, schema: Schema) -> Batch:
         table = piece.table
@@ -81,7 +105,7 @@ class MediaFiles:
             self._read(wanted[row], column) if row in wanted else held[row].as_py()
             for row in range(len(array))
         )
-        expected = held.nbytes + sum(map(_size_of, wanted.values()))
+        expected = held.nbytes + sum(self._size_of(path) % _REMOTE for path in wanted.values())
         names = paths.to_pylist()
         for row, path in wanted.items():
             # The folders are the author's business. Stock `datasets` drops them too.
@@ -93,7 +117,7 @@ class MediaFiles:
         if array.type != _MEDIA_TYPE or not (wanted := _paths_to_read(array)):
             return None
         sizes = np.zeros(len(array), np.int64)
-        sizes[list(wanted)] = list(map(_size_of, wanted.values()))
+        sizes[list(wanted)] = list(map(self._size_of, wanted.values()))
         return sizes
 
     def _read(self, path: str, column: str) -> bytes:
@@ -109,16 +133,36 @@ class MediaFiles:
     def _contents(self, path: str) -> bytes:
         if re.match(r"(https?|hf|s3|gs)://", path.split("::")[-1]):
             return compat.read_url(path, self._token(path))
-        # Rows from elsewhere must not be able to pull this machine's files into an export.
-        if self.folder is None or isinstance(self.folder, OnDisk):
+        if self._is_local:
             if "://" in path:
                 return compat.read_url(path, None)
-            if self.folder is None or os.path.exists(path):
-                with open(path, "rb", buffering=0) as file:
-                    return file.read()
-        if os.path.isabs(path) or (data := self.folder.read(posixpath.normpath(path))) is None:
-            raise FileNotFoundError(f"it is not in {self.folder}")
-        return data
+            with open(self._local(path), "rb", buffering=0) as file:
+                return file.read()
+        assert self.folder
+        # Rows from elsewhere must not be able to pull this machine's files into an export.
+        for name in () if os.path.isabs(path) else self._names(path):
+            if (data := self.folder.read(posixpath.normpath(name))) is not None:
+                return data
+        raise FileNotFoundError(f"it is not in {self.folder}")
+
+    @cached_property
+    def _is_local(self) -> bool:
+        return self.folder is None or isinstance(self.folder, OnDisk)
+
+    def _names(self, path: str) -> Iterable[str]:
+        return dict.fromkeys([posixpath.join(self.subfolder, path), path])
+
+    def _local(self, path: str) -> str:
+        if self.folder is None:
+            return path
+        places = [*map(cast("OnDisk", self.folder).local_path, self._names(path)), path]
+        return next(filter(os.path.exists, places), places[0])
+
+    def _size_of(self, path: str) -> int:
+        if self._is_local:
+            with suppress(OSError, ValueError):
+                return os.stat(self._local(path)).st_size
+        return _REMOTE
 
     def _token(self, path: str) -> str | bool | None:
         match = re.search(r"/datasets/([^/]+/[^/@]+)", path)
@@ -131,13 +175,6 @@ def _paths_to_read(array: pa.StructArray) -> dict[int, str]:
         return {}
     rows = np.flatnonzero(np.asarray(contents.is_null()) & np.asarray(paths.is_valid()))
     return dict(zip(rows.tolist(), paths.take(rows).to_pylist(), strict=True))
-
-
-def _size_of(path: str) -> int:
-    try:
-        return os.stat(path).st_size
-    except (OSError, ValueError):
-        return _ASSUMED_REMOTE_SIZE
 
 
 def _binary_array(contents: Iterable[bytes | None], expected: int) -> pa.Array:

@@ -10,6 +10,9 @@ from hfx.data.arrow.exact import cast_exactly
 
 Integers = npt.NDArray[np.int64]
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
+# Media that is given by one of its two fields alone.
+_BARE_MEDIA = dict.fromkeys([pa.string(), pa.large_string()], "path")
+_BARE_MEDIA |= dict.fromkeys([pa.binary(), pa.large_binary()], "bytes")
 
 
 def is_list_type(arrow_type: pa.DataType) -> bool:
@@ -108,8 +111,8 @@ def relist(lists: pa.Array, items: pa.Array, target: pa.DataType) -> pa.Array:
 def _conform_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_struct(array.type):
         given = dict(zip((member.name for member in array.type), array.flatten(), strict=True))
-    elif pa.types.is_string(array.type) and target.names == ["bytes", "path"]:
-        given = {"path": array}  # Media, as early releases stored it.
+    elif target.names == ["bytes", "path"] and array.type in _BARE_MEDIA:
+        given = {_BARE_MEDIA[array.type]: array}
     else:
         raise pa.ArrowInvalid(f"{array.type} is not a struct")
     if extra := given.keys() - set(target.names):

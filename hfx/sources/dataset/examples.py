@@ -10,12 +10,24 @@ import numpy as np
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
-from hfx.data import compat
+from hfx.data import chat, compat
 from hfx.data.from_arrow import spec_of
-from hfx.data.spec import NULL, ConflictError, Spec, join, list_of, value
+from hfx.data.spec import (
+    JSON,
+    NULL,
+    ConflictError,
+    Spec,
+    is_plain_json,
+    is_struct,
+    join,
+    kind,
+    list_of,
+    value,
+)
 from hfx.data.widening import widen
 
 _SCALARS = {str, int, float, bool, bytes, type(None)}
+_UNSIGNED = "uint64"
 MISFITS = (pa.ArrowException, TypeError, ValueError, OverflowError, KeyError, AttributeError)
 
 Example = Mapping[str, Any]
@@ -29,10 +41,10 @@ class ExampleWalk:
 
     def of(self, given: Any) -> tuple[Any, Hashable]:
         """The value in plain Python, and its form."""
-        kind: Any = type(given)
-        if kind in _SCALARS:
-            self.size += len(given) if kind in (str, bytes) else 8
-            return given, kind
+        own: Any = type(given)
+        if own in _SCALARS:
+            self.size += len(given) if own in (str, bytes) else 8
+            return given, _UNSIGNED if own is int and given >= 2**63 else own
         if isinstance(given, Mapping):
             pairs = {name: self.of(child) for name, child in given.items()}
             form = tuple((name, pair[1]) for name, pair in pairs.items())
@@ -40,7 +52,7 @@ class ExampleWalk:
         if isinstance(given, list | tuple):
             if (kinds := frozenset(map(type, given))) <= {int, float, bool}:
                 self.size += 8 * len(given)
-                return list(given), kinds
+                return list(given), (kinds, int in kinds and max(given) >= 2**63)
             items = [self.of(item) for item in given]
             return [item for item, _ in items], frozenset(form for _, form in items)
         if isinstance(given, np.ndarray) and given.dtype != object:
@@ -51,49 +63,93 @@ class ExampleWalk:
             # `datasets` would save a decoded JPEG as JPEG again, which changes its pixels.
             lossy = given.format not in (None, "PNG") and not getattr(given, "filename", "")
             return given.copy() if lossy else given, "image"
-        if isinstance(given, np.generic | datetime.date | datetime.time | decimal.Decimal):
-            return given, (kind, str(getattr(given, "tzinfo", "")))
+        if isinstance(given, decimal.Decimal):
+            return given, (own, given.adjusted(), given.as_tuple().exponent)
+        if isinstance(given, np.generic | datetime.date | datetime.time):
+            return given, (own, str(getattr(given, "tzinfo", "")))
         self.size += 1 << 16
         plain = compat.python_objects(given)
-        return (given, kind.__name__) if type(plain) is kind else self.of(plain)
+        return (given, own.__name__) if type(plain) is own else self.of(plain)
 
 
-def example_spec(example: Example, row: int) -> Spec:
-    try:
-        return _value_spec(example, "")
-    except ConflictError as conflict:
-        raise conflict_error(conflict, row) from None
-    except _UnknownError as unknown:
-        raise HfxError(
-            f"Column {unknown.args[0]!r} in row {row:,} has no Arrow type ({unknown.args[1]}). "
-            "Give the stream features=."
-        ) from None
+class ExampleTypes:
+    """Widens types as `widen` does, but keeps the objects of chats as Json if their keys vary."""
+
+    def __init__(self) -> None:
+        # The other objects whose keys vary, each with whether it is in a chat.
+        self.varied: set[tuple[str, bool]] = set()
+
+    def of(self, example: Example, row: int) -> Spec:
+        try:
+            return self._spec(example, "", False)
+        except ConflictError as conflict:
+            raise conflict_error(conflict, row) from None
+        except _UnknownError as unknown:
+            raise HfxError(
+                f"Column {unknown.args[0]!r} in row {row:,} has no Arrow type ({unknown.args[1]}). "
+                "Give the stream features=."
+            ) from None
+
+    def widen(self, one: Spec, other: Spec, path: str = "", in_chat: bool = False) -> Spec:
+        if one == other:
+            return one
+        if kind(one) == kind(other) == "List":
+            items = one["feature"], other["feature"]
+            in_chat = in_chat or any(is_struct(each) and chat.is_message(each) for each in items)
+            return list_of(self.widen(*items, f"{path}[]", in_chat))
+        if not (is_struct(one) and is_struct(other)):
+            return widen(one, other, path)
+        can_be_json = in_chat and compat.HAS_JSON_FEATURE and all(map(is_plain_json, (one, other)))
+        if path and one.keys() != other.keys():
+            if can_be_json:
+                return JSON
+            self.varied.add((path, in_chat))
+        try:
+            return {
+                name: self.widen(
+                    one.get(name, NULL),
+                    other.get(name, NULL),
+                    join(path, name),
+                    in_chat or chat.holds_tools(name),
+                )
+                for name in one | other
+            }
+        except ConflictError:
+            if can_be_json:
+                return JSON
+            raise
+
+    def _spec(self, given: Any, path: str, in_chat: bool) -> Spec:
+        if isinstance(given, Mapping):
+            if not all(isinstance(name, str) for name in given):
+                raise _UnknownError(path, "its keys are not strings")
+            if in_chat and not given and compat.HAS_JSON_FEATURE:
+                return JSON
+            return {
+                name: self._spec(child, join(path, name), in_chat or chat.holds_tools(name))
+                for name, child in given.items()
+            }
+        if isinstance(given, list):
+            items = {ExampleWalk().of(one)[1]: one for one in given}.values()
+            in_chat = in_chat or any(
+                isinstance(one, dict) and chat.is_message(one) for one in items
+            )
+            item, path = NULL, f"{path}[]"
+            for one in items:
+                item = self.widen(item, self._spec(one, path, in_chat), path, in_chat)
+            return list_of(item)
+        if _is_image(given):
+            return {"_type": "Image"}
+        if type(given) is int and 2**63 <= given < 2**64:
+            return value(_UNSIGNED)
+        try:
+            return spec_of(pa.array([given]).type, None, path)
+        except MISFITS as error:
+            raise _UnknownError(path, error) from None
 
 
 class _UnknownError(Exception):
     """The path of a value that has no Arrow type, and the reason."""
-
-
-def _value_spec(given: Any, path: str) -> Spec:
-    if isinstance(given, Mapping):
-        if not all(isinstance(name, str) for name in given):
-            raise _UnknownError(path, "its keys are not strings")
-        return {name: _value_spec(child, join(path, name)) for name, child in given.items()}
-    if isinstance(given, list):
-        if set(map(type, given)) - {type(None)} == {int, float}:
-            return list_of(value("float64"))  # One value, such as [0, 0.5].
-        item = NULL
-        for one in {ExampleWalk().of(one)[1]: one for one in given}.values():
-            item = widen(item, _value_spec(one, f"{path}[]"), f"{path}[]")
-        return list_of(item)
-    if _is_image(given):
-        return {"_type": "Image"}
-    if isinstance(given, decimal.Decimal):
-        raise _UnknownError(path, "the digits of later decimals are unknown")
-    try:
-        return spec_of(pa.array([given]).type, None, path)
-    except MISFITS as error:
-        raise _UnknownError(path, error) from None
 
 
 def conflict_error(conflict: ConflictError, row: int) -> HfxError:

@@ -7,19 +7,24 @@ from typing import Any
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
-from hfx.data import compat
-from hfx.data.arrow.reshape import conform_table
+from hfx.data import chat, compat
+from hfx.data.cast import cast_table
 from hfx.data.from_arrow import schema_of
 from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError, Spec, has_media
+from hfx.data.spec import JSON, MEDIA, ConflictError, kind, walk
 from hfx.data.widening import widen
 from hfx.sources.base import Batch, InferredTypes, Part, ReadContext
-from hfx.sources.dataset.examples import MISFITS, Example, ExampleWalk, conflict_error, example_spec
+from hfx.sources.dataset.columns import array_of
+from hfx.sources.dataset.examples import MISFITS, Example, ExampleTypes, ExampleWalk, conflict_error
 from hfx.sources.media import MediaFiles
 
 _BATCH_ROWS = 1000
 _ARROW_BATCH_ROWS = 256
 _REMEMBERED_FORMS = 10_000
+_CHAT_WITH_NULLS = (
+    "holds objects of a chat whose keys vary, and they come back with null for those that they "
+    "lack. Json would keep them, but it needs a recent release of datasets and plain values."
+)
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,29 @@ class StreamTypes(InferredTypes):
     """The features of a stream's rows so far."""
 
     schema: Schema
+    # The objects that lack keys which others have, each with whether it is in a chat.
+    varied: frozenset[tuple[str, bool]] = frozenset()
 
-    def merge(self, other: InferredTypes) -> "StreamTypes":
-        return StreamTypes(Schema(widen(self.recipe, other.recipe)))
+    def merge(self, other: "StreamTypes") -> "StreamTypes":
+        types = ExampleTypes()
+        spec = types.widen(self.recipe, other.recipe)
+        return StreamTypes(Schema(spec), self.varied | other.varied | types.varied)
+
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        return ((path, _CHAT_WITH_NULLS) for path in self._varied(in_chat=True))
+
+    def notes(self) -> Iterator[tuple[str, str]]:
+        yield from ((path, chat.ABSENT_IS_NULL) for path in self._varied(in_chat=False))
+        for path, node in walk(self.recipe):
+            if node == JSON:
+                yield from ((path, chat.AS_JSON), (path, chat.ROUNDED_FLOATS))
+
+    def _varied(self, in_chat: bool) -> list[str]:
+        return [
+            path
+            for path, node in walk(self.recipe)
+            if node != JSON and (path, in_chat) in self.varied
+        ]
 
 
 class StreamPart(Part):
@@ -56,16 +81,18 @@ class StreamPart(Part):
 
     def _typed(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         for table in tables:
-            if not self.schema:
-                self._widen(schema_of(table.schema).spec, self._row)
-                yield conform_table(table, self._current.arrow)
-                continue
+            own = None if self.schema else schema_of(table.schema)
             try:
-                yield compat.cast_as_stock_does(table, self.schema.features)
-            except MISFITS as error:
+                if own:  # Arrow has no absent keys, so there are none to keep.
+                    self._types = StreamTypes(Schema(widen(self._types.recipe, own.spec)))
+                typed = cast_table(_with_media_cast(table, self._current), self._current, own)
+            except ConflictError as conflict:
+                raise conflict_error(conflict, self._row) from None
+            except (HfxError, *MISFITS) as error:
                 raise HfxError(
-                    f"The rows from {self._row:,} on do not fit the stream's features. ({error})"
+                    f"The rows from {self._row:,} on do not fit the stream's features. {error}"
                 ) from error
+            yield typed
 
     def _from_python(self, budget: int) -> Iterator[pa.Table]:
         forms: set[Hashable] = set()
@@ -75,8 +102,7 @@ class StreamPart(Part):
             walk = ExampleWalk()
             plain, form = walk.of(example)
             if not self.schema and form not in forms:
-                row = self._row + len(batch)
-                self._widen(example_spec(plain, row), row)
+                self._widen(plain, self._row + len(batch))
                 if len(forms) < _REMEMBERED_FORMS:
                     forms.add(form)
             batch.append(plain)
@@ -87,9 +113,11 @@ class StreamPart(Part):
         if batch:
             yield self._table(batch, self._current)
 
-    def _widen(self, spec: Spec, row: int) -> None:
+    def _widen(self, example: Example, row: int) -> None:
+        types = ExampleTypes()
+        own = Schema(types.of(example, row))
         try:
-            self._types = self._types.merge(StreamTypes(Schema(spec)))
+            self._types = self._types.merge(StreamTypes(own, frozenset(types.varied)))
         except ConflictError as conflict:
             raise conflict_error(conflict, row) from None
 
@@ -105,13 +133,12 @@ class StreamPart(Part):
         columns = [
             self._column([row.get(name) for row in batch], name, schema) for name in schema.spec
         ]
-        return conform_table(pa.table(columns, names=list(schema.spec)), schema.arrow)
+        table = pa.table(columns, schema=schema.arrow)
+        return cast_table(table, schema) if self.schema else table
 
     def _column(self, values: list[Any], name: str, schema: Schema) -> pa.Array:
         def convert(some: list[Any]) -> pa.Array:
-            if self.schema or has_media(schema.spec[name]):
-                return compat.encode_column(some, name, schema.features)
-            return pa.array(some, schema.arrow.field(name).type)
+            return array_of(some, schema.spec[name], schema.arrow.field(name).type)
 
         try:
             return convert(values)
@@ -125,3 +152,12 @@ class StreamPart(Part):
                         f"({cause})"
                     ) from cause
             raise HfxError(f"Column {name!r} from row {self._row:,} on: {error}") from error
+
+
+def _with_media_cast(table: pa.Table, schema: Schema) -> pa.Table:
+    """`datasets` takes more for media than bytes and paths, such as lists of pixels."""
+    for place, name in enumerate(table.column_names if schema.has_media else ()):
+        if kind(spec := schema.spec.get(name, {})) in MEDIA:
+            cast = compat.cast_as_stock_does(table.select([place]), Schema({name: spec}).features)
+            table = table.set_column(place, name, cast.column(0))
+    return table

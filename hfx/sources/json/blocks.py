@@ -3,14 +3,15 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from hfx.sources.inflate import inflated
-from hfx.sources.json.documents import Scanner, spans_lines
+from hfx.sources.json.documents import Found, Scanner, spans_lines
 from hfx.sources.lines import BrokenFileError, ReadInto, read_up_to, whole_lines
 from hfx.stores.base import File
 
+TEXT_COLUMN = "text"
 _HEAD_BYTES = 64 << 10
 
 
@@ -24,15 +25,18 @@ class Block(NamedTuple):
     lines: list[int] | None = None
 
 
-def blocks(file: File, size: int) -> Iterator[Block]:
+def blocks(
+    file: File, size: int, field: str | None = None, text_column: str = TEXT_COLUMN
+) -> Generator[Block]:
+    """The records are under the key `field`, if given. Bare strings go into `text_column`."""
     with inflated(file, max(16 << 10, size // 64)) as (stream, raw):
         used = 0
-        for block in _cut(stream, size):
+        for block in _cut(stream, size, field, text_column):
             yield block._replace(weight=raw.used - used)
             used = raw.used
 
 
-def _cut(stream: Any, size: int) -> Iterator[Block]:
+def _cut(stream: Any, size: int, field: str | None, text_column: str) -> Iterator[Block]:
     read: ReadInto = stream.readinto
     head = read_up_to(read, _HEAD_BYTES)
     if (encoding := json.detect_encoding(head[:4])) == "utf-8-sig":
@@ -43,16 +47,17 @@ def _cut(stream: Any, size: int) -> Iterator[Block]:
     if b"\n" not in head and re.search(rb"\}\r+\{", head):  # Line ends of the classic Mac OS.
         read = _reader(chunk.replace(b"\r", b"\n") for chunk in _chunks(head, read))
         head = read_up_to(read, _HEAD_BYTES)
-    if spans_lines(head, has_more=len(head) >= _HEAD_BYTES - len(codecs.BOM_UTF8)):
-        return _documents(_chunks(head, read), size)
+    has_more = len(head) >= _HEAD_BYTES - len(codecs.BOM_UTF8)
+    if field is not None or spans_lines(head, has_more):
+        return _documents(Scanner(_chunks(head, read), text_column).records(field), size)
     return map(Block, whole_lines(head, read, size))
 
 
-def _documents(chunks: Iterator[bytes], size: int) -> Iterator[Block]:
+def _documents(found: Iterator[Found], size: int) -> Iterator[Block]:
     records: list[bytes] = []
     lines: list[int] = []
     held = 0
-    for line, text in Scanner(chunks).records():
+    for line, text in found:
         records.append(text.replace("\n", " ").encode(errors="surrogateescape"))
         lines.append(line)
         if (held := held + len(text)) >= size:

@@ -3,6 +3,7 @@
 import decimal
 import json
 import math
+import re
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -14,9 +15,11 @@ from hfx.data.arrow.reshape import conform
 from hfx.data.from_arrow import spec_of
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, describe, is_list, is_struct, join, kind
-from hfx.sources.json.types import Number
+from hfx.sources.json.facts import Number
 
 _REFUSALS = (ValueError, TypeError, KeyError, ArithmeticError, pa.ArrowException)
+_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
+_NESTED_FLOAT = re.compile(r"[:,\[]-?(\d+[.e]|Infinity)")
 
 
 class MisfitError(Exception):
@@ -44,11 +47,12 @@ def json_text(given: Any) -> str:
     """Compact JSON, with each number as it was written."""
     if isinstance(given, Number):
         return given.text
+    text = _COMPACT.encode(given)
+    if not (isinstance(given, dict | list) and _NESTED_FLOAT.search(text)):
+        return text
     if isinstance(given, dict):
         return "{" + ",".join(f"{json_text(k)}:{json_text(v)}" for k, v in given.items()) + "}"
-    if isinstance(given, list):
-        return "[" + ",".join(map(json_text, given)) + "]"
-    return json.dumps(given, ensure_ascii=False)
+    return "[" + ",".join(map(json_text, given)) + "]"
 
 
 def build_array(values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:

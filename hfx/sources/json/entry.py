@@ -1,18 +1,37 @@
 """JSON as an entry of the registry."""
 
+from hfx.common.errors import HfxError
+from hfx.common.threads import map_io
 from hfx.sources.base import Source, Split
 from hfx.sources.entry import Description, Format, Groups, Request
 from hfx.sources.inflate import COMPRESSED
 from hfx.sources.json.part import JsonPart
+from hfx.sources.json.tables import table_warning
 from hfx.sources.json.types import JsonTypes
 
 
 def _source(groups: Groups, request: Request) -> Source:
-    given, splits = request.schema, []
+    given, field = request.schema, request.options.get("field")
+    if not isinstance(field, str | None):
+        raise HfxError("field= takes the name of one key.")
+    types = JsonTypes(json_fields=_json_fields(request))
+    splits = []
     for key, inputs in groups.items():
-        parts = [JsonPart(each.files[0], each.name, given) for each in inputs]
-        splits.append(Split(*key, parts, given, None if given else JsonTypes()))
-    return Source(splits)
+        parts = [JsonPart(each.files[0], each.name, given, field) for each in inputs]
+        splits.append(Split(*key, parts, given, None if given else types))
+    # Where a split has several files, each may well be one record.
+    alone = [each[0].files[0] for each in groups.values() if len(each) == 1 and field is None]
+    return Source(splits, warnings=list(filter(None, map_io(table_warning, alone))))
+
+
+def _json_fields(request: Request) -> tuple[str, ...]:
+    given = request.options.get("json_fields") or ()
+    names = tuple(given) if isinstance(given, list | tuple | set) else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise HfxError("json_fields= takes the names of fields, such as 'meta.extra'.")
+    if names and request.schema:
+        raise HfxError("json_fields= and features= exclude each other. Use Json in the features.")
+    return names
 
 
 JSON = Format(
@@ -25,6 +44,6 @@ JSON = Format(
     ),
     aliases=("jsonl", "ndjson"),
     suffix=rf"\.(json|jsonl|ndjson)({COMPRESSED})?",
-    options=("features",),
+    options=("features", "field", "json_fields"),
     stock_builder="json",
 )

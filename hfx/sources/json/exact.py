@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from hfx.sources.json.facts import Number
 from hfx.sources.json.faults import MAX_DEPTH, TOO_DEEP, reason_of
-from hfx.sources.json.types import Number
 
 HALF_CHARACTER = "half of a character (a lone surrogate) was replaced by U+FFFD"
 REPEATED_KEY = "a key is repeated within one object, and its last value was kept"

@@ -7,11 +7,11 @@ from typing import cast
 
 import pyarrow as pa
 
-from hfx.common.errors import HfxError
+from hfx.common.errors import BadLineError, HfxError
 from hfx.data.schema import Schema
 from hfx.sources.base import Batch, Part, ReadContext
 from hfx.sources.json import exact, fast
-from hfx.sources.json.blocks import Block, blocks
+from hfx.sources.json.blocks import TEXT_COLUMN, Block, blocks
 from hfx.sources.json.build import MisfitError, build_table, without_columns
 from hfx.sources.json.exact import BadLine
 from hfx.sources.json.types import JsonTypes
@@ -37,14 +37,15 @@ class Parsed:
 class JsonPart(Part):
     """Parses blocks of lines on idle cores, while it inflates the next."""
 
-    def __init__(self, file: File, name: str, schema: Schema | None) -> None:
-        self._file, self._given = file, schema
+    def __init__(self, file: File, name: str, schema: Schema | None, field: str | None) -> None:
+        self._file, self._field, self.schema = file, field, schema
         self.name, self.files, self.weight = name, [file], file.info.size
-        self.identity = None if schema and schema.has_media else file.identity
+        version = None if self.schema and self.schema.has_media else file.identity
+        self.identity = version and f"{version} {self._field!r}"
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
-        media = MediaFiles(self._file.folder)
-        return media.embedded(self._batches(context), self._given or Schema({}), context)
+        media = MediaFiles.beside(self._file)
+        return media.embedded(self._batches(context), self.schema or Schema({}), context)
 
     def _batches(self, context: ReadContext) -> Iterator[Batch]:
         types, line = cast("JsonTypes | None", context.types), 1
@@ -52,13 +53,15 @@ class JsonPart(Part):
         def parsed(block: Block | BrokenFileError) -> tuple[Block, Parsed] | BrokenFileError:
             if isinstance(block, BrokenFileError):
                 return block
-            result = parse_block(block.data, types, self._given, not context.skip_bad_lines)
+            result = parse_block(block.data, types, self.schema, not context.skip_bad_lines)
             return block._replace(data=memoryview(b"")), result
 
         for each in context.pool.map(parsed, self._blocks(context.batch_bytes)):
             if isinstance(each, BrokenFileError):
                 where = each.line or line + each.further
-                raise HfxError(f"{self._file}, line {where}: {each.reason}.")
+                is_whole = where == 1 and "limit" in each.reason and self._field is None
+                cure = " If it holds the records under a key, pass field= (--field)." * is_whole
+                raise HfxError(f"{self._file}, line {where}: {each.reason}.{cure}")
             block, result = each
             lines = block.lines or range(line, line + result.lines)
             line += result.lines
@@ -72,14 +75,16 @@ class JsonPart(Part):
 
     def _blocks(self, size: int) -> Iterator[Block | BrokenFileError]:
         """A fault comes in its turn, when the lines before it have been counted."""
+        columns = list(self.schema.spec) if self.schema else []
+        text_column = columns[0] if len(columns) == 1 else TEXT_COLUMN
         try:
-            yield from blocks(self._file, size)
+            yield from blocks(self._file, size, self._field, text_column)
         except BrokenFileError as error:
             yield error
 
     def _rejected(self, bad: BadLine, line: int, context: ReadContext) -> bytes:
         if not context.skip_bad_lines:
-            raise HfxError(
+            raise BadLineError(
                 f"{self._file}, line {line}: {bad.reason}. Fix the line, or set bad lines aside "
                 "with --on-error skip (on_error='skip')."
             )

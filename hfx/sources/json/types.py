@@ -1,192 +1,168 @@
-"""What kinds of JSON value a field has held, and the one type that holds them all exactly."""
+"""Choose for each field the one type that holds all its JSON values exactly."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
 from typing import Any
 
-from hfx.common.errors import HfxError
+from hfx.data import chat, compat
 from hfx.data.schema import Schema
-from hfx.data.spec import NULL, Spec, is_list, is_struct, join, list_of, transform, value, walk
+from hfx.data.spec import (
+    JSON,
+    NULL,
+    Spec,
+    is_list,
+    is_struct,
+    join,
+    list_of,
+    transform,
+    value,
+    walk,
+)
+from hfx.data.widening import widen
 from hfx.sources.base import InferredTypes
+from hfx.sources.json import facts
+from hfx.sources.json.facts import Field
 
-MAX_KEYS = 1000
 MAX_LEAVES = 5000
-MAX_COLUMNS = 10_000
-JSON_TEXT: Spec = {"_type": "Json"}
+# In a recipe: JSON text in a string column. Unlike `Json`, nothing rounds its numbers on reading.
+JSON_TEXT: Spec = {**JSON, "as": "string"}
 
-_TYPES = {"bool", "int", "float", "string", "list", "object"}
-# Facts about the numbers and keys that were seen.
-NEGATIVE, INEXACT, UNSIGNED = "negative", "inexact as float", "above int64"
-_HUGE, _OVERFLOW, _MANY_KEYS = "beyond 64 bits", "beyond float64", "many keys"
-
-
-class Number(float):
-    """A JSON number with a fraction or exponent, that remembers how it was written."""
-
-    text: str
-
-    def __new__(cls, text: str) -> "Number":
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
+_DTYPES = {"bool": "bool", "string": "string", "float": "float64"}
+_DTYPES |= {"int": "int64", facts.UNSIGNED: "uint64"}
 
 
 @dataclass(frozen=True)
 class JsonTypes(InferredTypes):
-    """The values that one field has held; at the root, the records."""
+    """The records that were read, and the fields that the caller wants kept as they are."""
 
-    facts: frozenset[str] = frozenset()
-    item: "JsonTypes | None" = None
-    fields: dict[str, "JsonTypes"] = field(default_factory=dict)
+    records: Field = field(default_factory=Field)
+    json_fields: tuple[str, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JsonTypes, (self.facts, self.item, self.fields)
+        return JsonTypes, (self.records, self.json_fields)
 
     @classmethod
-    def of(cls, values: list[Any], *, root: bool = True) -> "JsonTypes":
-        by_type = defaultdict(list)
-        for given in values:
-            by_type[type(given)].append(given)
-        facts = {_TYPE_NAMES[kind] for kind in by_type if kind is not type(None)}
-        facts.update(_integer_facts(by_type[int]))
-        if any(map(math.isinf, by_type[Number])):
-            facts.add(_OVERFLOW)
-        columns = defaultdict(list)
-        for record in by_type[dict]:
-            for name, given in record.items():
-                columns[name].append(given)
-        if _too_many(len(columns), root):
-            return cls(frozenset({*facts, _MANY_KEYS}))
-        item = cls.of(list(chain(*by_type[list])), root=False) if by_type[list] else None
-        fields = {name: cls.of(column, root=False) for name, column in columns.items()}
-        return cls(frozenset(facts), item, fields)
+    def of(cls, records: list[dict[str, Any]]) -> "JsonTypes":
+        return cls(Field.of(records, root=True))
 
-    def merge(self, other: "JsonTypes | None", *, root: bool = True) -> "JsonTypes":
+    def merge(self, other: "JsonTypes | None") -> "JsonTypes":
         """Returns itself where `other` adds nothing, so that what it has cached stays."""
-        if other is None or other is self:
-            return self
-        facts, names = self.facts | other.facts, self.fields | other.fields
-        if _MANY_KEYS in facts or _too_many(len(names), root):
-            merged = JsonTypes(facts | {_MANY_KEYS})
-        else:
-            fields = {
-                name: self.fields.get(name, seen).merge(seen, root=False)
-                for name, seen in names.items()
-            }
-            item = self.item.merge(other.item, root=False) if self.item else other.item
-            merged = JsonTypes(facts, item, fields)
-        return self if merged == self else merged
+        records = self.records.merge(other.records if other else None, root=True)
+        return self if records is self.records else replace(self, records=records)
 
     def ordered_after(self, guess: "JsonTypes") -> "JsonTypes":
-        return self._with_late_keys_sorted(guess) if guess.fields else self
+        if not guess.records.fields:
+            return self
+        return replace(self, records=self.records.with_late_keys_sorted(guess.records))
 
-    def _with_late_keys_sorted(self, early: "JsonTypes") -> "JsonTypes":
-        """The keys of `early` in its order, then the others by name."""
-        order = [*early.fields, *sorted(self.fields.keys() - early.fields.keys())]
-        fields = {
-            name: self.fields[name]._with_late_keys_sorted(early.fields.get(name, JsonTypes()))
-            for name in order
-            if name in self.fields
-        }
-        item = self.item and self.item._with_late_keys_sorted(early.item or JsonTypes())
-        return JsonTypes(self.facts, item, fields)
-
-    @cached_property
+    @property
     def recipe(self) -> Spec:
-        """The columns, with JSON_TEXT where the values are kept as JSON text."""
-        return {name: child._spec for name, child in self.fields.items()}
+        return self._choice.recipe
 
     @cached_property
     def schema(self) -> Schema:  # type: ignore[override]
         return Schema(with_text_as_strings(self.recipe))
 
-    def warnings(self, path: str = "") -> Iterator[tuple[str, str]]:
-        children = [(join(path, name), child) for name, child in self.fields.items()]
-        for where, child in children + ([(f"{path}[]", self.item)] if self.item else []):
-            if child._spec == JSON_TEXT:
-                reason = child._reason or "has thousands of nested keys"
-                yield where, f"{reason}, so it is stored as JSON text, for json.loads."
-            else:
-                yield from child.warnings(where)
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        yield from self._choice.warnings
+        for name in self.json_fields:
+            if not self._choice.is_kept(name):
+                yield name, "is named in json_fields, but no record has it."
+
+    def notes(self) -> list[tuple[str, str]]:
+        return self._choice.notes
 
     def to_json(self) -> list[Any]:
-        fields = {name: child.to_json() for name, child in self.fields.items()}
-        return [sorted(self.facts), self.item and self.item.to_json(), fields]
+        return self.records.to_json()
 
-    @classmethod
-    def from_json(cls, content: list[Any]) -> "JsonTypes":
-        facts, item, fields = content
-        children = {name: cls.from_json(child) for name, child in fields.items()}
-        return cls(frozenset(facts), item and cls.from_json(item), children)
-
-    @property
-    def _reason(self) -> str | None:
-        types = self.facts & _TYPES
-        if len(types) > 1 and types != {"int", "float"}:
-            return f"mixes {' and '.join(sorted(types))} values"
-        if _MANY_KEYS in self.facts:
-            return f"has more than {MAX_KEYS:,} different keys"
-        if types == {"object"} and not self.fields:
-            return "holds only empty objects"
-        if _OVERFLOW in self.facts:
-            return "holds numbers beyond the range of a float"
-        if _HUGE in self.facts or (types == {"int"} and {NEGATIVE, UNSIGNED} <= self.facts):
-            return "holds integers beyond 64 bits"
-        if {"float", INEXACT} <= self.facts:
-            return "mixes floats with integers that a float cannot hold"
-        return None
+    def from_json(self, content: list[Any]) -> "JsonTypes":
+        return replace(self, records=Field.from_json(content))
 
     @cached_property
-    def _spec(self) -> Spec:
-        if self._reason:
-            return JSON_TEXT
-        if "object" in self.facts:
-            leaves = sum(not (is_struct(node) or is_list(node)) for _, node in walk(self.recipe))
-            return self.recipe if leaves <= MAX_LEAVES else JSON_TEXT
-        if self.item:
-            return list_of(self.item._spec)
-        dtypes = {"float": "float64", UNSIGNED: "uint64", "int": "int64"}
-        dtypes |= {"bool": "bool", "string": "string"}
-        return next((value(dtypes[fact]) for fact in dtypes if fact in self.facts), NULL)
+    def _choice(self) -> "_Choice":
+        return _Choice(self.records, self.json_fields)
 
 
-_TYPE_NAMES: dict[type, str] = {
-    bool: "bool",
-    int: "int",
-    float: "float",
-    Number: "float",
-    str: "string",
-    list: "list",
-    dict: "object",
-}
+class _Choice:
+    """The type of each column, and what the caller should know of those types."""
+
+    def __init__(self, records: Field, json_fields: tuple[str, ...]) -> None:
+        self.warnings: list[tuple[str, str]] = []
+        self.notes: list[tuple[str, str]] = []
+        self._json_fields = set(json_fields)
+        self._as_text: list[str] = []
+        self.recipe = self._struct(records, "", False)
+
+    def is_kept(self, name: str) -> bool:
+        """Whether the field is kept as it is, perhaps as a part of another."""
+        return any(f"{_bare(name)}.".startswith(f"{_bare(path)}.") for path in self._as_text)
+
+    def _struct(self, seen: Field, path: str, in_chat: bool) -> Spec:
+        return {
+            name: self._spec(child, join(path, name), in_chat or chat.holds_tools(name))
+            for name, child in seen.fields.items()
+        }
+
+    def _spec(self, seen: Field, path: str, in_chat: bool) -> Spec:
+        obstacle, is_varied = _obstacle(seen), facts.VARIED_KEYS in seen.facts
+        if self._json_fields & {path, _bare(path)} or (in_chat and (obstacle or is_varied)):
+            return self._json(seen, path)
+        if obstacle:
+            return self._text(path, obstacle)
+        if seen.item:
+            in_chat = in_chat or chat.is_message(seen.item.fields)
+            return list_of(self._spec(seen.item, f"{path}[]", in_chat))
+        if not seen.fields:
+            dtypes = (value(dtype) for fact, dtype in _DTYPES.items() if fact in seen.facts)
+            return reduce(widen, dtypes, NULL)
+        told = len(self.warnings), len(self.notes)
+        spec = self._struct(seen, path, in_chat)
+        if sum(not (is_struct(node) or is_list(node)) for _, node in walk(spec)) > MAX_LEAVES:
+            del self.warnings[told[0] :], self.notes[told[1] :]
+            return self._text(path, "has thousands of nested keys")
+        if is_varied:
+            self.notes.append((path, f"{chat.ABSENT_IS_NULL} json_fields keeps a field as it is."))
+        return spec
+
+    def _json(self, seen: Field, path: str) -> Spec:
+        if not compat.HAS_JSON_FEATURE:
+            return self._text(path, "needs the Json feature, which this release of datasets lacks")
+        if facts.ANY_HUGE in seen.facts:
+            return self._text(path, "holds integers beyond 64 bits, which Json cannot decode")
+        self._as_text.append(path)
+        self.notes.append((path, chat.AS_JSON))
+        if facts.ANY_FLOAT in seen.facts:
+            self.notes.append((path, chat.ROUNDED_FLOATS))
+        return JSON
+
+    def _text(self, path: str, reason: str) -> Spec:
+        self._as_text.append(path)
+        self.warnings.append((path, f"{reason}, so it is stored as JSON text, for json.loads."))
+        return JSON_TEXT
 
 
 def with_text_as_strings(recipe: Spec) -> Spec:
-    """Plain strings, because the `Json` feature rounds floats when it decodes them."""
     return transform(recipe, lambda node: value("string") if node == JSON_TEXT else node)
 
 
-def _integer_facts(integers: list[int]) -> Iterator[str]:
-    low, high = min(integers, default=0), max(integers, default=0)
-    if low < 0:
-        yield NEGATIVE
-    if low < -(2**63) or high >= 2**64:
-        yield _HUGE
-        return
-    if high >= 2**63:
-        yield UNSIGNED
-    if max(-low, high) > 2**53 and any(float(integer) != integer for integer in integers):
-        yield INEXACT
+def _bare(path: str) -> str:
+    return path.replace("[]", "")
 
 
-def _too_many(keys: int, root: bool) -> bool:
-    if root and keys > MAX_COLUMNS:
-        raise HfxError(
-            f"The records have more than {MAX_COLUMNS:,} different top-level keys, which is too "
-            "many columns. Nest them under one key."
-        )
-    return not root and keys > MAX_KEYS
+def _obstacle(seen: Field) -> str | None:
+    """Why no type of Arrow holds the values, if none does."""
+    known, kinds = seen.facts, seen.facts & facts.KINDS
+    if len(kinds) > 1 and kinds != {"int", "float"}:
+        return f"mixes {' and '.join(sorted(kinds))} values"
+    if facts.MANY_KEYS in known:
+        return f"has more than {facts.MAX_KEYS:,} different keys"
+    if kinds == {"object"} and not seen.fields:
+        return "holds only empty objects"
+    if facts.OVERFLOW in known:
+        return "holds numbers beyond the range of a float"
+    if facts.HUGE in known or (kinds == {"int"} and {facts.NEGATIVE, facts.UNSIGNED} <= known):
+        return "holds integers beyond 64 bits"
+    if {"float", facts.INEXACT} <= known:
+        return "mixes floats with integers that a float cannot hold"
+    return None

@@ -12,7 +12,7 @@ from hfx.common.text import listed
 from hfx.common.threads import map_io
 from hfx.data import compat
 from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError
+from hfx.data.spec import NULL, ConflictError, Spec
 from hfx.data.widening import widen
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
@@ -48,12 +48,14 @@ def _split(key: Key, inputs: Sequence[Input], given: Schema | None) -> Split:
 
 
 def _shared_schema(parts: Sequence[ParquetPart]) -> Schema:
-    """A file without rows has no say: pandas calls the columns of an empty frame float64."""
+    """A column without values has no say where another has some: pandas calls it float64."""
     parts = [part for part in parts if part.rows] or parts[:1]
-    spec = parts[0].schema.spec
+    filled = {name for part in parts for name in part.schema.spec.keys() - part.blank_columns}
+    spec: Spec = {}
     for part in parts:
+        mute = part.blank_columns & (filled | spec.keys()) & part.schema.spec.keys()
         try:
-            spec = widen(spec, part.schema.spec)
+            spec = widen(spec, part.schema.spec | dict.fromkeys(mute, NULL))
         except ConflictError as conflict:
             raise HfxError(
                 f"In {part.files[0]}, {conflict} as in the files before it. Pass features=, or "

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hfx.common.errors import HfxError
 from hfx.data.from_arrow import schema_of
@@ -35,6 +36,7 @@ class ParquetPart(Part):
             self.schema = schema_of(arrow)
         except HfxError as error:
             raise HfxError(f"{file}: {error}") from error
+        self.blank_columns = _blank_columns(groups)
         self.group_rows = [group.num_rows for group in groups]
         self.largest_group = max((group.total_byte_size for group in groups), default=0)
         self._starts = [0, *accumulate(self.group_rows)]
@@ -51,7 +53,7 @@ class ParquetPart(Part):
         return self.slice(self._starts[self._first_group] - self._start, self._stop - self._start)
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
-        media = MediaFiles(self.files[0].folder)
+        media = MediaFiles.beside(self.files[0])
         return media.embedded(self._batches(context.batch_bytes), context.schema, context)
 
     @property
@@ -83,3 +85,17 @@ class ParquetPart(Part):
                         return
                 if row != self._starts[index + 1]:
                     raise pa.ArrowInvalid(f"row group {index} has fewer rows than its footer says")
+
+
+def _blank_columns(groups: list[pq.RowGroupMetaData]) -> set[str]:
+    """The columns that hold nothing but nulls, as far as the statistics tell."""
+    chunks = map(groups[0].column, range(groups[0].num_columns)) if groups else ()
+    return {
+        chunk.path_in_schema
+        for place, chunk in enumerate(chunks)
+        if all(_is_blank(group.column(place)) for group in groups)
+    }
+
+
+def _is_blank(chunk: pq.ColumnChunkMetaData) -> bool:
+    return bool(chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values)
