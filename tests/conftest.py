@@ -77,6 +77,13 @@ def hub(hub_server):
     return places.Hub(hub_server)
 
 
+@pytest.fixture
+def bucket(hub):
+    if not hasattr(hub.api, "batch_bucket_files"):
+        pytest.skip("this release of huggingface_hub has no buckets")
+    return places.Bucket(hub.server)
+
+
 @pytest.fixture(params=["local", "s3", "hub"])
 def place(request):
     return request.getfixturevalue(request.param)

@@ -1,8 +1,8 @@
 """`hfx.load`: stock `load_dataset`, and then what stock cannot express put back."""
 
-import copy
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ import datasets
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict, Split
 
 from hfx.api import stock
-from hfx.common.errors import HfxError
+from hfx.common.errors import HfxError, OutageError
 from hfx.common.options import Access, PathLike
 from hfx.common.text import fingerprint, listed
 from hfx.data import compat
@@ -22,7 +22,9 @@ from hfx.format.assignment import difference_to_stock
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.stores import open_store
-from hfx.stores.base import OnDisk, Repository, Store
+from hfx.stores.base import OnDisk, Store
+from hfx.stores.bucket import BucketStore
+from hfx.stores.hub_reader import HubReader
 from hfx.stores.local import LocalStore
 from hfx.stores.remote import FsspecStore
 
@@ -42,8 +44,20 @@ def load(
     """
     options, token = kwargs.pop("storage_options", None), kwargs.get("token")
     access = Access(options, token, revision=kwargs.get("revision"))
-    snapshot = Snapshot.read(store := open_store(path, access))
+    store, arguments = open_store(path, access), {**kwargs, "streaming": streaming}
+    try:
+        snapshot = Snapshot.read(store)
+    except OutageError as outage:
+        if streaming or not isinstance(store, HubReader) or not (cached := store.cached()):
+            raise
+        return _load_offline(store, Snapshot.read(cached), name, split, arguments, outage)
     _require_export(snapshot)
+    if isinstance(store, HubReader) and snapshot.manifest_path and not streaming:
+        store.keep_in_cache(snapshot.manifest_path)
+    return _load(snapshot, name, split, _Loader(snapshot, arguments))
+
+
+def _load(snapshot: Snapshot, name: str | None, split: Any, loader: "_Loader") -> Any:
     config = name or _default_config(snapshot)
     members = [each for each in snapshot.splits if each.config == config] or [
         replace(each, config=each.card_config, name=each.card_name)
@@ -52,12 +66,11 @@ def load(
     ]
     if not members:
         known = sorted({each.config for each in snapshot.splits})
-        raise HfxError(f"{store} has no config {config!r}. It has: {listed(known)}.")
-    loader = _Loader(snapshot, {**kwargs, "streaming": streaming})
+        raise HfxError(f"{snapshot.store} has no config {config!r}. It has: {listed(known)}.")
     if not any(map(difference_to_stock, members)):
         return loader.stock(config, split)
     if split is None:
-        whole = IterableDatasetDict if streaming else DatasetDict
+        whole = IterableDatasetDict if loader.is_streaming else DatasetDict
         return whole({each.name: loader.restored(members, each.name) for each in members})
     if isinstance(split, list):
         return [loader.restored(members, str(one)) for one in split]
@@ -69,19 +82,21 @@ class _Loader:
 
     def __init__(self, snapshot: Snapshot, arguments: dict[str, Any]) -> None:
         self._snapshot, self._arguments = snapshot, arguments
+        self.is_streaming: bool = arguments["streaming"]
 
     def stock(self, config: str, split: Any) -> Any:
         snapshot, store = self._snapshot, self._snapshot.store
         arguments = {**self._arguments, "split": split}
         members = [each for each in snapshot.splits if each.card_config == config and each.patterns]
-        if isinstance(store, FsspecStore):  # Stock adds keys to the options that it is given.
-            arguments["storage_options"] = copy.deepcopy(store.options)
-        if any(each.foreign for each in members) and not isinstance(store, Repository):
+        if isinstance(store, FsspecStore | BucketStore):
+            arguments["storage_options"] = store.stock_options()
+        if any(each.foreign for each in members) and not isinstance(store, HubReader):
             # Other tools reuse file names, and stock's caches go by names alone.
             arguments.setdefault("download_mode", "force_redownload")
         if arguments.get("filters") is not None:  # Stock would compare with the card's row counts.
             arguments.setdefault("verification_mode", "no_checks")
-        call = stock.folder_call(store)
+        # For a bucket, stock reads the card but lists the files without the token.
+        call = None if isinstance(store, BucketStore) else stock.folder_call(store)
         if call and names.STATE not in snapshot.files:
             return datasets.load_dataset(call[0], config, **{**call[1], **arguments})
         arguments.setdefault("features", Schema(snapshot.features_of(members[0])).features)
@@ -102,10 +117,54 @@ class _Loader:
         if split.patterns:
             return self.stock(split.card_config, split.card_name + rows)
         features = self._arguments.get("features") or Schema(split.features or {}).features
-        if self._arguments["streaming"]:
+        if self.is_streaming:
             return IterableDataset.from_generator(_no_rows, features=features)
         nothing = Schema(compat.spec_of(features)).arrow.empty_table()
         return Dataset(nothing, info=datasets.DatasetInfo(features=features))
+
+
+class _OfflineLoader(_Loader):
+    """Takes a repository from stock's cache, provided that it is of the cached card's commit."""
+
+    def __init__(self, snapshot: Snapshot, arguments: dict[str, Any], store: HubReader) -> None:
+        super().__init__(snapshot, arguments)
+        self._store = store
+
+    def stock(self, config: str | None, split: Any) -> Any:
+        try:
+            loaded = datasets.load_dataset(
+                self._store.repo_id, config, split=split, **self._arguments
+            )
+        except (OSError, ValueError) as error:
+            raise HfxError(f"The cache does not have what was asked for. ({error})") from None
+        # Stock takes the version that it unpacked last, whichever revision is asked for.
+        commit = Path(self._snapshot.store.url).name
+        parts = loaded.values() if isinstance(loaded, dict) else loaded
+        for part in [loaded] if isinstance(loaded, Dataset) else parts:
+            if any(Path(file["filename"]).parent.name != commit for file in part.cache_files):
+                raise HfxError(f"Stock would take another version than {commit} from its cache.")
+        return loaded
+
+
+def _load_offline(
+    store: HubReader,
+    cached: Snapshot,
+    name: str | None,
+    split: Any,
+    arguments: dict[str, Any],
+    outage: OutageError,
+) -> Any:
+    if cached.marker and not cached.manifest:
+        warnings.warn(
+            f"Only load_dataset has cached {store}, so this gives what load_dataset gives. Splits "
+            "that are empty, renamed or in a config of their own need one hfx.load online.",
+            stacklevel=3,
+        )
+    loader = _OfflineLoader(cached, arguments, store)
+    try:
+        return _load(cached, name, split, loader) if cached.manifest else loader.stock(name, split)
+    except HfxError as error:
+        raise OutageError(f"{outage} {error}") from None
 
 
 def _no_rows() -> Iterator[dict[str, Any]]:

@@ -102,7 +102,7 @@ writing = _together(
     flag("--scheduler ADDRESS", "Run on this Dask scheduler's cluster."),
     flag("--verify", "Compare with the source before the commit."),
     flag("--dry-run", "Write nothing; show the plan and its sizes."),
-    flag("--private", "Make a new Hub repository private."),
+    flag("--private", "Make a new Hub repository or bucket private."),
     flag("--revision BRANCH", "The Hub branch, created if needed."),
     flag("--commit-message TEXT", "The title of the Hub commits."),
     flag("--create-pr", "Open a pull request on the Hub."),

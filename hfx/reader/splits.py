@@ -13,7 +13,8 @@ from hfx.format.snapshot import Snapshot
 from hfx.reader.rows import ShardRows
 from hfx.reader.shard import Shard
 from hfx.reader.stored import StoredSplit
-from hfx.stores.base import File, Repository
+from hfx.stores.base import File
+from hfx.stores.hub_reader import HubReader
 
 
 def rows_of(snapshot: Snapshot, split: SplitRecord) -> ShardRows:
@@ -30,7 +31,7 @@ def rows_of(snapshot: Snapshot, split: SplitRecord) -> ShardRows:
 
 def may_change(file: File) -> bool:
     """For a file of another tool, in a pinned store."""
-    return not isinstance(file.folder, Repository)
+    return not isinstance(file.folder, HubReader)
 
 
 def recorded_split(snapshot: Snapshot, split: SplitRecord, schema: Schema) -> StoredSplit:

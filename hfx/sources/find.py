@@ -20,6 +20,10 @@ from hfx.sources.entry import Input
 from hfx.sources.registry import FORMATS, format_named, format_of, sniff
 from hfx.stores import is_url, open_store
 from hfx.stores.base import CARD, File, Listing, Store
+from hfx.stores.secrets import without_credentials
+
+_DESCRIPTIONS = {INFO, "dataset_infos.json", "config.json", "metadata.json"}
+_SMALL = 1 << 20
 
 
 @dataclass
@@ -49,6 +53,7 @@ def find(
 ) -> Found:
     found, roots, wanted = Found(), [], format_named(wanted)
     one_by_one = set()
+    _require_distinct(paths)
     for path in paths:
         folder, files, is_folder = _expand(os.fspath(path), access)
         roots.append(folder.address)
@@ -79,6 +84,17 @@ def find(
     found.skipped = [each.name for each in named if each.name not in taken]
     found.exports = [each for each in named if each.is_folder and not each.format]
     return found
+
+
+def _require_distinct(paths: Sequence[PathLike]) -> None:
+    """A web address is known by its path alone, since its query may be a signature."""
+    seen: dict[str, str] = {}
+    for url in (str(path) for path in paths if re.match(r"https?://", str(path))):
+        if seen.setdefault(without_credentials(url), url) != url:
+            raise HfxError(
+                f"Several sources are {without_credentials(url)} and differ only after the '?'. "
+                "Download them to files of different names, and convert those."
+            )
 
 
 def _named(inputs: Sequence[Input], root: str) -> list[Input]:

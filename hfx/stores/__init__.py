@@ -31,20 +31,43 @@ def open_store(path: PathLike, access: Access) -> Store:
         from hfx.stores.hub import HubStore
 
         return HubStore(text, access)
-    for name in ("private", "revision", "commit_message", "create_pr"):
-        if getattr(access, name):
-            raise HfxError(f"{name} applies only to a destination hf://datasets/user/name.")
+    _refuse_options(access, but="private" if protocol == "hf" else None)
     if protocol in ("file", "local"):
         return LocalStore(rest)
     options = _options_for(protocol, access.storage_options or {})
+    if protocol == "hf":
+        from hfx.stores.bucket import BucketStore
+
+        return BucketStore(text, access, options)
     if protocol in ("s3", "s3a"):
         from hfx.stores.s3 import S3Store
 
         return S3Store(f"s3://{rest}", options)
-    from hfx.stores.remote import FsspecStore
+    return _fsspec_store(protocol, text, options)
 
-    token = {"token": access.token} if protocol == "hf" and access.token is not None else {}
-    return FsspecStore(text, {**options, **token})
+
+def _fsspec_store(protocol: str, url: str, options: dict[str, Any]) -> Store:
+    from hfx.stores.azure import AzureStore
+    from hfx.stores.http import HttpStore
+    from hfx.stores.remote import FsspecStore
+    from hfx.stores.sftp import SftpStore
+
+    kinds: dict[str, type[FsspecStore]] = {
+        "abfs": AzureStore,
+        "abfss": AzureStore,
+        "az": AzureStore,
+        "http": HttpStore,
+        "https": HttpStore,
+        "sftp": SftpStore,
+        "ssh": SftpStore,
+    }
+    return kinds.get(protocol, FsspecStore)(url, options)
+
+
+def _refuse_options(access: Access, but: str | None) -> None:
+    for name in ("private", "revision", "commit_message", "create_pr"):
+        if name != but and getattr(access, name):
+            raise HfxError(f"{name} applies only to a destination hf://datasets/user/name.")
 
 
 def _options_for(protocol: str, given: Mapping[str, Any]) -> dict[str, Any]:

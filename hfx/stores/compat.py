@@ -6,8 +6,10 @@ from importlib import import_module
 from threading import Lock
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd
+from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.lfs import UploadInfo
+
+HAS_BUCKETS = hasattr(HfApi, "batch_bucket_files")
 
 _bar_states = import_module("huggingface_hub.utils.tqdm").progress_bar_states
 _bars_lock = Lock()

@@ -104,7 +104,10 @@ class HubClient:
         return int(metadata.size)
 
     def _metadata(self, url: str) -> Any:
-        return get_hf_file_metadata(url, self.login.token, timeout=_TIMEOUT, library_name="hfx")
+        plain = {"Accept": "*/*"}  # By default the client asks for Xet's description, not a link.
+        return get_hf_file_metadata(
+            url, self.login.token, timeout=_TIMEOUT, library_name="hfx", headers=plain
+        )
 
     def _get(self, url: str, headers: dict[str, str]) -> Any:
         at_home = urlsplit(url)[:2] == urlsplit(self.login.endpoint)[:2]

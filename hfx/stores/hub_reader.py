@@ -7,17 +7,21 @@ import copy
 import posixpath
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Access
-from hfx.stores import hub_calls
-from hfx.stores.base import FileInfo, Listing, Store
+from hfx.stores import compat, hub_calls
+from hfx.stores.base import CARD, FileInfo, Listing, Store
 from hfx.stores.hub_client import HubClient, Login
+from hfx.stores.local import LocalStore
 from hfx.stores.retries import Result
 
 _URL = re.compile(
@@ -81,6 +85,16 @@ class HubReader(Store):
     def pinned(self) -> "HubReader":
         """Fixed to the commit of the last listing, or without one, to the current commit."""
         return self._at_commit(self._commit)
+
+    def keep_in_cache(self, name: str) -> None:
+        """Put a file beside those that stock caches of this commit."""
+        with suppress(HfxError), compat.without_progress_bars():  # The cache may be read-only.
+            self._call(self._api.hf_hub_download, filename=self._path(name), revision=self._commit)
+
+    def cached(self) -> LocalStore | None:
+        """What is cached of the commit whose card stock fetched last. Its folder is named so."""
+        card = try_to_load_from_cache(self.repo_id, CARD, None, self.revision, "dataset")
+        return LocalStore(Path(card).parent) if isinstance(card, str) and not self.folder else None
 
     def at(self, name: str) -> "HubReader":
         other = copy.copy(self)

@@ -11,7 +11,7 @@ from threading import Event
 from typing import Any, BinaryIO
 
 import fsspec
-from fsspec.utils import tokenize
+from fsspec.utils import infer_storage_options, tokenize
 
 from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
 from hfx.stores import connections
@@ -23,6 +23,10 @@ from hfx.stores.secrets import scrub, without_credentials
 _PART_SIZE = 16 << 20
 _MOST_PARTS = 9000
 _STAMP_KEYS = ("ETag", "etag", "generation", "xet_hash", "mtime", "LastModified", "created")
+_STATUS_NAMES = ("status_code", "status", "code")
+# Those whose URLs hold a host and a login.
+_WITH_LOGIN = ("ftp://", "sftp://", "smb://", "ssh://")
+_PASSWORD = re.compile(r"(?P<user>\w+://[^/:@]*):(?P<word>[^/]*)(?=@)")
 
 # What fsspec says of a file.
 Details = Mapping[str, Any]
@@ -36,6 +40,10 @@ class FsspecStore(StepwiseStore):
     """Uploads whole files, and compares the card just before it replaces it."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        if url.startswith(_WITH_LOGIN) and (match := _PASSWORD.match(url)):
+            # As an option, it reaches stock and stays out of every URL that is printed or cached.
+            url = match["user"] + url[match.end() :]
+            options = {"password": match["word"], **options}
         self._given = url.rstrip("/")
         self.url = without_credentials(self._given)
         self.given_options = bool(options)
@@ -59,6 +67,13 @@ class FsspecStore(StepwiseStore):
     def _path(self, name: str = "") -> str:
         root = fsspec.core.strip_protocol(self._given.partition("::")[0])
         return str(posixpath.join(root, name)).rstrip("/")
+
+    def stock_options(self) -> dict[str, Any]:
+        """The `storage_options` for stock, which adds keys to those that it is given."""
+        # Stock drops the host from the URLs that a pattern matches.
+        in_url = infer_storage_options(self.url) if self.url.startswith(_WITH_LOGIN) else {}
+        login = {name: in_url[name] for name in ("host", "port", "username") if name in in_url}
+        return {**login, **copy.deepcopy(self.options)}
 
     def files(self, depth: int | None = None) -> Listing:
         with self._explained():
@@ -129,7 +144,7 @@ class FsspecStore(StepwiseStore):
         return other
 
     def create(self, name: str, workspace: str) -> Upload:
-        return _RemoteUpload(lambda file, stop: self._upload(file, name, stop))
+        return RemoteUpload(lambda file, stop: self._upload(file, name, stop))
 
     def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
         with self._explained(new_name):
@@ -199,7 +214,7 @@ class FsspecStore(StepwiseStore):
             raise explained from None  # The library's own error may quote a credential.
 
     def _explain(self, error: Exception, where: str, detail: str) -> HfxError:
-        status = status_of(error)
+        status = _status_of(error)
         if isinstance(error, FileNotFoundError) or status == 404:
             return MissingError(f"{where} does not exist. ({detail})")
         if isinstance(error, PermissionError) or status in (401, 403):
@@ -213,7 +228,7 @@ class FsspecStore(StepwiseStore):
         return OutageError(f"The store at {where} failed or cannot be reached. ({detail})")
 
 
-class _RemoteUpload(Upload):
+class RemoteUpload(Upload):
     """Collects the bytes on this machine, and sends them at the end."""
 
     def __init__(self, send: Callable[[BinaryIO, Event], None]) -> None:
@@ -234,10 +249,8 @@ def file_info(details: Details) -> FileInfo:
     return FileInfo(size, f"{size}-{stamp}", stamp if exact else "")
 
 
-def status_of(error: BaseException | None) -> int | None:
-    """The HTTP status in an error of Azure's client, aiohttp or gcsfs, or in its cause."""
-    if error is None:
-        return None
-    given = (getattr(error, name, None) for name in ("status_code", "status", "code"))
-    found = (each for each in given if isinstance(each, int) and each >= 400)
-    return next(found, None) or status_of(error.__cause__)
+def _status_of(error: Exception) -> int | None:
+    """The HTTP status in an error of Azure's client, which adlfs may wrap, aiohttp or gcsfs."""
+    places = (error.__cause__, "status_code"), *((error, name) for name in _STATUS_NAMES)
+    given = (getattr(holder, name, None) for holder, name in places)
+    return next((each for each in given if isinstance(each, int) and each >= 400), None)

@@ -1,7 +1,7 @@
 """What the Hub and its client do on a bad day, and how few calls hfx makes."""
 
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from unittest import mock
 
 import pytest
@@ -117,3 +117,50 @@ def test_the_clients_own_bars_are_hidden_only_during_uploads(hub, monkeypatch, c
     hfx.save(numbered(800, 808, 50), hub.url, num_shards=4)
     assert capfd.readouterr().err == ""
     assert not are_progress_bars_disabled()
+
+
+@pytest.fixture
+def xet(hub, monkeypatch):
+    pytest.importorskip("hf_xet")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(hub.server, "offers_xet", True)
+    return hub
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_a_passing_failure_or_expired_token_of_xet_is_retried(xet, status):
+    fault = Fault("/v1/xorbs/default", status, times=4)
+    xet.server.faults.append(fault)
+    hfx.save(numbered(status, status + 3, 50), xet.url)
+    assert (fault.times, xet.rows()) == (0, {"train": span(status, status + 3)})
+
+
+def test_a_refusal_of_xet_is_not_retried(xet):
+    fault = Fault("/v1/xorbs/default", 403, times=99)
+    xet.server.faults.append(fault)
+    with pytest.raises(hfx.HfxError, match="refused"):
+        hfx.save(numbered(403, 406, 50), xet.url)
+    assert fault.times == 98
+
+
+@pytest.mark.parametrize(
+    ("words", "passes"),
+    [
+        ("Reqwest Error: HTTP status client error (401 Unauthorized), domain: cas", True),
+        ("ReqwestMiddleware Error: Request failed after 5 retries", True),
+        ("Reqwest Error: HTTP status client error (403 Forbidden), domain: cas", False),
+    ],
+)
+def test_older_xet_clients_fail_with_a_runtime_error(hub, words, passes):
+    error = RuntimeError(f"Data processing error: CAS service error : {words}")
+    upload, errors = HfApi.preupload_lfs_files, [error, error]
+
+    def failing(*arguments, **named):
+        if errors and named["additions"][0].path_in_repo.endswith(".parquet"):
+            raise errors.pop()
+        return upload(*arguments, **named)
+
+    outcome = nullcontext() if passes else pytest.raises(hfx.HfxError, match="refused")
+    with mock.patch.object(HfApi, "preupload_lfs_files", failing), outcome:
+        hfx.save(numbered(0, 3), hub.url)
+    assert len(hub.shards()) == passes

@@ -7,7 +7,7 @@ Set ``datasets.config.USE_PARQUET_EXPORT = False`` too: otherwise ``load_dataset
 the host ``datasets-server.127.0.0.1``.
 
 The behaviour is inferred from what the clients send and expect; it has not been compared
-with the live Hub. Not modelled: Xet, buckets, discussions, tags, models, .gitignore,
+with the live Hub. ``hub_buckets`` adds buckets and Xet. Not modelled: discussions, tags, models,
 edits to .gitattributes, quotas, and YAML validation (every card passes).
 
 Test controls, which the real Hub does not have:
@@ -267,6 +267,10 @@ class HubServer(ThreadingHTTPServer):
         self.lock = threading.Lock()  # held while a route runs, not while bodies travel
         self.signature = "signed"  # another value makes the links that were given out expire
         self.signs_ranges = False  # whether a link serves only the range that it was asked for
+        self.buckets: dict[str, Json] = {}
+        self.xorbs: dict[str, list[bytes]] = {}
+        self.xet_files: dict[str, Blob] = {"0" * 64: self.store.regular_blob(b"")}
+        self.offers_xet = False  # to the clients that ask before they use it
         self.faults: list[Fault] = []
         self.requests: list[tuple[str, str, int]] = []
 
@@ -557,6 +561,8 @@ def lfs_batch(call: Call, repo_id: str) -> Reply:
     call.repo(repo_id, write=True)
     if call.json["operation"] != "upload":
         raise HubError(501, "The stand-in only takes LFS uploads")
+    if call.hub.offers_xet and "xet" in call.json.get("transfers", []):
+        return json_reply({"transfer": "xet", "objects": call.json["objects"]})
     part_size = call.hub.settings.part_size
     multipart = "multipart" in call.json.get("transfers", [])
     objects = []

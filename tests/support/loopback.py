@@ -15,8 +15,9 @@ def free_port():
 def confine(home):
     """Point the clients at loopback ports, on which a fixture may later start a server."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "HF_", "FSSPEC_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "AZURE_", "HF_", "FSSPEC_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
+    hub = f"http://127.0.0.1:{free_port()}"
     os.environ.update(
         AWS_ACCESS_KEY_ID=KEY,
         AWS_SECRET_ACCESS_KEY=SECRET,
@@ -26,11 +27,16 @@ def confine(home):
         AWS_EC2_METADATA_DISABLED="true",
         AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}",
         HF_DATASETS_DISABLE_PROGRESS_BARS="1",
-        HF_ENDPOINT=f"http://127.0.0.1:{free_port()}",
+        HF_ENDPOINT=hub,
         HF_HOME=os.path.join(home, "huggingface"),
         HF_HUB_DISABLE_PROGRESS_BARS="1",
         HF_HUB_DISABLE_TELEMETRY="1",
         HF_HUB_DISABLE_XET="1",
         HF_TOKEN=TOKEN,
         HF_UPDATE_DOWNLOAD_COUNTS="0",
+        HF_XET_CLIENT_RETRY_MAX_ATTEMPTS="1",
+        HF_XET_CLIENT_RETRY_BASE_DELAY="1ms",
+        HF_XET_DATA_DEFAULT_CAS_ENDPOINT=hub,
+        HF_XET_TELEMETRY_ENABLED="0",
+        HF_XET_XORB_COMPRESSION_POLICY="none",
     )

@@ -117,3 +117,29 @@ class Hub(Place):
 
     def _head(self):
         return self.server.store.read_commit(self.server.store.repos[self.repo], "main")
+
+
+class Bucket(Place):
+    def __init__(self, server):
+        self.server, self.api = server, HfApi(endpoint=os.environ["HF_ENDPOINT"])
+        self.bucket = f"user/b{uuid.uuid4().hex[:12]}"
+        self.url = f"hf://buckets/{self.bucket}/some"
+
+    def fresh(self):
+        return Bucket(self.server)
+
+    def names(self):
+        paths = self.server.buckets.get(self.bucket, {}).get("files", {})
+        return {path.removeprefix("some/") for path in paths if path.startswith("some/")}
+
+    def read(self, name):
+        blob = self.server.xet_files[self.server.buckets[self.bucket]["files"][f"some/{name}"]]
+        return self.server.store.blob_path(blob["sha256"]).read_bytes()
+
+    def write(self, files):
+        self.api.create_bucket(self.bucket, exist_ok=True)
+        added = [(data, f"some/{name}") for name, data in files.items()]
+        self.api.batch_bucket_files(self.bucket, add=added)
+
+    def load(self, *config, **arguments):
+        return load_dataset(self.url, *config, **arguments)

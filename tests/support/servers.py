@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import botocore.session
 
-from tests.support import loopback
+from tests.support import hub_buckets, loopback  # noqa: F401 (It adds its routes.)
 from tests.support.hub_server import HubServer
 
 # The path of a MinIO binary to test against instead of moto.

@@ -1,0 +1,72 @@
+import pytest
+
+import hfx
+from hfx.common.errors import MissingError, OutageError
+from hfx.common.options import Access
+from hfx.stores import open_store
+from tests.support import other_servers
+from tests.support.checks import contents, ids, jsonl, numbered, span
+
+URL = "az://box/some"
+
+
+@pytest.fixture
+def azure():
+    with other_servers.azure() as server:
+        yield server
+
+
+@pytest.fixture
+def arrow(azure, out):
+    numbered(0, 3).save_to_disk(out)
+    azure.blobs |= {f"some/{name}": data for name, data in contents(out).items()}
+    return azure.blobs["some/data-00000-of-00001.arrow"]
+
+
+def test_save_replace_and_load(azure):
+    for start in (0, 5):
+        hfx.save(numbered(start, start + 3), URL, storage_options=azure.options, verify=True)
+        loaded = hfx.load(URL, split="train", storage_options=azure.options)
+        assert loaded["id"] == span(start, start + 3)
+        assert len(azure.blobs) == 3
+
+
+@pytest.mark.parametrize("path", ["a.jsonl", "*.jsonl"])
+def test_a_file_as_the_source(azure, out, path):
+    azure.blobs |= {"some/a.jsonl": jsonl([{"id": 1}]), "some/b/c.jsonl": jsonl([{"id": 2}])}
+    hfx.convert(f"{URL}/{path}", out, storage_options=azure.options)
+    assert ids(out) == {"train": [1]}
+    assert open_store(f"{URL}/a.jsonl", Access(azure.options)).files() == {}
+
+
+def test_a_source_is_removed_only_when_its_copy_is_whole(azure, arrow):
+    hfx.migrate(URL, storage_options=azure.options, keep_source=True)
+    assert "some/data-00000-of-00001.arrow" not in azure.blobs
+    assert arrow in azure.blobs.values()
+
+
+def test_a_source_stays_when_its_copy_fails(azure, arrow):
+    azure.copies_end = "failed"
+    with pytest.raises(hfx.HfxError, match="did not finish copying"):
+        hfx.migrate(URL, storage_options=azure.options, keep_source=True)
+    assert azure.blobs["some/data-00000-of-00001.arrow"] == arrow
+
+
+@pytest.mark.parametrize(
+    ("refusal", "cause"),
+    [
+        ({"GET": (403, "AuthenticationFailed")}, "was denied"),
+        ({"PUT": (403, "AuthorizationPermissionMismatch")}, "was denied"),
+        ({"PUT": (400, "InvalidBlobType")}, "refused"),
+    ],
+)
+def test_a_refusal_is_no_outage(azure, refusal, cause):
+    azure.refusals = refusal
+    with pytest.raises(hfx.HfxError, match=cause) as caught:
+        hfx.save(numbered(0, 3), URL, storage_options=azure.options)
+    assert not isinstance(caught.value, OutageError)
+
+
+def test_a_missing_container(azure):
+    with pytest.raises(MissingError, match="ContainerNotFound"):
+        hfx.save(numbered(0, 3), "az://mistyped/some", storage_options=azure.options)
