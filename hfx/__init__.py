@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Export",
     "HfxError",
+    "compact",
     "convert",
     "files",
     "inspect",
@@ -22,6 +23,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from hfx import episodes as episodes
+    from hfx.api.compact import compact
     from hfx.api.convert import convert
     from hfx.api.files import files
     from hfx.api.inspect import inspect

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, Literal
 
 from datasets import Features
 
 from hfx.api.export import Export, announced
-from hfx.api.migration import write_or_migrate
+from hfx.api.migration import write_or_migrate, write_to
 from hfx.common.options import Access, DaskClient, Options, PathLike
+from hfx.format.snapshot import Snapshot
+from hfx.pipeline.recovery import with_destination
+from hfx.sources.base import Source
 from hfx.sources.entry import Request
 from hfx.sources.files import files_source
 from hfx.stores import open_store
@@ -30,6 +34,7 @@ def convert(
     on_error: Literal["raise", "skip"] = "raise",
     split: str | None = None,
     config_name: str | None = None,
+    append: bool = False,
     verify: bool = False,
     max_shard_size: int | str | None = None,
     num_shards: int | Mapping[str, int] | None = None,
@@ -64,6 +69,7 @@ def convert(
         on_error: "skip" keeps bad lines of JSON, CSV or text in a rejects file.
         split: The split of all files. By default their names tell, or it is "train".
         config_name: The config of all files. By default their names tell, or it is "default".
+        append: Add the files that the destination does not have yet, and skip the others.
 
     The other arguments are those of `hfx.save`.
     """
@@ -74,5 +80,13 @@ def convert(
     given |= {"field": field, "json_fields": json_fields}
     request = Request(format, pattern, split, config_name, given, columns)
     store = open_store(dest, access)
-    found = files_source(source, request, access.for_reading(), store)
-    return announced(write_or_migrate(found, store, options))
+
+    def read(appended_to: Snapshot | None) -> Source:
+        asked = replace(request, appended_to=appended_to)
+        return files_source(source, asked, access.for_reading(), store)
+
+    if not append:
+        return announced(write_or_migrate(read(None), store, options))
+    return announced(
+        with_destination(store, dry_run, lambda now: write_to(read(now), now, options))
+    )

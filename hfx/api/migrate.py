@@ -12,8 +12,7 @@ from hfx.common.errors import HfxError
 from hfx.common.options import Access, Codec, DaskClient, Options, PathLike
 from hfx.common.text import listed
 from hfx.format.snapshot import Snapshot
-from hfx.pipeline import commit
-from hfx.pipeline.export import opened
+from hfx.pipeline.recovery import sweep, with_destination
 from hfx.sources.base import Source
 from hfx.sources.saved.directory import SavedDirectory, caches_beside, find_saved, name_in_parent
 from hfx.stores import open_store
@@ -69,11 +68,14 @@ def migrate(
         folder, store = open_store(path, access.for_reading()), open_store(dest, access)
         return announced(_elsewhere(folder, store, config_name, split, options))
     _require_migratable(folder := open_store(path, access))
-    with opened(folder, dry_run) as snapshot:
+
+    def in_place(snapshot: Snapshot) -> Export:
         if not (saved := SavedDirectory.find(folder, snapshot.files)):
             return _already_migrated(snapshot, remove_cache, options)
         migration = SavedMigration(saved, snapshot, config_name, split, keep_source, remove_cache)
-        return announced(migration.run(options, Source()))
+        return migration.run(options, Source())
+
+    return announced(with_destination(folder, dry_run, in_place))
 
 
 def _require_migratable(folder: Store) -> None:
@@ -90,9 +92,9 @@ def _already_migrated(snapshot: Snapshot, remove_cache: bool, options: Options) 
     caches = caches_beside(migrated, snapshot.store, snapshot.files)
     removals, notes = retired_caches(caches, remove_cache, options.dry_run)
     if not options.dry_run:
-        commit.sweep(snapshot, removals)
+        sweep(snapshot, also=removals)
     if options.codec != Codec() or options.size_cap or options.num_shards:
-        notes.append("To reshard or recompress it, use `hfx convert`.")
+        notes.append("To reshard or recompress it, use `hfx compact`.")
     return summary.of_snapshot(snapshot, [ALREADY_MIGRATED, *notes])
 
 

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hfx.api.export import Export
-from hfx.api.writing import write
+from hfx.api.writing import require_plain_meaning, write
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.common.text import counted, listed, size
 from hfx.format import names
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
-from hfx.pipeline.export import opened, require_storable
+from hfx.pipeline.export import require_storable
+from hfx.pipeline.recovery import with_destination
 from hfx.sources.base import Source
 from hfx.sources.saved.directory import SavedDirectory, name_in_parent
 from hfx.stores.base import File, OnDisk, Removal, Store
@@ -23,12 +25,18 @@ KEPT_FOLDER = ".save_to_disk"
 def write_or_migrate(
     source: Source, store: Store, options: Options, *, spare_saved: bool = False
 ) -> Export:
-    """`load_dataset` misreads a folder with a saved directory in it, so that is migrated too."""
     require_storable(source)
-    with opened(store, options.dry_run) as snapshot:
-        if not (saved := SavedDirectory.find(store, snapshot.files)):
-            return write(source, snapshot, options)
-        return SavedMigration(saved, snapshot, spare=spare_saved).run(options, source)
+    write = partial(write_to, source, options=options, spare_saved=spare_saved)
+    return with_destination(store, options.dry_run, write)
+
+
+def write_to(
+    source: Source, snapshot: Snapshot, options: Options, spare_saved: bool = False
+) -> Export:
+    """`load_dataset` misreads a folder with a saved directory in it, so that is migrated too."""
+    if not (saved := SavedDirectory.find(snapshot.store, snapshot.files)):
+        return write(source, snapshot, options)
+    return SavedMigration(saved, snapshot, spare=spare_saved).run(options, source)
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,9 @@ class SavedMigration:
                 "it first."
             )
         carried = self.saved.source(config, self.split, skip=superseded)
-        if new.splits and carried.splits:
+        if not new.splits:
+            require_plain_meaning(carried, {split.key for split in self.snapshot.splits})
+        elif carried.splits:
             kept = ", ".join(repr(split.name) for split in carried.splits)
             notes.append(f"Migrated from the saved directory that was there: {kept}.")
         # Rows that are appended to come first; otherwise the call's own splits set the features.

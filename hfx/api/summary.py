@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from hfx.api import stock
+from hfx.api import advice, stock
 from hfx.api.export import Export, SplitSummary
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.common.text import counted, listed, size
-from hfx.format import cleanup, names
+from hfx.format import cleanup, inputs, names
 from hfx.format.assignment import SplitAssignment
 from hfx.format.manifest import SplitRecord
-from hfx.format.names import Key
+from hfx.format.names import Key, label
 from hfx.format.patterns import are_parquet
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.attempts import SplitState
@@ -64,6 +64,7 @@ def of_plan(
             *source.warnings,
             *assignment.warnings,
             *_type_warnings(states),
+            *advice.on_name(snapshot),
             *_losses(source, snapshot, assignment.splits, previous, "Would remove"),
         ],
         notes=notes,
@@ -92,6 +93,8 @@ def of_commit(
         *_destination_warnings(snapshot, committed.splits),
         *_losses(source, snapshot, committed.splits, previous, "Removed"),
         *stock.path_warnings(store),
+        *advice.on_name(snapshot),
+        *advice.on_null_columns(states, written),
     ]
     for record in written:
         rows = sum(shard.rows or 0 for shard in record.shards)
@@ -104,8 +107,9 @@ def of_commit(
     default = {split.key for split in committed.splits if split.card_config == names.DEFAULT_CONFIG}
     if default and not default & keys:
         notes.append("The config 'default' stays, and is what a load without a config name gives.")
-    if committed.was_repeat:
-        notes.append("An interrupted call had already appended these rows, so none were added.")
+    notes += committed.notes
+    notes += advice.on_size(source, store, states, options)
+    notes += advice.on_small_shards(source, written)
     if reused := sum(result.reused for result in results):
         notes.append(f"Resumed: {counted(reused, 'shard')} of an interrupted run were reused.")
     rejects = [each.file for state in states for each in state.rejects]
@@ -139,10 +143,6 @@ def previous_rows(source: Source, snapshot: Snapshot) -> RowCounts:
     return counts
 
 
-def label(key: Key) -> str:
-    return key[1] if key[0] == names.DEFAULT_CONFIG else "/".join(key)
-
-
 def _keyed(summaries: Iterable[SplitSummary]) -> dict[str, SplitSummary]:
     return {label((split.config, split.name)): split for split in summaries}
 
@@ -164,11 +164,27 @@ def _losses(
     for key in sorted(previous.keys() - {split.key for split in splits}):
         rows = counted(previous[key] or 0, "row")
         yield f"{verb} the split {label(key)!r} ({rows}), which the new data lacks."
+    for key, files in _dropped_inputs(source, snapshot):
+        yield (
+            f"{verb} the rows of split {label(key)!r} that came from {listed(files, 3)}. To add "
+            "files to those of a split, use --append (append=True)."
+        )
     foreign = {file.path for split in snapshot.splits if split.foreign for file in split.files}
     if foreign and snapshot.has_inferred_files:
         replaced, _ = cleanup.replaced_files(snapshot, splits, source.inputs_within(snapshot.store))
         if paths := [removal.path for removal in replaced if removal.path in foreign]:
             yield f"{verb} {listed(paths)}, which load_dataset read as the rows that are replaced."
+
+
+def _dropped_inputs(source: Source, snapshot: Snapshot) -> Iterator[tuple[Key, list[str]]]:
+    before = {split.key: inputs.records_of(split) for split in snapshot.splits}
+    for split in source.splits:
+        if split.inputs and not split.append and (old := before.get(split.key)):
+            new = [each.record(with_content=False) for each in split.inputs]
+            new += inputs.records_in(split.details)
+            kept = set(inputs.match(old, new, by_name=True).values())
+            if dropped := [record.name for record in old if record not in kept]:
+                yield split.key, dropped
 
 
 def _type_warnings(states: Sequence[SplitState]) -> Iterator[str]:

@@ -100,6 +100,7 @@ def _migrate_one(item: "MigrationItem", arguments: dict[str, Any], as_json: bool
 @flags.reading
 @flag("--features FILE", "A JSON file of Features.to_dict(), to set the schema.", type=_FILE)
 @flags.columns
+@flag("--append", "Add the files that DEST does not have yet, and skip the others.")
 @flag("--one-to-one", "Write one shard for each input file.")
 @flag("--on-error raise|skip", "With skip, bad lines go to a rejects file. Default: raise.")
 @flags.writing
@@ -116,6 +117,23 @@ def convert(sources: Sequence[str], dest: str, as_json: bool, **rest: Any) -> No
             except ValueError as error:
                 raise HfxError(f"{file} is not valid JSON. ({error})") from error
         _show(hfx.convert(sources, dest, **arguments), as_json)
+
+
+@main.command(
+    epilog=_examples("hfx compact my_data", "hfx compact s3://bucket/my_data --compression-level 9")
+)
+@click.argument("path")
+@flag("--name CONFIG", "The config to rewrite. Default: all.")
+@flag("--split NAME", "The split to rewrite. Default: all.")
+@flags.storing
+@flags.access
+def compact(path: str, as_json: bool, **rest: Any) -> None:
+    """Rewrite an export in place, to merge small shards or change the codec.
+
+    The old shards are removed only after the new ones were read back and compared with them.
+    """
+    with output.reporting(as_json), _arguments(rest) as arguments:
+        _show(hfx.compact(path, **arguments), as_json)
 
 
 @main.command(epilog=_examples("hfx verify my_data", "hfx verify s3://bucket/my_data --json"))

@@ -91,21 +91,25 @@ reading = _together(
 
 columns = flag("--columns NAME", "A column to keep. Repeatable. Default: all.", multiple=True)
 
-writing = _together(
-    flag("--split NAME", "The split to write. Default: the source's own."),
-    flag("--config-name NAME", "The config to write."),
+storing = _together(
     flag("--max-shard-size SIZE", "The most bytes on disk. Default: 500MB."),
     flag("--num-shards N", "Or the number of shards: 8, or train=8,test=1.", callback=_num_shards),
     flag(f"--compression {'|'.join(CODEC_LEVELS)}", "The codec. Default: zstd."),
     flag("--compression-level N", "Default: 1 for zstd.", type=int),
     flag("--num-proc N", "The cores to use. Default: all.", type=int),
     flag("--scheduler ADDRESS", "Run on this Dask scheduler's cluster."),
-    flag("--verify", "Compare with the source before the commit."),
     flag("--dry-run", "Write nothing; show the plan and its sizes."),
-    flag("--private", "Make a new Hub repository or bucket private."),
     flag("--revision BRANCH", "The Hub branch, created if needed."),
     flag("--commit-message TEXT", "The title of the Hub commits."),
     flag("--create-pr", "Open a pull request on the Hub."),
+)
+
+writing = _together(
+    flag("--split NAME", "The split to write. Default: the source's own."),
+    flag("--config-name NAME", "The config to write."),
+    flag("--verify", "Compare with the source before the commit."),
+    storing,
+    flag("--private", "Make a new Hub repository or bucket private."),
 )
 
 

@@ -36,6 +36,17 @@ class CardChangedError(HfxError):
     """Another writer replaced the card since it was read."""
 
 
+class SupersededError(HfxError):
+    """Another writer has changed the splits of an export, which can no longer commit."""
+
+
+class StartAgainError(HfxError):
+    """A call must look at its destination anew, once the writer that holds `lock` has ended."""
+
+    def __init__(self, lock: str | None = None) -> None:
+        self.lock = lock
+
+
 class StoppedError(HfxError):
     """A task gave up because the call was interrupted or another task failed."""
 

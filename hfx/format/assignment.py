@@ -5,12 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hfx.common.errors import HfxError
-from hfx.data.spec import Spec, misfit
-from hfx.format import names
+from hfx.common.text import listed
+from hfx.data.spec import ConflictError, Spec, misfit
+from hfx.data.widening import widen
+from hfx.format import details, inputs, names
 from hfx.format.manifest import SplitRecord, StoredFile
 from hfx.format.names import Key
 from hfx.format.patterns import pinned
 from hfx.format.snapshot import Snapshot
+from hfx.format.widened import Widening
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,12 @@ class SplitAssignment:
         }
         self._before = {split.key: split for split in snapshot.splits if split.config not in whole}
         self._require_parquet()
+        # The card's configs whose features grow for the new rows.
+        self.widened: dict[str, Widening] = {}
+        for new_split in new_splits:
+            self._add(new_split)
         # The features that each new split must be written with.
-        self.features = [self._add(new_split) for new_split in new_splits]
+        self.features = [self._splits[new_split.key].features for new_split in new_splits]
 
     @property
     def splits(self) -> list[SplitRecord]:
@@ -61,9 +68,16 @@ class SplitAssignment:
     @property
     def warnings(self) -> list[str]:
         written = [split for split in self.splits if split.export == self._id]
-        return [warning for split in written if (warning := difference_to_stock(split))]
+        found = [warning for split in written if (warning := difference_to_stock(split))]
+        if not any(split.patterns for split in self.splits):
+            found.append("No split has rows, so load_dataset fails on this folder. Use hfx.load.")
+        for config, widening in self.widened.items():
+            where = "" if config == names.DEFAULT_CONFIG else f" of config {config!r}"
+            if steps := listed(map(str, widening.steps)):
+                found.append(f"The features{where} widen, for the older rows too: {steps}.")
+        return found
 
-    def _add(self, new_split: NewSplit) -> Spec | None:
+    def _add(self, new_split: NewSplit) -> None:
         if any(
             split.card_config == new_split.config != split.config for split in self._splits.values()
         ):
@@ -89,11 +103,9 @@ class SplitAssignment:
                 new_split.details,
             )
         self._splits[new_split.key] = record
-        return record.features
 
     def _appended(self, old: SplitRecord, new_split: NewSplit) -> SplitRecord:
-        features = self._features(old)
-        self._require_fit(new_split, features, "the rows that it is appended to")
+        features = self._make_room(new_split, old, "the rows that it is appended to")
         return replace(
             old,
             features=features,
@@ -102,7 +114,9 @@ class SplitAssignment:
             shards=[*self._snapshot.counted(old), *new_split.shards],
             attachments=old.attachments + new_split.attachments,
             export=self._id,
-            details=new_split.details | old.details,
+            details=details.appended(
+                old.details | inputs.as_topic(inputs.records_of(old)), new_split.details
+            ),
         )
 
     def _config_for(self, new_split: NewSplit) -> tuple[str, Spec | None]:
@@ -123,8 +137,8 @@ class SplitAssignment:
         if before and before.card_config != new_split.config and before.features == own:
             return before.card_config, own
         if staying:
-            self._require_fit(new_split, shared, f"the split {staying.name!r}, which stays")
-            return new_split.config, shared
+            what = f"the split {staying.name!r}, which stays"
+            return new_split.config, self._make_room(new_split, staying, what)
         taken = {split.card_config for split in self._splits.values()}
         taken |= {other.config for other in self._arrivals}
         return names.unique(
@@ -139,15 +153,39 @@ class SplitAssignment:
         return names.unique(names.loadable_split(new_split.name), taken)
 
     def _features(self, split: SplitRecord) -> Spec | None:
+        if split.card_config in self.widened:
+            return self.widened[split.card_config].wide
         return split.features if split.export == self._id else self._snapshot.features_of(split)
 
-    def _require_fit(self, new_split: NewSplit, kept: Spec | None, what: str) -> None:
-        known = kept and new_split.features is not None and new_split.patterns
-        if known and (reason := misfit(new_split.features or {}, kept or {})):
-            raise HfxError(
-                f"The features of split {new_split.name!r} do not fit {what}: {reason}. Cast them "
-                "to the same features, or use another config_name."
-            )
+    def _make_room(self, new_split: NewSplit, peer: SplitRecord, what: str) -> Spec | None:
+        """The features of the peer's config, widened if the new rows need that."""
+        kept, own = self._features(peer), new_split.features
+        if not (kept and own is not None and new_split.patterns and (reason := misfit(own, kept))):
+            return kept
+        try:
+            wide = widen(kept, own)
+        except ConflictError as conflict:
+            reason = str(conflict)
+        else:
+            is_append = new_split.key == peer.key
+            is_alike = Widening(kept, wide).keeps_shapes and Widening(own, wide).keeps_shapes
+            if is_alike or (is_append and kept.keys() & own.keys()):
+                if wide != kept:
+                    self._widen(peer.card_config, Widening(kept, wide), is_append)
+                return wide
+        raise HfxError(
+            f"The features of split {new_split.name!r} do not fit {what}: {reason}. Cast them "
+            "to the same features, or use another config_name."
+        )
+
+    def _widen(self, config: str, widening: Widening, is_append: bool) -> None:
+        first = self.widened.get(config, widening)
+        self.widened[config] = Widening(first.narrow, widening.wide)
+        own = {} if is_append else {details.OWN_FEATURES: widening.narrow}
+        for key, split in self._splits.items():
+            if split.card_config == config and split.patterns:
+                topics = own | split.details
+                self._splits[key] = replace(split, features=widening.wide, details=topics)
 
     def _require_parquet(self) -> None:
         for split in self._splits.values():
@@ -174,6 +212,12 @@ def difference_to_stock(split: SplitRecord) -> str | None:
     elif split.card_name != split.name:
         problem = (
             f"has a name that load_dataset rejects, so there it is renamed {split.card_name!r}"
+        )
+    elif own := split.details.get(details.OWN_FEATURES):
+        steps = listed(map(str, Widening(own, split.features or {}).steps))
+        return steps and (
+            f"{which} gets the wider features of the splits beside it: {steps}. "
+            "hfx.load_from_disk returns it as it was saved."
         )
     else:
         return None

@@ -9,10 +9,15 @@ from typing import Any
 import yaml
 
 from hfx.common.errors import HfxError
+from hfx.stores.base import CARD
 
 # The block that `huggingface_hub` takes for the metadata.
 _HEADER = re.compile(r"\A(\s*---(?:\r\n|\r|\n))(.*?)((?:\r\n|\r|\n)---[ \t]*(?:\r\n|\n|\Z))", re.S)
 _ABOUT = re.compile(r"<!-- hfx:about -->.*?<!-- /hfx:about -->\n?", re.S)
+# These describe a folder's files, and mean nothing in another.
+_OWN_KEYS = ("configs", "dataset_info", "hfx")
+# YAML 1.2 reads more as numbers than PyYAML does, such as 08, 1e3 and 0o7.
+_NUMBER = re.compile(r"[-+]?(0o[0-7]+|(\.\d+|\d+(\.\d*)?)([eE][-+]?\d+)?)$")
 _BOM = "\ufeff"
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -22,6 +27,9 @@ class _Dumper(yaml.SafeDumper):
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("-+.0123456789"))
 
 
 class Card:
@@ -48,6 +56,18 @@ class Card:
             raise HfxError(f"The YAML at the top of {where} is not a mapping. Fix it.")
         self.data: dict[str, Any] = data
 
+    def inheriting(self, other: "Card | None") -> "Card":
+        """With the other's keys where it lacks them, and the other's prose if it has none."""
+        if other is None:
+            return self
+        keys = {k: v for k, v in other.data.items() if k not in (*self.data, *_OWN_KEYS)}
+        takes_prose = other._prose.strip() and not self._prose.strip()
+        if not (keys or takes_prose):
+            return self
+        card = Card(self.edited(keys), CARD)
+        card._prose = other._prose if takes_prose else self._prose
+        return card
+
     def edited(self, values: Mapping[str, Any], about: Mapping[str, str] | None = None) -> bytes:
         """The card with these top-level keys set, or removed where the value is None."""
         wanted = {key: given for key, given in {**self.data, **values}.items() if key not in values}
@@ -56,7 +76,7 @@ class Card:
         with suppress(yaml.YAMLError):
             if yaml.load(header, _Loader) == wanted:
                 return self._assembled(header, about)
-        # RowReader style and anchors do not survive splicing. Comments are the price.
+        # Flow style and anchors do not survive splicing. Comments are the price.
         return self._assembled(self._dump(wanted), about)
 
     def _spliced(self, values: Mapping[str, Any]) -> str:

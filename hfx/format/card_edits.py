@@ -4,12 +4,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import yaml
+
+from hfx.common.errors import HfxError
 from hfx.data import notation
 from hfx.format import names
+from hfx.format.card import Card
 from hfx.format.manifest import FORMAT, SplitRecord
 from hfx.format.patterns import literal_prefix, pinned
 from hfx.format.snapshot import NOTHING, Entry, Snapshot
+from hfx.stores.base import CARD
 
+_OVERRIDING_FILE = ".huggingface.yaml"
 # Options for the reader describe the old files, and would misread or hide the new ones.
 _LASTING_CONFIG_KEYS = ("default", "description", "version")
 # The Hub rejects a card whose top-level licence it does not know.
@@ -18,6 +24,20 @@ _HUB_LICENSES = {
     *("gpl-3.0", "lgpl-3.0", "mit", "mpl-2.0", "odbl", "odc-by", "pddl", "unlicense"),
     *("cc-by-4.0", "cc-by-sa-3.0", "cc-by-sa-4.0", "cc-by-nc-4.0", "cc-by-nc-sa-4.0"),
 }
+
+
+def require_card_in_charge(snapshot: Snapshot) -> None:
+    if _OVERRIDING_FILE not in snapshot.files:
+        return
+    try:
+        overrides = yaml.safe_load(snapshot.store.read(_OVERRIDING_FILE) or b"") or {}
+    except yaml.YAMLError:
+        overrides = {"configs": None}
+    if "configs" in overrides or "dataset_info" in overrides:
+        raise HfxError(
+            f"{snapshot.store.locate(_OVERRIDING_FILE)} overrides the card, so load_dataset would "
+            f"not see the export. Move its settings to {CARD}."
+        )
 
 
 def guard_card(snapshot: Snapshot, prefixes: Collection[str]) -> bytes | None:
@@ -44,6 +64,7 @@ def final_card(
     export_id: str,
     touched: Collection[str],
     about_configs: Mapping[str, Mapping[str, str]],
+    inherited: Card | None,
 ) -> bytes:
     """The card for `splits`. Only the entries of the `touched` configs are written anew."""
     configs, infos = dict(snapshot.configs), dict(snapshot.infos)
@@ -55,6 +76,7 @@ def final_card(
             fresh = all(split.export == export_id for split in members)
             entry = configs.get(config, {})
             entry = {key: entry[key] for key in entry if not fresh or key in _LASTING_CONFIG_KEYS}
+            entry.pop("features", None)  # They would override those of `dataset_info`.
             configs[config] = _config_entry(config, entry, members)
             about = about_configs.get(members[0].config, {})
             infos[config] = _info_entry(snapshot, config, members, export_id, about)
@@ -69,10 +91,11 @@ def final_card(
         "hfx": _marker(snapshot, names.manifest_of(export_id)),
     }
     about = next(filter(None, about_configs.values()), {})
+    card = snapshot.card.inheriting(inherited)
     licence = about.get("license", "").strip().lower()
-    if licence in _HUB_LICENSES and "license" not in snapshot.card.data:
+    if licence in _HUB_LICENSES and "license" not in card.data:
         values["license"] = licence
-    return snapshot.card.edited(values, about)
+    return card.edited(values, about)
 
 
 def _by_card_config(splits: Sequence[SplitRecord]) -> dict[str, list[SplitRecord]]:

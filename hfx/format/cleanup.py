@@ -49,15 +49,22 @@ def after_commit(snapshot: Snapshot, manifest: Manifest, needed: Collection[str]
     return [[each for each in group if each.path not in needed] for group in (marker, states, rest)]
 
 
+def pending(snapshot: Snapshot) -> Removals:
+    """What the last export has yet to remove, if it was stopped after its commit."""
+    manifest = snapshot.manifest
+    if manifest is None or names.intent_of(manifest.id) not in snapshot.files:
+        return []
+    return after_commit(snapshot, manifest, snapshot.in_use)
+
+
 def of_exports(snapshot: Snapshot, ended: Sequence[Intent], needed: Collection[str]) -> Removals:
     """What these exports wrote and no reader needs. Their records go last, in this order."""
+    ids = {intent.id for intent in ended}
     records = [names.intent_of(intent.id) for intent in ended]
     files = [
         Removal(path)
         for path in snapshot.files
-        if path not in needed
-        and path not in records
-        and any(names.was_written_by(path, intent.id) for intent in ended)
+        if path not in needed and path not in records and names.writer_of(path) in ids
     ]
     return [files, *([Removal(record)] for record in records)]
 

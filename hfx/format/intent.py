@@ -20,14 +20,27 @@ class Intent:
 
     id: str
     scope: Scope
-    # The state of the scope when the export began. It may commit only while that holds.
+    # The state of the scope when the export began. It may replace rows only while that holds.
     base: str
+    # Whether it only adds rows, and so may commit after any other export.
+    appends: bool = False
+    # A hash of the name of the machine on which it holds its lock; empty if it holds none.
+    host: str | None = None
+    began: float | None = None
 
     def dump(self) -> bytes:
         return json.dumps({"format": FORMAT, **vars(self)}).encode()
 
     def can_commit(self, splits: Iterable[SplitRecord]) -> bool:
-        return state_of(splits, self.scope) == self.base
+        return self.appends or state_of(splits, self.scope) == self.base
+
+    def overlaps(self, scope: Scope) -> bool:
+        mine, theirs = set(self.scope), set(scope)
+        return any(
+            (config, split) in other or (config, None) in other
+            for one, other in ((mine, theirs), (theirs, mine))
+            for config, split in one
+        )
 
 
 def state_of(splits: Iterable[SplitRecord], scope: Scope) -> str:
@@ -50,13 +63,23 @@ def intents_in(snapshot: Snapshot) -> list[Intent]:
         try:
             content = json.loads(data)
             require_known_format(content["format"], snapshot.store.locate(path))
-            scope = [(config, split) for config, split in content["scope"]]
-            found.append(Intent(match[1], scope, content["base"]))
+            scope = tuple((config, split) for config, split in content["scope"])
+            optional = {key: content[key] for key in ("appends", "host", "began") if key in content}
+            found.append(Intent(match[1], scope, content["base"], **optional))
         except (ValueError, KeyError, TypeError):  # Cut by a crash, before any shard.
-            found.append(Intent(match[1], [], "unreadable"))
+            found.append(Intent(match[1], (), "unreadable"))
     return found
+
+
+def writers_of(splits: Iterable[SplitRecord]) -> set[str | None]:
+    """The exports whose rows are in these splits."""
+    return {
+        writer
+        for split in splits
+        for writer in (split.export, *(names.writer_of(shard.path) for shard in split.shards))
+    }
 
 
 def is_committed(snapshot: Snapshot, export_id: str) -> bool:
     current = snapshot.manifest_path == names.manifest_of(export_id)
-    return current or any(split.export == export_id for split in snapshot.splits)
+    return current or export_id in writers_of(snapshot.splits)

@@ -73,6 +73,8 @@ class Manifest:
     replaced: list[Removal] = field(default_factory=list)
     # The files of a migrated `save_to_disk` directory, its marker first.
     migrated: list[Removal] = field(default_factory=list)
+    # Unfinished exports whose files are being removed, so that they must not commit.
+    ended: list[str] = field(default_factory=list)
 
     def dump(self) -> bytes:
         content: dict[str, Any] = {"format": FORMAT, **asdict(self)}
@@ -93,6 +95,7 @@ class Manifest:
                 [_split(*each) for each in zip(content["splits"], details, strict=True)],
                 [Removal(**removal) for removal in content["replaced"]],
                 [Removal(**removal) for removal in content["migrated"]],
+                content.get("ended", []),
             )
             outside = [path for path in manifest._paths() if not is_inside(path)]
         except (ValueError, KeyError, TypeError) as error:

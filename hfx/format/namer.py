@@ -2,12 +2,12 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hfx.format import names
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
-from hfx.stores.base import CARD
+from hfx.stores.base import CARD, Repository
 
 _CROWDED = 4000  # Entries in a folder, beyond which new shards go into folders of their own.
 
@@ -15,7 +15,15 @@ _CROWDED = 4000  # Entries in a folder, beyond which new shards go into folders 
 class ShardNamer:
     """Names the shards of an export's splits. A split may be among them twice."""
 
-    def __init__(self, snapshot: Snapshot, splits: Sequence[Key], export_id: str) -> None:
+    def __init__(
+        self, snapshot: Snapshot, splits: Sequence[Key], appended: Collection[Key], export_id: str
+    ) -> None:
+        self._first_runs = {
+            split.key: names.number_after(shard.path for shard in split.shards)
+            for split in snapshot.splits
+            if split.key in appended and split.shards
+        }
+        self._is_limited = isinstance(snapshot.store, Repository)
         self.splits = list(dict.fromkeys(splits))
         self._id = export_id
         self._keys, self._counts = splits, Counter(splits)
@@ -38,8 +46,15 @@ class ShardNamer:
         ahead = self._keys[:place].count(split) if self._counts[split] > 1 else 0
         use, folder = ahead + attempt * self._counts[split], self._folders[split[0]]
         token = f"{self._id}r{use}" if use else self._id
-        crowded = self._entries[folder] > _CROWDED
-        return names.ShardNames(folder, self._stems[split], token, crowded=crowded)
+        is_run = split in self._first_runs or self._counts[split] > 1
+        return names.ShardNames(
+            folder,
+            self._stems[split],
+            token,
+            per_folder=names.SHARDS_PER_FOLDER if self._is_limited else None,
+            crowded=self._entries[folder] > _CROWDED,
+            run=self._first_runs.get(split, 0) + ahead if is_run else None,
+        )
 
 
 def _folders(snapshot: Snapshot, configs: Sequence[str]) -> dict[str, str]:

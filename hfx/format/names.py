@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from hfx.common.errors import HfxError
+from hfx.common.text import fingerprint
 
 DEFAULT_CONFIG = "default"
 DEFAULT_SPLIT = "train"
@@ -23,9 +24,19 @@ SHARDS_PER_FOLDER = 1000
 
 _TOKEN = r"[0-9a-f]{12}(?:r\d+)?"
 _SHARD = re.compile(rf"(?P<stem>[\w.]+)-z*\d{{5,}}[^/]*-(?P<token>{_TOKEN})\.parquet")
+_NUMBER = re.compile(r"-z*(\d{5,})")
+# The words by which stock finds a file's split where no card tells it.
+_SPLIT_WORD = re.compile(
+    r"(?<![A-Za-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![A-Za-z])[-._]?"
+)
 _PATTERN = re.compile(rf"[^*?\[]*-\*-{_TOKEN}\.parquet")
 _MANIFEST = re.compile(rf"((?:.*/)?){re.escape(PRIVATE)}/\w+\.json")
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+
+
+def label(key: Key) -> str:
+    """A split as people read it."""
+    return key[1] if key[0] == DEFAULT_CONFIG else "/".join(key)
 
 
 def new_id() -> str:
@@ -50,11 +61,39 @@ def workspace_of(export_id: str) -> str:
     return f"{PRIVATE}/{export_id}.work"
 
 
-def was_written_by(name: str, export_id: str) -> bool:
+def lock_of(export_id: str) -> str:
+    """The lock that an export holds for as long as it runs."""
+    return f"{export_id}.lock"
+
+
+def writer_of(name: str) -> str | None:
+    """The export that wrote a file."""
     if name.startswith(f"{PRIVATE}/"):
-        return name.startswith(f"{PRIVATE}/{export_id}")
+        return name.removeprefix(f"{PRIVATE}/")[:12]
+    return token_of(name)[:12] or None
+
+
+def token_of(name: str) -> str:
     match = _SHARD.fullmatch(posixpath.basename(name))
-    return bool(match and match["token"].startswith(export_id))
+    return match["token"] if match else ""
+
+
+def staged(name: str) -> str:
+    """Where a shard waits for its commit, out of the sight of globs. Other files do not wait."""
+    if name.startswith(f"{PRIVATE}/") or not (writer := writer_of(name)):
+        return name
+    return f"{workspace_of(writer)}/{fingerprint(name)}.staged"
+
+
+def number_after(shards: Iterable[str]) -> int:
+    """The first number with which a shard's name sorts behind these."""
+    found = (_NUMBER.search(posixpath.basename(name)) for name in shards)
+    return max((int(match[1]) + 1 for match in found if match), default=0)
+
+
+def harmless_stem(stem: str) -> str:
+    """An input's name, without what would make stock load its shard twice or in another split."""
+    return file_safe(_SPLIT_WORD.sub("", file_safe(stem, keep="_-")).replace("-of-", "_of_"), "_-")
 
 
 def is_shard(name: str) -> bool:
@@ -85,19 +124,21 @@ class ShardNames:
     token: str
     # The task's place among those of its split; None if it is the only one.
     task: int | None = None
-    tasks_per_folder: int = SHARDS_PER_FOLDER
+    # Set where the store limits the entries of a folder.
+    per_folder: int | None = None
     crowded: bool = False
     label: str = ""
+    # Set for an append, all of whose shards sort behind the older ones by this one number.
+    run: int | None = None
 
     def shard(self, index: int) -> str:
-        if self.task is None:
-            number, overflow = _sortable(index), index // SHARDS_PER_FOLDER
-        else:
-            number = _sortable(self.task) + (f"_{_sortable(index)}" if index else "")
-            overflow = self.task // self.tasks_per_folder
-        folder = self.folder
-        if overflow or self.crowded:
-            folder = f"{folder}/{self.stem}-{self.token}-{_sortable(overflow)}"
+        numbers = [each for each in (self.run, self.task, index) if each is not None]
+        number, folder = _joined(numbers), self.folder
+        if self.per_folder:
+            place = index if self.task is None else self.task
+            if (first := place - place % self.per_folder) or self.crowded:
+                start = _joined([each for each in (self.run, first) if each is not None])
+                folder = f"{folder}/{self.stem}-{start}-{self.token}"
         label = f"-{self.label}" if self.label else ""
         return f"{folder}/{self.stem}-{number}{label}-{self.token}.parquet"
 
@@ -107,6 +148,12 @@ class ShardNames:
     @property
     def rejects(self) -> str:
         return self.attachment(f"rejects-{_sortable(self.task or 0)}.jsonl")
+
+
+def _joined(numbers: list[int]) -> str:
+    while len(numbers) > 1 and not numbers[-1]:
+        numbers = numbers[:-1]
+    return "_".join(map(_sortable, numbers))
 
 
 def _sortable(number: int) -> str:

@@ -21,6 +21,8 @@ from hfx.stores.base import CARD, File, Listing, Store
 # A card that names only this file makes a load fail, where stock would go looking for data.
 NOTHING = "hfx-has-no-finished-rows-here.parquet"
 
+_READ_ATTEMPTS = 50
+
 Entry = dict[str, Any]
 
 
@@ -35,11 +37,23 @@ class Snapshot:
 
     @classmethod
     def read(cls, store: Store) -> "Snapshot":
-        files = store.files()
-        snapshot = cls(store, files, store.read(CARD) if CARD in files else None)
-        if snapshot.manifest_path not in (None, *files):  # Another writer committed just now.
-            return cls(store, store.files(), store.read(CARD))
+        for _ in range(_READ_ATTEMPTS):
+            snapshot = cls.of(store, store.files())
+            path = snapshot.manifest_path
+            if not path or snapshot._manifest_bytes is not None:
+                break
+            # Either the manifest is lost, or another writer committed just now.
+            if store.read(CARD) == snapshot.card.raw and (
+                path in snapshot.files or not store.info(path)
+            ):
+                break
         return snapshot
+
+    @classmethod
+    def of(cls, store: Store, files: Listing) -> "Snapshot":
+        # On a volume that ignores letter case, a readme.md is the card.
+        has_card = CARD in files or CARD.casefold() in map(str.casefold, files)
+        return cls(store, files, store.read(CARD) if has_card else None)
 
     def pinned(self) -> "Snapshot":
         """The same, of a store that stays as it is now if it can."""
@@ -63,9 +77,13 @@ class Snapshot:
 
     @cached_property
     def manifest(self) -> Manifest | None:
+        data, where = self._manifest_bytes, self.store.locate(self.manifest_path or "")
+        return None if data is None else Manifest.parse(data, where)
+
+    @cached_property
+    def _manifest_bytes(self) -> bytes | None:
         path = self.manifest_path
-        data = self.store.read(path) if path and path in self.files else None
-        return None if data is None else Manifest.parse(data, self.store.locate(path or ""))
+        return self.store.read(path) if path and path in self.files else None
 
     @cached_property
     def configs(self) -> dict[str, Entry]:

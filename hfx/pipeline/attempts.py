@@ -14,6 +14,7 @@ from hfx.common.options import Options
 from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError
 from hfx.format.assignment import NewSplit, SplitAssignment
+from hfx.format.details import OWN_FEATURES
 from hfx.format.namer import ShardNamer
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.plan import in_fixed_shards
@@ -70,6 +71,10 @@ class SplitState:
         return [shard for result in self.written for shard in result.shards]
 
     @property
+    def reused_shards(self) -> list[UploadedFile]:
+        return [shard for result in self.written for shard in result.shards[: result.reused]]
+
+    @property
     def rejects(self) -> list[UploadedFile]:
         return [file for result in self.written for file in result.rejects]
 
@@ -83,7 +88,10 @@ class SplitState:
         patterns = [] if self.rows == 0 else ["not written yet"]
         features = self.own_schema.spec if self.own_schema else None
         split = self.split
-        return NewSplit(*split.key, split.append, features, patterns, details=dict(split.details))
+        is_widened = split.schema and self.schema and split.schema.spec != self.schema.spec
+        details = {OWN_FEATURES: features} if is_widened else {}
+        details.update(split.details)
+        return NewSplit(*split.key, split.append, features, patterns, details=details)
 
 
 @dataclass(frozen=True)

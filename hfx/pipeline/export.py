@@ -1,43 +1,54 @@
 """Run the steps of one export: plan, write, verify, commit."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from hfx.common.errors import BadLineError, DiskFullError, HfxError, MissingError, OutageError
+from hfx.common.errors import (
+    BadLineError,
+    DiskFullError,
+    HfxError,
+    OutageError,
+    StartAgainError,
+    SupersededError,
+)
 from hfx.common.options import Options
 from hfx.common.progress import log
-from hfx.common.text import fingerprint, listed
-from hfx.format import names
+from hfx.common.text import listed
+from hfx.format import inputs, names
 from hfx.format.assignment import NewSplit, SplitAssignment
-from hfx.format.namer import ShardNamer
+from hfx.format.card_edits import require_card_in_charge
+from hfx.format.intent import Intent
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.encode import Encoder
-from hfx.pipeline import attempts, commit, passes, plan
-from hfx.pipeline.attempts import Attempt, Destination, SplitState
+from hfx.pipeline import attempts, passes, plan, widening
+from hfx.pipeline.attempts import SplitState
+from hfx.pipeline.change import CommitRequest
+from hfx.pipeline.commit import Committed, Transaction
+from hfx.pipeline.details import with_details
 from hfx.pipeline.journal import Journal
-from hfx.pipeline.outgoing import store_attachment
+from hfx.pipeline.recovery import sweep
+from hfx.pipeline.rerun import Rerun, repeated_append
 from hfx.pipeline.runner import Runner
+from hfx.pipeline.splits import SplitWriter
 from hfx.pipeline.tasks import ExportContext
 from hfx.sources.base import Source
-from hfx.sources.parquet.part import ParquetPart
-from hfx.stores.base import File, FileInfo, Locking, Removal, Repository, Store
+from hfx.sources.parquet.stored import rewritten
+from hfx.stores.base import File, FileInfo, OnDisk, Removal, Repository, Store
 
 # After an error, this much finished work is kept for the next run rather than rolled back.
 _WORTH_KEEPING = 1 << 30
+UNCHANGED = "The destination already holds these rows, so nothing was changed."
+_REPEATED = "An interrupted call had already appended these rows, so none were added."
 
 
-@contextmanager
-def opened(store: Store, dry_run: bool) -> Iterator[Snapshot]:
-    """The destination as it is, once what an earlier export left undone is finished."""
-    if dry_run:
-        snapshot = Snapshot(store, {}, None)
-        with suppress(MissingError):
-            snapshot = Snapshot.read(store)
-        yield snapshot
-        return
-    with store.session(), store.lock() if isinstance(store, Locking) else nullcontext():
-        yield commit.recover(store)
+class Outcome(NamedTuple):
+    """What an export has committed. It has no states if it found nothing to change."""
+
+    states: Sequence[SplitState]
+    committed: Committed
 
 
 def require_storable(source: Source) -> None:
@@ -47,121 +58,157 @@ def require_storable(source: Source) -> None:
             split.schema.require_storable()
 
 
-class Pipeline:
+def estimate(
+    source: Source, snapshot: Snapshot, options: Options
+) -> tuple[list[plan.Plan], list[SplitState], SplitAssignment]:
+    """What an export would write."""
+    with closing(Runner(options)) as runner:
+        writer = _Export(source, snapshot, options, runner, ()).writer
+        plans, states = writer.planned()
+    states = attempts.with_shared_types(states)
+    return plans, states, writer.destination.assign(states)
+
+
+def run(
+    source: Source,
+    snapshot: Snapshot,
+    options: Options,
+    retired: Sequence[Removal] = (),
+    may_wait: bool = True,
+) -> Outcome:
+    """`retired` are files that the export replaces. They go only after a comparison."""
+    with closing(Runner(options)) as runner:
+        return _Export(source, snapshot, options, runner, retired).run(may_wait)
+
+
+class _Export:
     """One export of a source to a destination."""
 
-    def __init__(self, source: Source, snapshot: Snapshot, options: Options) -> None:
+    def __init__(
+        self,
+        source: Source,
+        snapshot: Snapshot,
+        options: Options,
+        runner: Runner,
+        retired: Sequence[Removal],
+    ) -> None:
         require_storable(source)
-        commit.require_card_in_charge(snapshot)
+        require_card_in_charge(snapshot)
         counted = options.num_shards if isinstance(options.num_shards, Mapping) else {}
         if unknown := sorted(set(map(str, counted)) - {split.name for split in source.splits}):
             raise HfxError(f"num_shards names splits that are not there: {listed(unknown)}.")
-        self._source, self._snapshot, self._options = source, snapshot, options
-        self._runner, store = Runner(options), snapshot.store
+        self._parts = [part for split in source.splits for part in split.parts]
+        runner.require_visible([file for part in self._parts for file in part.files], "source")
+        source = widening.with_shared_features(source)
+        self._source = source = source if options.dry_run else with_details(source, options, runner)
+        self._snapshot, self._options, self._runner = snapshot, options, runner
+        self._retired, store = list(retired), _private_enough(snapshot, source, retired)
         encoder = Encoder(options.codec, content_defined=isinstance(store, Repository))
         skip = options.on_error == "skip"
-        self._export = ExportContext(names.new_id(), store, encoder, skip, self._runner.is_remote)
-        self._namer = ShardNamer(snapshot, [split.key for split in source.splits], self._export.id)
-        whole = source.whole_configs
-        self._destination = Destination(snapshot, whole, self._export.id, self._namer, options)
-        self._parts = [part for split in source.splits for part in split.parts]
-        states = [SplitState(split, split.types) for split in source.splits]
-        self._destination.assign(states)  # Refuse now what is already known not to fit.
-        self._states = attempts.fitted(states, self._destination)
+        self._export = ExportContext(names.new_id(), store, encoder, skip, runner.is_remote)
+        self.writer = SplitWriter(source, snapshot, self._export, options, runner)
+        whole = [(config, None) for config in sorted(source.whole_configs)]
+        self._scope = [*whole, *self.writer.namer.splits]
+        appends = not (whole or retired) and all(split.append for split in source.splits)
+        self._transaction = Transaction(store, snapshot, self._export.id, self._scope, appends)
+        self._written: list[NewSplit] = []
 
-    def estimate(self) -> tuple[list[plan.Plan], list[SplitState], SplitAssignment]:
-        """What a run would write."""
-        with closing(self._runner):
-            plans, states = self._plan()
-        states = attempts.with_shared_types(states)
-        return plans, states, self._destination.assign(states)
+    def run(self, may_wait: bool) -> Outcome:
+        if self._is_stored_in(self._snapshot):
+            return self._unchanged(self._snapshot)
+        try:
+            with self._transaction.running():
+                return self._write(may_wait)
+        except SupersededError:  # As all ranks of a job but one are, when each saves the same.
+            if not self._is_stored_in(now := Snapshot.read(self._export.store)):
+                raise
+            return self._unchanged(now)
 
-    def run(self, retired: Sequence[Removal] = ()) -> tuple[Sequence[SplitState], commit.Committed]:
-        """`retired` are files that the export replaces. They go only after a comparison."""
-        source, snapshot, export = self._source, self._snapshot, self._export
-        scope = [(config, None) for config in sorted(source.whole_configs)]
-        transaction = commit.Transaction(snapshot, export.id, [*scope, *self._namer.splits])
-        journal = Journal(snapshot, export.id)
-        with closing(self._runner), self._undone_on_failure(transaction, journal):
-            transaction.begin(snapshot, self._namer.prefixes)
+    def _write(self, may_wait: bool) -> Outcome:
+        export, transaction, writer = self._export, self._transaction, self.writer
+        begin = partial(transaction.begin, writer.namer.prefixes, may_wait)
+        rerun = Rerun(self._source, self._snapshot, export, self._options)
+        with self._undone_on_failure(None):
+            # A repository would keep the intent's commit, even if the rows prove to be the same.
+            if not (rerun.is_possible and isinstance(export.store, Repository)) or export.detached:
+                begin()
+            journal = Journal(self._snapshot, export)
+        journal.before_publishing, journal.held_back = begin, rerun.checksums
+        with self._undone_on_failure(journal):
             self._require_shared_destination()
-            verify = self._options.verify or bool(retired)
-            states = self._write(journal, verify)
-            new_splits = [self._finished(at, state, journal) for at, state in enumerate(states)]
-            journal.publish()
-            if verify:
-                passes.verify_all(states, self._runner)
-            for part in self._parts:
-                part.close()
-            protected = source.inputs_within(export.store)
-            configs, about = source.whole_configs, source.about
-            request = commit.CommitRequest(new_splits, configs, about, list(retired), protected)
-            committed = transaction.commit(request)
+            verify = self._options.verify or bool(self._retired)
+            states = writer.write(journal, verify)
+            self._written = [writer.finished(at, each, journal) for at, each in enumerate(states)]
+            if self._is_stored_in(self._snapshot):
+                outcome = self._withdrawn(UNCHANGED)
+            else:
+                begin()
+                journal.publish()
+                if verify:
+                    passes.verify_all(states, self._runner)
+                outcome = self._commit(states, journal)
         journal.clear(transaction.ended, consulted=True)
-        return states, committed
+        return outcome
 
-    def _plan(self) -> tuple[list[plan.Plan], list[SplitState]]:
-        self._runner.require_visible([f for part in self._parts for f in part.files], "source")
-        splits = [replace(state.split, schema=state.schema) for state in self._states]
-        shard_names = [self._namer.names(at) for at in range(len(splits))]
-        plans = plan.plan(splits, shard_names, self._export, self._options, self._runner)
-        pairs = zip(self._states, plans, strict=True)
-        return plans, [replace(state, tasks=each.tasks, types=each.types) for state, each in pairs]
+    def _commit(self, states: Sequence[SplitState], journal: Journal) -> Outcome:
+        for part in self._parts:
+            part.close()
+        if not self._retired and (
+            stopped := repeated_append(self._snapshot, self._export, self._written)
+        ):
+            return self._withdrawn(_REPEATED, stopped)
+        notes = self._rewrite_narrow_shards()
+        reused = [shard.file for state in states for shard in state.reused_shards]
+        request = CommitRequest(
+            self._source, self._written, self._retired, journal.resumed_runs(reused), self._check
+        )
+        return Outcome(states, replace(self._transaction.commit(request), notes=notes))
 
-    def _write(self, journal: Journal, verify: bool) -> Sequence[SplitState]:
-        keys = self._inputs_keys()
-        planned = [
-            replace(s, types=s.types and journal.earlier_types(keys[s.split.config], s.types))
-            for s in self._plan()[1]
-        ]
-        attempt = attempts.first_attempt(planned, self._destination)
-        while not attempt.is_last:
-            title = "Rewriting" if attempt.number else "Writing"
-            results = passes.write_all(attempt.tasks, title, self._runner, journal)
-            attempt = attempts.next_attempt(attempt, results, self._destination)
-            again = {s.split.config: s for s in attempt.states if s.is_pending}
-            for config, state in again.items():
-                log.info("Writing %r again, now that more of its rows are known.", config)
-                if state.types and not state.split.is_stream:
-                    journal.note_types(keys[config], state.types)
-            attempt = self._with_streams_reopened(attempt, journal, verify)
-        states, inputs = attempt.states, self._source.inputs
-        if inputs and all(s.types and not (s.rows or s.rejects) for s in states):
-            raise HfxError(f"{inputs[0]} is empty: the source holds no records.")
-        return states
+    def _check(self, snapshot: Snapshot, assignment: SplitAssignment) -> None:
+        widening.require_exact(self._export, self._written, snapshot, assignment)
+        known = {s.key: inputs.records_of(s) for s in self._snapshot.splits}
+        now = {split.key: split for split in snapshot.splits}
+        for new in self._written:
+            if new.append and new.key in now and (own := inputs.records_in(new.details)):
+                arrived = set(inputs.records_of(now[new.key])).difference(known.get(new.key, ()))
+                if inputs.match(list(arrived), own):
+                    raise StartAgainError  # Another writer has just appended the same files.
 
-    def _with_streams_reopened(self, attempt: Attempt, journal: Journal, verify: bool) -> Attempt:
-        """A stream cannot be read twice, so its first shards become its source."""
-        states = list(attempt.states)
-        for at, state in enumerate(states):
-            if not (state.is_pending and state.split.is_stream):
-                continue
-            journal.publish()
-            if verify:
-                passes.verify_all([state], self._runner)
-            parts = [ParquetPart(self._export.file(each.file), "", {}) for each in state.shards]
-            split = replace(state.split, parts=parts, schema=state.schema, types=None)
-            shard_names = [self._namer.names(at, attempt.number)]
-            (again,) = plan.plan([split], shard_names, self._export, self._options, self._runner)
-            states[at] = replace(state, split=split, tasks=again.tasks)
-        return replace(attempt, states=states)
+    def _rewrite_narrow_shards(self) -> list[str]:
+        """Where stock cannot widen the older rows, they get their own commit first."""
+        whole, export_id = self._source.whole_configs, self._export.id
+        widened = SplitAssignment(self._snapshot, self._written, whole, export_id).widened
+        notes = []
+        for config, each in widened.items():
+            if each.needs_rewrite:
+                log.info("Rewriting %r with wider features.", config)
+                now = Snapshot.read(self._export.store)
+                records = [s for s in now.splits if s.card_config == config and s.shards]
+                options = replace(self._options, num_shards=None, one_to_one=False, verify=True)
+                run(rewritten(now, records, each.wide), now, options, may_wait=False)
+                notes.append(
+                    f"Rewrote the older shards of {listed(names.label(s.key) for s in records)}, "
+                    "which load_dataset could not have read with the wider features."
+                )
+        return notes
 
-    def _finished(self, place: int, state: SplitState, journal: Journal) -> NewSplit:
-        """The split as it will be committed, with its attachments stored."""
-        shard_names, shards = self._namer.names(place), [each.file for each in state.shards]
-        extras = [store_attachment(self._export, shard_names, a) for a in state.split.attachments]
-        for file in extras:
-            journal.add(file)
-        patterns = names.patterns_for(shard.path for shard in shards)
-        attachments = [each.file for each in (*extras, *state.rejects)]
-        return replace(state.expected, patterns=patterns, shards=shards, attachments=attachments)
+    def _is_stored_in(self, snapshot: Snapshot) -> bool:
+        if self._retired:
+            return False
+        rerun = Rerun(self._source, snapshot, self._export, self._options)
+        if self._written:
+            return rerun.has_same_bytes(self._written)
+        return rerun.has_same_values([state.expected for state in self.writer.states])
 
-    def _inputs_keys(self) -> dict[str, str]:
-        """By config: equal for runs that read the same rows."""
-        inputs: dict[str, list[str]] = {split.config: [] for split in self._source.splits}
-        for split in self._source.splits:
-            inputs[split.config] += [part.identity or self._export.id for part in split.parts]
-        return {config: fingerprint(config, each) for config, each in inputs.items()}
+    def _unchanged(self, snapshot: Snapshot) -> Outcome:
+        log.info(UNCHANGED)
+        sweep(snapshot, self._scope)
+        return Outcome((), Committed(snapshot.splits, notes=[UNCHANGED]))
+
+    def _withdrawn(self, note: str, *also: Intent) -> Outcome:
+        self._transaction.withdraw(also)
+        sweep(snapshot := Snapshot.read(self._export.store))
+        return Outcome((), Committed(snapshot.splits, notes=[note]))
 
     def _require_shared_destination(self) -> None:
         """Only this export has its intent, so a worker that sees it sees the same folder."""
@@ -171,28 +218,38 @@ class Pipeline:
             self._runner.require_visible([file], "destination")
 
     @contextmanager
-    def _undone_on_failure(
-        self, transaction: commit.Transaction, journal: Journal
-    ) -> Iterator[None]:
+    def _undone_on_failure(self, journal: Journal | None) -> Iterator[None]:
         """Roll back, unless running again can use what is finished, or a task may still write."""
         try:
             yield
         except BaseException as error:
-            undone = True
-            if self._runner.is_quiet and not _is_worth_keeping(journal.finished_bytes, error):
+            lost = self._transaction.lost_race() if isinstance(error, HfxError) else None
+            is_kept = not lost and _is_worth_keeping(
+                journal.finished_bytes if journal else 0, error
+            )
+            if self._runner.is_quiet and not is_kept:
                 with suppress(HfxError):
-                    undone = transaction.roll_back()
-                    journal.clear(transaction.ended, consulted=False)
-            if not undone and isinstance(error, HfxError):
-                raise HfxError(
-                    "The new data is in place, but the old files could not all be removed. "
-                    f"Running again finishes that. {error}"
-                ) from error
+                    self._transaction.withdraw()
+                    if journal:
+                        journal.clear(self._transaction.ended, consulted=False)
+            if lost and not isinstance(error, StartAgainError):
+                raise lost from None
             raise
+
+
+def _private_enough(snapshot: Snapshot, source: Source, retired: Sequence[Removal]) -> Store:
+    """New files are no more open than those they join or replace, or else than their source."""
+    if not isinstance(store := snapshot.store, OnDisk):
+        return store
+    shards = (shard.path for split in snapshot.splits for shard in split.shards[:1])
+    paths = [*(removal.path for removal in retired), *shards]
+    files = [snapshot.file(path) for path in paths if path in snapshot.files]
+    return store.as_private_as(files or source.inputs)
 
 
 def _is_worth_keeping(finished_bytes: int, error: BaseException) -> bool:
     if isinstance(error, BadLineError) or not isinstance(error, Exception):  # Or an interrupt.
         return finished_bytes > 0
-    is_large = finished_bytes >= _WORTH_KEEPING and not isinstance(error, DiskFullError)
-    return is_large or isinstance(error, OutageError)
+    is_large = finished_bytes >= _WORTH_KEEPING
+    is_useless = isinstance(error, DiskFullError | StartAgainError)
+    return (is_large and not is_useless) or isinstance(error, OutageError)

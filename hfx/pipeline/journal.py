@@ -3,19 +3,22 @@
 import json
 import posixpath
 from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import reduce
 from itertools import count, takewhile
 from threading import Lock
 from typing import Any
 
+from hfx.common.errors import MissingError
 from hfx.common.threads import map_io
 from hfx.data.schema import Schema
 from hfx.format import names
 from hfx.format.manifest import FORMAT, StoredFile, checksum
 from hfx.format.patterns import PatternResolver
 from hfx.format.snapshot import Snapshot
-from hfx.pipeline.tasks import Task, UploadedFile, Written
+from hfx.pipeline.tasks import ExportContext, Task, UploadedFile, Written
 from hfx.sources.base import InferredTypes
 from hfx.stores.base import Change, OnDisk, Removal, Repository, UploadReceipt
 
@@ -26,19 +29,26 @@ _DONE = "done"
 class Journal:
     """One note for each finished shard and task, named `<task key>.<shard number or done>`."""
 
-    def __init__(self, snapshot: Snapshot, export_id: str) -> None:
-        self._store, self._files, self._id = snapshot.store, snapshot.files, export_id
+    def __init__(self, snapshot: Snapshot, export: ExportContext) -> None:
+        self._export, self._store, self._id = export, export.store, export.id
+        self._files = snapshot.files
         self._notes = self._store.scratch() if isinstance(self._store, Repository) else self._store
+        # Called before files become readable, and the checksums of files that need not, yet.
+        self.before_publishing: Callable[[], None] = lambda: None
+        self.held_back: Collection[str | None] = ()
         self._lock = Lock()
         self._seen: set[str] = set()
         self._unpublished: dict[str, UploadReceipt] = {}
-        self.finished_bytes = 0
+        self.finished_bytes = self._news = 0
         # Task key to the runs that left notes on it, each with its notes by their last name.
         self._earlier: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
         # The runs whose notes this one has taken up.
         self._consulted: set[str] = set()
         listing = self._files if self._notes is self._store else self._notes.files()
         paths = PatternResolver(listing).resolve(f"{names.workspace_of('*')}/*.note")
+        runs = filter(None, set(map(names.writer_of, paths)))
+        running = {run for run in runs if self._store.locks.is_held(names.lock_of(run))}
+        paths = [path for path in paths if names.writer_of(path) not in running]
         for path, note in zip(paths, map_io(self._read, paths), strict=True):
             if note:
                 folder, base = posixpath.split(path)
@@ -83,14 +93,30 @@ class Journal:
                 self._seen.add(finished.file.path)
                 self._unpublished[finished.file.path] = finished.receipt
                 self.finished_bytes += finished.file.bytes
-        self.publish(at_least=_PUBLISHED_AT_ONCE)
+                self._news += finished.file.xxh3 not in self.held_back
+        if self._news >= _PUBLISHED_AT_ONCE:
+            self.publish()
 
-    def publish(self, at_least: int = 1) -> None:
+    def publish(self) -> None:
         """Make the finished files readable."""
         with self._lock:
-            if len(self._unpublished) >= at_least and isinstance(self._store, Repository):
-                self._store.publish(self._unpublished)
-                self._unpublished = {}
+            if self._unpublished and isinstance(self._store, Repository):
+                self.before_publishing()
+                with self._export.store.turn():
+                    self._store.publish(self._unpublished)
+            self._unpublished, self._news = {}, 0
+
+    def resumed_runs(self, shards: Iterable[StoredFile]) -> set[str]:
+        """The earlier runs that had written some of these very shards."""
+        checksums = {shard.xxh3 for shard in shards}
+        return {
+            names.writer_of(folder) or ""
+            for runs in self._earlier.values()
+            for folder, notes in runs.items()
+            for note in notes.values()
+            for shard in note.get("shards", [note])
+            if "file" in shard and shard["file"]["xxh3"] in checksums
+        }
 
     def clear(self, ended: set[str], *, consulted: bool) -> None:
         """Drop notes that are kept apart. Those in the destination go with their export."""
@@ -122,12 +148,15 @@ class Journal:
         file = finished.file
         if finished.receipt:  # The store holds it outside the listing.
             return True
-        if file.path not in self._files or self._files[file.path].size != file.bytes:
-            return False
-        if not isinstance(self._store, OnDisk):
-            return True
-        with self._store.open(file.path) as stream:
-            return checksum(stream) == file.xxh3
+        with suppress(MissingError):
+            stored = self._export.file(file)
+            if stored.name not in self._files or self._files[stored.name].size != file.bytes:
+                return False
+            if not isinstance(self._store, OnDisk):
+                return True
+            with stored.open() as stream:
+                return checksum(stream) == file.xxh3
+        return False
 
     def _write(self, key: str, last: str, note: dict[str, Any]) -> None:
         path = f"{names.workspace_of(self._id)}/{key}.{last}.note"

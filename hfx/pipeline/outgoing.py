@@ -29,7 +29,7 @@ class OutgoingFile:
 
     def __init__(self, export: ExportContext, name: str) -> None:
         self._export, self._name = export, name
-        self._upload = export.store.create(name, names.workspace_of(export.id))
+        self._upload = export.store.create(export.draft_of(name), names.workspace_of(export.id))
         self._hash = xxhash.xxh3_128()
         self._size = 0
         self._is_finished = False
@@ -109,7 +109,7 @@ def store_attachment(
 def renamed(export: ExportContext, old: UploadedFile, name: str) -> UploadedFile:
     """An earlier run's file under this run's name. That run may be alive, and keeps its own."""
     _require_wanted(export)
-    receipt = export.store.copy(old.file.path, old.receipt, name)
+    receipt = export.store.copy(export.file(old.file).name, old.receipt, export.draft_of(name))
     return replace(old, file=replace(old.file, path=name), receipt=receipt)
 
 

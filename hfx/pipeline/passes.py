@@ -42,7 +42,11 @@ def write_all(
 def verify_all(states: Sequence[SplitState], runner: Runner) -> None:
     pairs = [pair for state in states for pair in zip(state.tasks, state.written, strict=True)]
     tasks = [replace(task, earlier_shards=result.shards) for task, result in pairs if result.shards]
-    _each(verify.compare, tasks, "Verifying", runner)
+    compare_all(tasks, "Verifying", runner)
+
+
+def compare_all(tasks: Sequence[Task], title: str, runner: Runner) -> None:
+    _each(verify.compare, tasks, title, runner)
 
 
 def _each(

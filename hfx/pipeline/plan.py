@@ -17,7 +17,7 @@ from hfx.common.progress import log
 from hfx.common.text import counted, size
 from hfx.common.threads import CorePool
 from hfx.data.schema import Schema
-from hfx.format.names import SHARDS_PER_FOLDER, ShardNames, file_safe
+from hfx.format.names import ShardNames, harmless_stem
 from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.tasks import ExportContext, Task
 from hfx.sources.base import InferredTypes, Part, ReadContext, Split
@@ -158,7 +158,9 @@ class Survey:
             edges = sorted({0, *cuts.tolist(), split.rows})
             runs = [self._ranges.between(*pair) for pair in pairwise(edges)]
         scale = raw.sum() / max(1, self._weights.sum())
-        per_folder = SHARDS_PER_FOLDER // (_SHARDS_PER_TASK if options.size_cap else 1)
+        per_folder = blank.names.per_folder
+        if per_folder and options.size_cap and len(runs) > 1:
+            per_folder //= _SHARDS_PER_TASK
         return [
             replace(
                 blank,
@@ -167,7 +169,7 @@ class Survey:
                 names=replace(
                     blank.names,
                     task=index if len(runs) > 1 else None,
-                    tasks_per_folder=per_folder,
+                    per_folder=per_folder,
                     label=_stem(parts[0].name) if options.one_to_one else "",
                 ),
             )
@@ -250,4 +252,4 @@ def _grouped(parts: Sequence[Part], sizes: Floats, count: int) -> list[list[Part
 
 def _stem(name: str) -> str:
     stem = re.sub(r"(?i)\.\w+(\.(gz|gzip|zstd?|bz2|xz))?$", "", posixpath.basename(name))
-    return file_safe(stem, keep="_-")
+    return harmless_stem(stem)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hfx.common.text import fingerprint
 from hfx.data.schema import Schema
 from hfx.format.manifest import StoredFile
-from hfx.format.names import Key, ShardNames
+from hfx.format.names import Key, ShardNames, staged
 from hfx.parquet.encode import Encoder
 from hfx.sources.base import InferredTypes, Part
 from hfx.stores.base import File, FileInfo, OnDisk, Store, UploadReceipt
@@ -26,8 +26,15 @@ class ExportContext:
     # Whether a task may outlive the call that started it.
     detached: bool
 
+    def draft_of(self, name: str) -> str:
+        """Where a new file lies until the commit."""
+        return staged(name) if isinstance(self.store, OnDisk) else name
+
     def file(self, stored: StoredFile) -> File:
-        return File(self.store, stored.path, FileInfo(stored.bytes, "", ""))
+        """A file of any export, where it lies now."""
+        name = self.draft_of(stored.path)
+        name = name if name == stored.path or self.store.info(name) else stored.path
+        return File(self.store, name, FileInfo(stored.bytes, "", ""))
 
 
 @dataclass(frozen=True)

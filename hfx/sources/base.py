@@ -10,6 +10,9 @@ import pyarrow as pa
 from hfx.common.threads import CorePool
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec
+from hfx.format.card import Card
+from hfx.format.inputs import InputFiles
+from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key
 from hfx.stores.base import File, Store
 
@@ -145,8 +148,12 @@ class Split:
     append: bool = False
     attachments: Sequence[Attachment] = ()
     group_bytes: int = ROW_GROUP_BYTES
-    # For the manifest, as JSON by topic. An append keeps the topics that the split has.
+    # For the manifest, as JSON by topic. An append extends lists, and keeps other topics.
     details: Mapping[str, Any] = field(default_factory=dict)
+    # What its rows are converted from, for a later append to know.
+    inputs: Sequence[InputFiles] = ()
+    # The split that it only stores anew.
+    rewrites: SplitRecord | None = None
 
     @property
     def key(self) -> Key:
@@ -173,6 +180,8 @@ class Source:
     is_unnamed: bool = False
     # Description, license, citation and homepage, by config.
     about: dict[str, dict[str, str]] = field(default_factory=dict)
+    # The source's own card, whose licence, tags and prose go along.
+    card: Card | None = None
     # The size of the input as it is stored now, if known.
     stored_bytes: int | None = None
     # Files that must outlive the export, even if they lie in its destination.

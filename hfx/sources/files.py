@@ -10,16 +10,18 @@ from typing import Any
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
 from hfx.common.text import counted, listed, natural_order
+from hfx.format.inputs import InputFiles
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
 from hfx.format.snapshot import Snapshot
 from hfx.sources import naming
+from hfx.sources.appending import KnownInputs
 from hfx.sources.base import Source
 from hfx.sources.columns import column_names, with_columns
 from hfx.sources.entry import Format, Groups, Input, Request
 from hfx.sources.find import Found, find
 from hfx.sources.partitions import partitions
 from hfx.sources.registry import FORMATS, OTHER_FORMATS
-from hfx.stores.base import CARD, Store
+from hfx.stores.base import Store
 from hfx.stores.secrets import without_credentials
 
 _SPLIT_ORDER = ("train", "validation", "test")
@@ -41,7 +43,9 @@ def source_of(found: Found, request: Request) -> Source:
 
 def _whole_source(found: Found, request: Request) -> Source:
     if carded := _from_card(found, request):
-        return carded
+        known = KnownInputs({s.key: s.inputs for s in carded.splits}, request.appended_to)
+        new = [s for s in carded.splits if not any(known.has(s.key, i.name) for i in s.inputs)]
+        return known.appended(replace(carded, splits=new))
     if found.is_media_folder and found.inputs and not request.format:
         raise HfxError(
             f"{found.inputs[0]} labels the media beside it, which convert would leave out. "
@@ -53,7 +57,7 @@ def _whole_source(found: Found, request: Request) -> Source:
     columns = partitions([each.name for each in inputs], split_is_named=not request.split)
     for group in groups.values():
         group[:] = [replace(each, partitions=columns[each.name]) for each in group]
-    source = entry.source(groups, replace(request, found=[*found.inputs, *found.metadata]))
+    source = _of_new_inputs(entry, groups, replace(request, found=[*found.inputs, *found.metadata]))
     notes, warnings = list(source.notes), list(source.warnings)
     keys = dict.fromkeys(key for some in columns.values() for key in some)
     if keys and not (entry.has_partitions or request.pattern):
@@ -66,8 +70,23 @@ def _whole_source(found: Found, request: Request) -> Source:
     if not (request.pattern or request.split or request.config or entry.is_media):
         notes += _doubts(groups)
     files = [file for each in (*inputs, *found.metadata) for file in each.files]
-    size = sum(file.info.size for file in files)
-    return replace(source, stored_bytes=size, inputs=files, notes=notes, warnings=warnings)
+    return replace(source, inputs=files, notes=notes, warnings=warnings)
+
+
+def _of_new_inputs(entry: Format, groups: Groups, request: Request) -> Source:
+    def files_of(group: Sequence[Input]) -> list[InputFiles]:
+        return [InputFiles(each.name, each.address, each.files) for each in group]
+
+    known = KnownInputs({key: files_of(each) for key, each in groups.items()}, request.appended_to)
+    groups = {
+        key: new
+        for key, group in groups.items()
+        if (new := [each for each in group if not known.has(key, each.name)])
+    }
+    source = entry.source(groups, request) if groups else Source()
+    splits = [replace(s, inputs=files_of(groups.get(s.key, ()))) for s in source.splits]
+    size = sum(file.info.size for group in groups.values() for each in group for file in each.files)
+    return known.appended(replace(source, splits=splits, stored_bytes=size))
 
 
 def _doubts(groups: Groups) -> Iterator[str]:
@@ -100,9 +119,7 @@ def shared_format(inputs: Sequence[Input], request: Request) -> Format:
 def _from_card(found: Found, request: Request) -> Source | None:
     for entry in () if request.pattern else FORMATS.values():
         if found.only_folder and entry.from_card and request.format in (None, entry.name):
-            folder, files = found.only_folder
-            snapshot = Snapshot(folder, files, folder.read(CARD) if CARD in files else None)
-            return entry.from_card(snapshot, request)
+            return entry.from_card(Snapshot.of(*found.only_folder), request)
     return None
 
 

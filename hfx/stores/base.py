@@ -10,8 +10,12 @@ from pathlib import Path
 from threading import Event
 from typing import Any, BinaryIO, NamedTuple, Protocol, runtime_checkable
 
+from huggingface_hub.constants import HF_HOME
+
 from hfx.common.errors import CardChangedError, HfxError, explained
+from hfx.common.text import fingerprint
 from hfx.common.threads import map_io
+from hfx.stores.locks import TURN, Locks
 
 CARD = "README.md"
 PARTIAL = ".partial"
@@ -54,7 +58,7 @@ class CardSwap(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """Small writes, then the card, then removals. No step shows before the ones ahead of it."""
+    """Moves, small writes, the card, then removals. No step shows before those ahead of it."""
 
     title: str
     writes: Mapping[str, bytes] = field(default_factory=dict)
@@ -63,6 +67,8 @@ class Change:
     removals: Sequence[Sequence[Removal]] = ()
     # Half-sent uploads whose names hold one of these are dropped, ahead of the removals.
     abandoned: Collection[str] = ()
+    # Old names to new ones. Only for a store that is `OnDisk`.
+    moves: Mapping[str, str] = field(default_factory=dict)
 
 
 class Upload(ABC):
@@ -145,6 +151,15 @@ class Store(ABC):
         """Before writing: create the place if needed, and check that it can be reached."""
         return nullcontext()
 
+    @property
+    def locks(self) -> Locks:
+        """Shared by the writers on this machine, at least."""
+        return Locks(Path(HF_HOME, "hfx", "locks"), f"{fingerprint(self.address)}.")
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Keep the writers that share `locks` from changing the card meanwhile."""
+        return self.locks.held(TURN)
+
     @abstractmethod
     def create(self, name: str, workspace: str) -> Upload:
         """Start a file. Until it is finished, it may be kept in the folder `workspace`."""
@@ -160,7 +175,7 @@ class Store(ABC):
 
 @runtime_checkable
 class OnDisk(Protocol):
-    """A store whose files this machine's programs can open, map and read again at little cost."""
+    """A store whose files this machine can open, map, rename and read again at little cost."""
 
     def local_path(self, name: str) -> str: ...
 
@@ -170,12 +185,8 @@ class OnDisk(Protocol):
     def require_removable(self, names: Iterable[str]) -> None:
         """Fail before the work if a removal would fail after it."""
 
-
-@runtime_checkable
-class Locking(Protocol):
-    """A store that can keep other writers out."""
-
-    def lock(self) -> AbstractContextManager[None]: ...
+    def as_private_as(self, files: Iterable["File"]) -> Store:
+        """The same folder, whose new files are closed to all to whom one of these is."""
 
 
 @runtime_checkable

@@ -1,5 +1,6 @@
 """A folder on this machine."""
 
+import copy
 import errno
 import os
 import shutil
@@ -7,15 +8,17 @@ import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from threading import Event
 from typing import BinaryIO
 
-from filelock import FileLock, Timeout
-
-from hfx.common.errors import HfxError, explained
+from hfx.common.errors import explained
 from hfx.stores.base import (
+    CARD,
     PARTIAL,
+    Change,
+    File,
     FileInfo,
     Listing,
     Removal,
@@ -23,19 +26,23 @@ from hfx.stores.base import (
     Upload,
     UploadReceipt,
 )
+from hfx.stores.disk import DiskUpload, flush_folder, make_folder, move
+from hfx.stores.locks import TURN, Locks
 
 _PRIVATE = ".hfx"
-_LOCK = f"{_PRIVATE}/lock"
+_SAMPLED_MODES = 100
 _NEVER_LISTED = (".git", "lost+found")
 
 
 class LocalStore(StepwiseStore):
-    """It is `OnDisk` and `Locking`. A file appears by a rename, after it was flushed."""
+    """It is `OnDisk`. A file appears by a rename, after it was flushed."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(path)))
         self.url = str(self._root)
         self.given = os.fspath(path)
+        # The permissions that new files lack, besides those of the umask.
+        self._denied = 0
 
     def files(self, depth: int | None = None) -> Listing:
         with explained(self._root):
@@ -88,25 +95,26 @@ class LocalStore(StepwiseStore):
                 for folder in missing or [private]:
                     folder.rmdir()
 
+    @property
+    def locks(self) -> Locks:
+        return Locks(self._root / _PRIVATE)
+
     @contextmanager
-    def lock(self) -> Iterator[None]:
-        lock = FileLock(self._root / _LOCK)
-        with explained(self._root):
+    def turn(self) -> Iterator[None]:
+        with self.locks.held(TURN) as is_alone:
             try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                raise HfxError(
-                    f"Another hfx call is writing to {self}. Wait for it to end, then run again."
-                ) from None
-        try:
-            with explained(self._root):
-                for leftover in (self._root / _PRIVATE).glob(f"*{PARTIAL}"):
-                    leftover.unlink()
-            yield
-        finally:
-            with suppress(OSError):  # Windows refuses, and there the release removes it.
-                (self._root / _LOCK).unlink()
-            lock.release()
+                yield
+            finally:
+                self._tidy(is_alone)
+
+    def as_private_as(self, files: Iterable[File]) -> "LocalStore":
+        other = copy.copy(self)
+        for path in islice(filter(None, (file.local_path for file in files)), _SAMPLED_MODES):
+            with suppress(OSError):
+                mode = os.stat(path).st_mode
+                other._denied |= 0 if mode & stat.S_IRGRP else stat.S_IRWXG
+                other._denied |= 0 if mode & stat.S_IROTH else stat.S_IRWXO
+        return other
 
     def require_removable(self, names: Iterable[str]) -> None:
         for folder in {(self._root / name).parent for name in names}:
@@ -115,7 +123,7 @@ class LocalStore(StepwiseStore):
                     raise PermissionError(errno.EACCES, "read-only", str(folder))
 
     def create(self, name: str, workspace: str) -> Upload:
-        return _LocalUpload(self._root / workspace, self._root / name)
+        return DiskUpload(self._root / workspace, self._root / name, self._denied)
 
     def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
         old, new = self._root / name, self._root / new_name
@@ -126,15 +134,40 @@ class LocalStore(StepwiseStore):
             except FileExistsError:  # The same task ran before.
                 pass
             except OSError:  # No hard links here.
-                upload = _LocalUpload(self._root / _PRIVATE, new)
+                upload = DiskUpload(new.parent, new, self._denied)
                 with old.open("rb") as stream:
                     shutil.copyfileobj(stream, upload)
                 upload.finish(Event())
-            _flush_folder(new.parent)
+            flush_folder(new.parent)
         return {}
 
+    def commit(self, change: Change) -> None:
+        for old, new in change.moves.items():
+            with explained(self._root / new):
+                make_folder((self._root / new).parent)
+                move(self._root / old, self._root / new)
+        for folder in {(self._root / new).parent for new in change.moves.values()}:
+            flush_folder(folder)
+        super().commit(change)
+
+    def _tidy(self, is_alone: bool) -> None:
+        """Remove what writers that were stopped have left, and no listing shows to others."""
+        with suppress(OSError):
+            for path in list((self._root / _PRIVATE).iterdir()):
+                if path.suffix == ".lock":
+                    self.locks.is_held(path.name)
+                elif path.suffix == PARTIAL and is_alone:
+                    path.unlink()
+                elif path.suffix == ".work" and not path.with_suffix(".intent").exists():
+                    with suppress(OSError):
+                        path.rmdir()
+
     def _write(self, name: str, data: bytes) -> None:
-        upload = _LocalUpload(self._root / _PRIVATE, self._root / name)
+        final = self._root / name
+        # Drafts directly in the private folder are made only during a turn.
+        workspace = final.parent if name.startswith(_PRIVATE) else self._root / _PRIVATE
+        # Files are removed once the card is replaced, so all that it names must be on the disk.
+        upload = DiskUpload(workspace, final, self._denied, is_barrier=name == CARD)
         try:
             upload.write(data)
             upload.finish(Event())
@@ -155,59 +188,16 @@ class LocalStore(StepwiseStore):
                 (self._root / folder).rmdir()
 
 
-class _LocalUpload(Upload):
-    """Written in a workspace, and renamed once it is whole."""
-
-    def __init__(self, workspace: Path, final: Path) -> None:
-        super().__init__(workspace)
-        self._final = final
-
-    def flush(self) -> None:
-        with explained(self._final):
-            os.fsync(self._file.fileno())
-
-    def finish(self, stop: Event) -> UploadReceipt:
-        self.flush()
-        with explained(self._final):
-            self._file.close()
-            if not self._final.parent.is_dir():
-                self._final.parent.mkdir(parents=True, exist_ok=True)
-                _flush_folder(self._final.parent.parent)
-            with suppress(FileNotFoundError):
-                shutil.copymode(self._final, self._path)
-            self._move()
-            _flush_folder(self._final.parent)
-        return {}
-
-    def _move(self) -> None:
-        try:
-            self._path.replace(self._final)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            # The shard's folder is a link to another disk. No card names the shard yet.
-            with open(shutil.move(self._path, self._final), "ab") as copy:
-                os.fsync(copy.fileno())
-
-
-def _flush_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _walk(
     folder: Path, prefix: str, depth: int | None, above: frozenset[Path]
 ) -> Iterator[tuple[str, FileInfo]]:
     if depth == 0 or not folder.is_dir() or (real := folder.resolve()) in above:
         return
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
+        # The private folder first: a listing that shows a manifest then shows its shards too.
+        for entry in sorted(entries, key=lambda entry: entry.name != _PRIVATE):
             name = prefix + entry.name
-            if entry.name in _NEVER_LISTED or name == _LOCK:
+            if entry.name in _NEVER_LISTED or (prefix == f"{_PRIVATE}/" and name.endswith(TURN)):
                 continue
             if entry.is_dir():
                 yield from _walk(Path(entry), f"{name}/", depth and depth - 1, above | {real})

@@ -125,8 +125,8 @@ def test_files_folders_and_globs(corpus, out):
     assert mapping(hfx.convert([source / "b[1]", source / "a/2.jsonl", source / "a"], out))[
         "default"
     ] == {"train": [0, 1, 2]}
-    assert ids(hfx.convert(f"{source}/*/[14].jsonl", out).path) == {"train": [0, 3]}
-    assert ids(hfx.convert(f"{source}/**/5.*", out).path) == {"train": [4]}
+    assert ids(hfx.convert(f"{source}/*/[14].jsonl", out / "1").path) == {"train": [0, 3]}
+    assert ids(hfx.convert(f"{source}/**/5.*", out / "2").path) == {"train": [4]}
     with pytest.raises(hfx.HfxError, match="no files at"):
         hfx.convert(f"{source}/*.gz", out)
 

@@ -333,7 +333,7 @@ def test_a_damaged_export_is_not_already_migrated(out):
     with pytest.raises(hfx.HfxError, match="Run `hfx migrate`"):
         hfx.verify(out)
     assert "Compared every value" in str(hfx.migrate(out))
-    assert "use `hfx convert`" in str(hfx.migrate(out, compression="gzip"))
+    assert "use `hfx compact`" in str(hfx.migrate(out, compression="gzip"))
     next(out.rglob("*.parquet")).unlink()
     with pytest.raises(hfx.HfxError, match="parquet is missing"):
         hfx.migrate(out)

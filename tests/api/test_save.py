@@ -116,13 +116,16 @@ def test_append_keeps_the_old_shards_and_their_order(out):
     assert (export.splits["train"].previous_rows, export.rows) == (8, 10)
 
 
-@pytest.mark.parametrize("arguments", [{"append": True}, {"split": "test"}])
 @pytest.mark.parametrize(
-    ("change", "cause"),
+    ("change", "arguments", "cause"),
     [
-        (lambda data: data.cast_column("id", Value("string")), "'id' is string, not int64"),
-        (lambda data: data.remove_columns("text"), "'text' is missing"),
-        (lambda data: stream(lambda: [{"id": 1, "text": "", "more": 1}]), "'more' is new"),
+        (lambda data: data.cast_column("id", Value("string")), each, "'id' is string, not int64")
+        for each in ({"append": True}, {"split": "test"})
+    ]
+    + [
+        (lambda data: data.remove_columns("text"), {"split": "test"}, "'text' is missing"),
+        (lambda _: stream(lambda: [{"id": 1, "text": "", "x": 1}]), {"split": "x"}, "'x' is new"),
+        (lambda _: Dataset.from_dict({"other": [1]}), {"append": True}, "'other' is new"),
     ],
 )
 def test_features_that_do_not_fit_what_stays_are_refused(out, arguments, change, cause):
@@ -232,7 +235,7 @@ def test_load_takes_slices_and_sums_of_saved_names(out):
 
 def test_nothing_but_empty_splits(out):
     hfx.save(numbered(0, 3), out)
-    with pytest.warns(UserWarning, match="is empty"):
+    with pytest.warns(UserWarning, match="is empty"), pytest.warns(match="load_dataset fails"):
         hfx.save(numbered(0, 0), out)
     assert hfx.load(out, split="train").features == numbered(0, 0).features
     with pytest.raises(FileNotFoundError):

@@ -123,7 +123,8 @@ def _no_task_runs():
 def stores_a_shard(operation):
     """Whether an operation sends a shard's bytes. A copy on the server does not."""
     sends = operation.startswith(("os.rename", "PutObject", "CompleteMultipart", "preupload"))
-    return sends and ".parquet" in operation
+    is_staged = operation.endswith(".staged")  # On a disk, the commit only renames it.
+    return sends and (is_staged if operation.startswith("os.") else ".parquet" in operation)
 
 
 def every_crash(place, prepare, call):

@@ -52,6 +52,9 @@ class Local(Place):
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             (self.root / name).write_bytes(data)
 
+    def delete(self, name):
+        (self.root / name).unlink()
+
     def load(self, *config, **arguments):
         return load_dataset(self.url, *config, **arguments)
 
@@ -82,6 +85,9 @@ class S3(Place):
         for name, data in files.items():
             self.client.put_object(Bucket=self.bucket, Key=self.prefix + name, Body=data)
 
+    def delete(self, name):
+        self.client.delete_object(Bucket=self.bucket, Key=self.prefix + name)
+
     def load(self, *config, **arguments):
         """Stock cannot take an S3 folder, so it gets a downloaded copy."""
         return load_dataset(str(self.download(self.scratch / "copy")), *config, **arguments)
@@ -108,6 +114,9 @@ class Hub(Place):
         self.api.create_repo(self.repo, repo_type="dataset", exist_ok=True)
         additions = [CommitOperationAdd(name, data) for name, data in files.items()]
         self.api.create_commit(self.repo, additions, repo_type="dataset", commit_message="Upload")
+
+    def delete(self, name):
+        self.api.delete_file(name, self.repo, repo_type="dataset")
 
     def load(self, *config, **arguments):
         return load_dataset(self.repo, *config, **arguments)

@@ -9,9 +9,9 @@ from typing import Any
 
 from hfx.api.inspect import files, folders
 from hfx.api.inspect.report import Report
-from hfx.api.verify import disagreements
 from hfx.common.options import Access, PathLike
 from hfx.format import names
+from hfx.format.consistency import disagreements
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Source
 from hfx.sources.entry import Request

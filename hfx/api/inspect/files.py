@@ -9,10 +9,9 @@ from dataclasses import replace
 
 from hfx.api import stock
 from hfx.api.inspect.report import Report, SplitReport, described
-from hfx.api.summary import label
 from hfx.common.threads import CorePool
 from hfx.data.schema import Schema
-from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
+from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key, label
 from hfx.format.patterns import builder_of
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import ReadContext, Source, Split

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from hfx.api import stock
 from hfx.api.inspect.report import Report, SplitReport, described
-from hfx.api.summary import label
 from hfx.common.text import counted, listed, size
 from hfx.format.assignment import difference_to_stock
 from hfx.format.intent import intents_in
 from hfx.format.manifest import Manifest
+from hfx.format.names import label
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Source
 from hfx.sources.saved.directory import SavedDirectory, name_in_parent

@@ -1,11 +1,8 @@
 """Parquet as an entry of the registry."""
 
 import posixpath
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
@@ -14,13 +11,15 @@ from hfx.data import compat
 from hfx.data.schema import Schema
 from hfx.data.spec import NULL, ConflictError, Spec
 from hfx.data.widening import widen
+from hfx.format import details
+from hfx.format.inputs import InputFiles
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.read import open_parquet
-from hfx.sources.base import Attachment, Source, Split, about_of
+from hfx.sources.base import Source, Split, about_of
 from hfx.sources.entry import Description, Format, Groups, Input, Request
 from hfx.sources.parquet.part import ParquetPart
-from hfx.stores.base import File
+from hfx.sources.parquet.stored import shards_of, with_belongings
 
 _LARGE_ROW_GROUP = 286 << 20  # The most that the Hub's viewer reads.
 
@@ -73,29 +72,22 @@ def _from_card(snapshot: Snapshot, request: Request) -> Source | None:
         return None
     splits = []
     for record in records:
-        if record.patterns and not record.shards:
-            raise HfxError(f"The card in {folder} names {record.patterns[0]}, which is missing.")
         key = request.config or record.config, request.split or record.name
-        files = [snapshot.file(shard.path) for shard in record.shards]
+        files = shards_of(snapshot, record)
         shards = [Input(PARQUET.name, folder, file.name, [file], file.name) for file in files]
         stated = snapshot.card_features(record.card_config) if shards else record.features
         split = _split(key, shards, request.schema or (None if stated is None else Schema(stated)))
-        attachments = [
-            Attachment(posixpath.basename(each.path), partial(_copy, snapshot.file(each.path)))
-            for each in record.attachments
-        ]
-        splits.append(replace(split, attachments=attachments))
+        whole = InputFiles(f"{posixpath.basename(folder.address)}/", folder.address, files)
+        split = replace(with_belongings(split, snapshot, record), inputs=[whole])
+        if request.schema or request.columns:
+            split = replace(split, details=details.without(split.details, details.OWN_FEATURES))
+        splits.append(split)
     if len({split.key for split in splits}) < len(splits):
         raise HfxError(f"The card in {folder} names several splits, which cannot share one name.")
     inputs = [snapshot.file(file.path) for record in records for file in record.files]
     about = {name: about_of([info]) for name, info in snapshot.infos.items()}
     size = sum(file.info.size for file in inputs)
-    return Source(splits, about=about, stored_bytes=size, inputs=inputs)
-
-
-def _copy(file: File, to: Any) -> None:
-    with file.open() as stream:
-        shutil.copyfileobj(stream, to, 1 << 24)
+    return Source(splits, about=about, card=snapshot.card, stored_bytes=size, inputs=inputs)
 
 
 def _problems(splits: Sequence[Split], snapshot: Snapshot) -> Iterator[str]:
