@@ -1,14 +1,12 @@
 """The promises, on every kind of target."""
 
 import json
-import threading
 import warnings
 
 import pytest
 from datasets import DatasetDict, Features, Sequence, Value, load_dataset, load_from_disk
 
 import hfx
-from tests.support import servers
 from tests.support.checks import (
     PUSHED_CARD,
     assert_no_leftovers,

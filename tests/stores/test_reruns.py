@@ -57,7 +57,9 @@ def test_a_rerun_repairs(place, damage, as_stream):
 
 def test_the_same_rows_in_other_chunks_change_nothing(local):
     hfx.save(numbered(0, 2000, 20), local.url)
-    assert UNCHANGED in str(hfx.save(numbered(0, 3000, 20).select(span(0, 2000)[::-1]).sort("id"), local.url))
+    assert UNCHANGED in str(
+        hfx.save(numbered(0, 3000, 20).select(span(0, 2000)[::-1]).sort("id"), local.url)
+    )
 
 
 def licensed(data):

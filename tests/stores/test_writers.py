@@ -78,7 +78,9 @@ def test_a_second_local_writer_of_a_split_waits_and_says_so(local, caplog):
     first = _race(numbered(0, 2500), lambda rows: hfx.save(rows, local.url), start)
     second.join()
     assert (first.rows, local.rows()) == (2500, NEW)
-    assert [record.levelno for record in caplog.records if "Waiting" in record.msg] == [logging.WARNING]
+    assert [record.levelno for record in caplog.records if "Waiting" in record.msg] == [
+        logging.WARNING
+    ]
     assert_no_leftovers(local)
 
 
@@ -88,9 +90,13 @@ def test_an_append_lands_after_one_that_began_later_and_widened_the_features(pla
             hfx.save(numbered(1, 2).add_column("score", [0.5]), place.url, append=True)
 
     hfx.save(numbered(0, 1), place.url)
-    with pytest.warns(UserWarning, match="lack 'score'"):  # noqa: PT031
+    with pytest.warns(UserWarning, match="lack 'score'"):
         _race(numbered(2, 2500), lambda rows: hfx.save(rows, place.url, append=True), wider)
-    assert place.load(split="train")[:3] == {"id": [0, 1, 2], "text": [""] * 3, "score": [None, 0.5, None]}
+    assert place.load(split="train")[:3] == {
+        "id": [0, 1, 2],
+        "text": [""] * 3,
+        "score": [None, 0.5, None],
+    }
     assert_no_leftovers(place)
 
 
@@ -171,7 +177,9 @@ def test_a_silent_append_of_another_machine_is_spared_for_a_week(local, monkeypa
     assert theirs < local.names()
 
     (intent,) = local.root.glob(".hfx/*.intent")
-    intent.write_text(json.dumps(json.loads(intent.read_text()) | {"began": time.time() - 8 * 86400}))
+    intent.write_text(
+        json.dumps(json.loads(intent.read_text()) | {"began": time.time() - 8 * 86400})
+    )
     hfx.save(numbered(4, 6), local.url, append=True)
     assert local.rows() == {"train": span(0, 6)}
     assert_no_leftovers(local)

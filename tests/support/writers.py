@@ -61,7 +61,9 @@ if __name__ == "__main__":
         processes = [started(rank, url, n % machines, barrier) for n in range(RANKS)]
     else:
         victim = started(append, url, 0, 0, range(APPENDS), 4)
-        processes = [started(append, url, n % machines, n, range(APPENDS)) for n in range(1, WRITERS)]
+        processes = [
+            started(append, url, n % machines, n, range(APPENDS)) for n in range(1, WRITERS)
+        ]
         assert ended(victim) == -signal.SIGKILL
         processes.append(started(append, url, 0, 0, range(4, APPENDS)))
     sys.exit(any(list(map(ended, processes))))
