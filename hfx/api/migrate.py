@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from hfx.api.migration import SavedMigration, retired_caches, write_or_migrate
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, Codec, DaskClient, Options, PathLike
 from hfx.common.text import listed
+from hfx.format.card import Card
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.recovery import sweep, with_destination
 from hfx.sources.base import Source
@@ -105,8 +107,14 @@ def _elsewhere(
         raise _not_saved(folder, files)
     if not saved.is_dict:
         split = split or name_in_parent(folder)
-    source = replace(saved.source(config, split), inputs=saved.files)
+    source = replace(saved.source(config, split), inputs=saved.files, card=_card_of(folder, files))
     return write_or_migrate(source, dest, options, spare_saved=True)
+
+
+def _card_of(folder: Store, files: Listing) -> Card | None:
+    with suppress(HfxError):  # A README that is no card must not stop a migration.
+        return Snapshot.of(folder, files).card
+    return None
 
 
 def _not_saved(folder: Store, files: Listing) -> HfxError:

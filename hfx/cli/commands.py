@@ -79,6 +79,8 @@ def _migrate_one(item: "MigrationItem", arguments: dict[str, Any], as_json: bool
     try:
         if item.problem:
             raise item.problem
+        if not arguments.get("dry_run"):
+            item.check()
         export = hfx.migrate(item.path, item.dest, **arguments)
     except HfxError as error:
         output.show_error(error)

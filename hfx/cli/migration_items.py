@@ -2,18 +2,21 @@
 
 import posixpath
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
+from hfx.cli.links import Links
 from hfx.common.errors import HfxError, MissingError
 from hfx.common.options import Access
-from hfx.common.text import natural_order
+from hfx.common.progress import log
+from hfx.common.text import natural_order, printable
 from hfx.format import cleanup, names
 from hfx.format.snapshot import Snapshot
 from hfx.sources.saved.directory import find_saved
 from hfx.stores import open_store
-from hfx.stores.base import Store
+from hfx.stores.base import OnDisk, Store
 from hfx.stores.secrets import without_credentials
 
 
@@ -24,6 +27,8 @@ class MigrationItem(NamedTuple):
     path: str
     dest: str | None
     problem: HfxError | None = None
+    # Raises if the items before it have left a reason not to migrate it.
+    check: Callable[[], None] = lambda: None
 
 
 def items_for(
@@ -32,7 +37,8 @@ def items_for(
     """Under `dest`, each directory keeps its own name and its place below the path given."""
     if len(paths) > 1 and not dest:
         _require_no_destination(paths[-1], access)
-    items = []
+    items, links = [], Links()
+    folders: dict[str, Store] = {}
     for path in paths:
         try:
             folder = open_store(path, access.for_reading())
@@ -43,7 +49,12 @@ def items_for(
         top = posixpath.basename(folder.address) if len(paths) > 1 else ""
         for name in inside:
             to = dest and _joined(dest, top, name)
-            items.append(MigrationItem(folder.locate(name), _joined(path, name), to))
+            item = MigrationItem(folder.locate(name), _joined(path, name), to)
+            if not dest and isinstance(folder, OnDisk):
+                links.add(folders.setdefault(item.path, folder.at(name)))
+                item = item._replace(check=partial(links.require_unneeded, folders[item.path]))
+            items.append(item)
+    items.sort(key=lambda item: -links.depth(folders[item.path]) if item.path in folders else 0)
     if len(dests := [item.dest for item in items if item.dest]) > len(set(dests)):
         raise HfxError("Two of the paths have the same name, and would share one destination.")
     if dest and dest.startswith("hf://datasets/") and len(items) > 1:
@@ -74,7 +85,15 @@ def _migratable(folder: Store, in_place: bool) -> list[str]:
         left = cleanup.left_of_source(snapshot, snapshot.manifest) if snapshot.manifest else []
         inner = filter(None, (posixpath.dirname(removal.path) for removal in left))
         saved -= {posixpath.join(export, name) for name in inner}
-    found = saved | (exports if in_place else set())
+    found = saved | exports if in_place else saved
+    if in_place:  # A link is a second name for a folder of the tree, or leads out of it.
+        root = folder.address
+        linked = {name for name in found if folder.at(name).address != _joined(root, name)}
+        for name in sorted(linked):
+            log.warning(
+                "Skipped %s, which is reached through a link.", printable(folder.locate(name))
+            )
+        found -= linked
     if not found:
         raise HfxError(f"There is no save_to_disk directory under {folder}.")
     return sorted(found, key=natural_order)
