@@ -13,14 +13,14 @@ from hfx.data.arrow.reshape import conform, conform_table, is_list_type, items_o
 from hfx.data.arrow.sizes import is_bytes_type
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, is_list, is_struct, kind
+from hfx.parquet import page_size
 from hfx.parquet.group import RowGroup
 from hfx.parquet.integers import integer_pages
 
 _PROBE_VALUES = 4096
 _PROBE_BYTES = 128 << 10
 _LONG_VALUE = 256  # Bytes. Nobody filters by the range of longer values.
-# pyarrow copies each page. Below this size glibc does so with `rep movsb`, which is slow on AMD.
-_PAGE_BYTES = 1 << 20
+_SPARE_ROOM = 1 << 20
 _SMALL_CHUNK = 32 << 10
 
 Allocate = Callable[[int], pa.Buffer]
@@ -63,7 +63,9 @@ class Encoder:
             columns.append(column)
             leaves += _leaves(max(column.chunks, key=len), spec, name, False, False)
         rest = pa.Table.from_arrays(columns, schema=schema.stored)
-        return RowGroup(_as_file(rest, self._settings(leaves), allocate), refills)
+        settings = self._settings(leaves)
+        settings |= self._page_settings(rest, leaves, settings)
+        return RowGroup(_as_file(rest, settings, allocate), refills)
 
     def _integer_codec(self) -> pa.Codec | None:
         """Integer pages leave it to zstd to squeeze out unused bits, and are cut by size alone."""
@@ -73,7 +75,7 @@ class Encoder:
 
     def _settings(self, leaves: list[_Leaf]) -> dict[str, Any]:
         compressed = [leaf.path for leaf in leaves if not leaf.media]
-        level, widest = self.codec.level, max(1, *(leaf.value_size for leaf in leaves))
+        level = self.codec.level
         return {
             "compression": dict.fromkeys(compressed, self.codec.name),
             "compression_level": None if level is None else dict.fromkeys(compressed, level),
@@ -83,14 +85,22 @@ class Encoder:
                 for leaf in leaves
                 if not (leaf.repeated or leaf.media) and leaf.value_size < _LONG_VALUE
             ],
-            # A page can end only between two batches of values, and is copied when it grows. So
-            # let one batch of the widest values fill it, even if they come out a little short.
-            "write_batch_size": int(min(16384, max(16, 2 * _PAGE_BYTES / widest))),
-            "data_page_size": _PAGE_BYTES,
             "write_page_index": True,
+            "write_page_checksum": True,
             "data_page_version": "1.0",
-            "use_content_defined_chunking": self.content_defined,
         }
+
+    def _page_settings(
+        self, table: pa.Table, leaves: list[_Leaf], settings: dict[str, Any]
+    ) -> dict[str, Any]:
+        def size_of(sample: pa.Table, **pages: Any) -> int:
+            return int(_as_file(sample, settings | pages, pa.allocate_buffer).size)
+
+        if self.content_defined:
+            return page_size.by_content()
+        widest = max(1, *(leaf.value_size for leaf in leaves))
+        widths = page_size.Widths(widest, max(1, table.nbytes) / len(table) / len(leaves))
+        return page_size.by_trial(table, widths, size_of)
 
 
 def _as_file(table: pa.Table, settings: dict[str, Any], allocate: Allocate) -> pa.Buffer:
@@ -99,7 +109,7 @@ def _as_file(table: pa.Table, settings: dict[str, Any], allocate: Allocate) -> p
             writer.write_table(table, row_group_size=table.num_rows)
 
     try:  # A buffer that grows is copied as it does, so try one that nearly always suffices.
-        room = allocate(table.nbytes * 9 // 8 + _PAGE_BYTES)
+        room = allocate(table.nbytes * 9 // 8 + _SPARE_ROOM)
         write(fixed := pa.FixedSizeBufferWriter(room))
         return room.slice(0, fixed.tell())
     except OSError:

@@ -13,6 +13,7 @@ from hfx.parquet import group as fields
 from hfx.parquet import thrift
 from hfx.parquet.decode import Leaf, leaves_of
 from hfx.parquet.group import MAGIC
+from hfx.parquet.integer_decoder import IntegerDecoder
 from hfx.parquet.pages import DamageError
 from hfx.parquet.thrift import Struct
 
@@ -42,6 +43,7 @@ class Column(NamedTuple):
     numbers: range
     # Empty if its pages cannot be decoded apart.
     leaves: tuple[Leaf, ...]
+    may_have_integer_pages: bool
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,8 @@ def _columns(schema: bytes, types: tuple[tuple[str, pa.DataType], ...]) -> dict[
     for name, arrow_type in types:
         paths = list(_paths(elements))
         numbers = range(first, first := first + len(paths))
-        columns[name] = Column(arrow_type, numbers, leaves_of(paths, arrow_type))
+        leaves = leaves_of(paths, arrow_type)
+        columns[name] = Column(arrow_type, numbers, leaves, IntegerDecoder.suits(arrow_type))
     return columns
 
 

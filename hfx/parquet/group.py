@@ -1,13 +1,14 @@
 """A row group that belongs to no file yet: pages, and metadata whose offsets can be moved."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 
 from hfx.parquet import thrift
+from hfx.parquet.index import OffsetIndex
 from hfx.parquet.thrift import I32, I64, LIST, STRUCT, Struct
 
 MAGIC = b"PAR1"
@@ -19,8 +20,6 @@ _GROUP_CHUNKS, _GROUP_RAW_SIZE, _GROUP_OFFSET, _GROUP_SIZE, _GROUP_ORDINAL = 1, 
 _CHUNK_OFFSET, _CHUNK_META, OFFSET_INDEX, COLUMN_INDEX = 2, 3, 4, 6
 _META_TYPE, _META_ENCODINGS, _META_PATH, _META_CODEC, _META_VALUES = 1, 2, 3, 4, 5
 _META_RAW_SIZE, _META_SIZE, _META_DATA_OFFSET, _META_DICTIONARY_OFFSET = 6, 7, 9, 11
-_INDEX_PAGES = 1
-_PAGE_OFFSET, _PAGE_SIZE, _PAGE_FIRST_ROW = 1, 2, 3
 
 PLAIN, RLE, RLE_DICTIONARY = 0, 3, 8
 
@@ -44,7 +43,7 @@ class Chunk:
 
     struct: Struct
     pieces: list[Bytes]
-    offset_index: Struct
+    offset_index: OffsetIndex
     column_index: bytes = b""
 
     @classmethod
@@ -53,7 +52,7 @@ class Chunk:
             """An index is given by two fields: its offset, then its length."""
             return bytes(file.slice(struct[field][1], struct[field + 1][1]))
 
-        chunk = cls(struct, [], thrift.load(index(OFFSET_INDEX)))
+        chunk = cls(struct, [], OffsetIndex.load(index(OFFSET_INDEX)))
         chunk.pieces.append(file.slice(chunk.start, chunk.size))
         if COLUMN_INDEX in struct:
             chunk.column_index = index(COLUMN_INDEX)
@@ -71,10 +70,6 @@ class Chunk:
     def raw_size(self) -> int:
         return int(self._meta[_META_RAW_SIZE][1])
 
-    @property
-    def pages(self) -> list[Struct]:
-        return _items(self.offset_index, _INDEX_PAGES)
-
     def refill(self, pages: Sequence[Page]) -> None:
         """Hold a dictionary page and the data pages that follow it, instead of its own."""
         sizes = [len(page.header) + page.body.size for page in pages]
@@ -90,16 +85,9 @@ class Chunk:
             _META_DATA_OFFSET: (I64, starts[1]),
             _META_DICTIONARY_OFFSET: (I64, starts[0]),
         }
-        locations = [
-            {
-                _PAGE_OFFSET: (I64, start),
-                _PAGE_SIZE: (I32, size),
-                _PAGE_FIRST_ROW: (I64, page.first_row),
-            }
-            for page, start, size in zip(pages, starts, sizes, strict=False)
-        ]
+        places = zip(starts, sizes, (page.first_row for page in pages), strict=False)
         self.struct[_CHUNK_META] = STRUCT, meta
-        self.offset_index = {_INDEX_PAGES: (LIST, (STRUCT, locations[1:]))}
+        self.offset_index = OffsetIndex.of(list(places)[1:])
         self.pieces = [piece for page in pages for piece in (page.header, page.body)]
 
     def move_to(self, position: int) -> None:
@@ -107,8 +95,7 @@ class Chunk:
         _shift(self.struct, _CHUNK_OFFSET, distance)
         _shift(self._meta, _META_DATA_OFFSET, distance)
         _shift(self._meta, _META_DICTIONARY_OFFSET, distance)
-        for page in self.pages:
-            _shift(page, _PAGE_OFFSET, distance)
+        self.offset_index = replace(self.offset_index, offsets=self.offset_index.offsets + distance)
 
     @property
     def _meta(self) -> Struct:
@@ -133,10 +120,9 @@ class RowGroup:
         self.meta[_GROUP_SIZE] = I64, self.page_bytes
         self.meta[_GROUP_RAW_SIZE] = I64, sum(chunk.raw_size for chunk in self.chunks)
 
-        described = [self.meta, *(chunk.offset_index for chunk in self.chunks)]
-        self.metadata_bytes = sum(len(thrift.dump(struct)) for struct in described)
-        self.metadata_bytes += sum(len(chunk.column_index) for chunk in self.chunks)
-        offsets = 1 + sum(6 + len(chunk.pages) for chunk in self.chunks)
+        indexes = sum(len(c.offset_index.dump()) + len(c.column_index) for c in self.chunks)
+        self.metadata_bytes = len(thrift.dump(self.meta)) + indexes
+        offsets = 1 + sum(6 + len(chunk.offset_index.offsets) for chunk in self.chunks)
         # At most what the group adds to any file, and what a file needs besides its groups.
         self.size = self.page_bytes + self.metadata_bytes + _OFFSET_GROWTH * offsets
         self.frame_size = len(thrift.dump(self.footer)) + 12 + 2 * _OFFSET_GROWTH

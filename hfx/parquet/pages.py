@@ -45,9 +45,10 @@ def checked_page(data: bytes | memoryview) -> StoredPage:
     return StoredPage(_number(kind), _number(values), known, _number(raw_size), body)
 
 
-def values_in(data: bytes | memoryview, position: int) -> int:
-    """The number of values in the page that begins at `position`."""
-    return _number(_fields(data, position)[4])
+def contents_of(data: bytes | memoryview, position: int) -> tuple[int, bool]:
+    """For the page that begins at `position`: its values, and whether it may need a dictionary."""
+    kind, *_, values, encoding = _fields(data, position)
+    return _number(values), kind != b"\0" or encoding != b"\0"  # Version 1, and plain.
 
 
 def _fields(data: bytes | memoryview, position: int) -> tuple[bytes, ...]:

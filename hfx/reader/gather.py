@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from hfx.common.threads import map_io
 from hfx.parquet.decode import Leaf, PageRun
-from hfx.parquet.pages import DamageError, values_in
+from hfx.parquet.pages import DamageError, contents_of
 from hfx.reader.cache import METADATA
 from hfx.reader.shard import Pages, Range, Shard
 
@@ -39,6 +39,8 @@ class Selection:
     # Once fetched: the bytes of each run, and of the dictionary page if there is one.
     data: list[bytes] = field(default_factory=list)
     dictionary: bytes = b""
+    # Whether the caller has the dictionary already, so that it is not fetched.
+    is_decodable: bool = False
 
     def __post_init__(self) -> None:
         rows, first_rows, done = self.wanted.rows, self.pages.first_rows, 0
@@ -51,6 +53,11 @@ class Selection:
             self.runs.append((first, after))
             self.counts.append(reached - done)
             done = reached
+
+    @property
+    def lacks_dictionary(self) -> bool:
+        has_one = self.pages.chunk.start < self.pages.offsets[0]
+        return has_one and not (self.dictionary or self.is_decodable)
 
     @property
     def dictionary_key(self) -> tuple[object, int]:
@@ -72,7 +79,7 @@ def fetch(selections: Sequence[Selection]) -> None:
     ranges: dict[Shard, list[Range]] = {}
     for each in selections:
         (chunk, offsets, _), own = each.pages, ranges.setdefault(each.wanted.shard, [])
-        if chunk.start < offsets[0]:
+        if each.lacks_dictionary:
             each.dictionary = METADATA.get(each.dictionary_key) or b""
             if not each.dictionary:
                 own.append((chunk.start, offsets[0]))
@@ -85,7 +92,7 @@ def fetch(selections: Sequence[Selection]) -> None:
         pieces = {shard: iter([next(answers) for _ in own]) for shard, own in ranges.items()}
     for each in selections:
         fetched = pieces[each.wanted.shard]
-        if each.pages.chunk.start < each.pages.offsets[0] and not each.dictionary:
+        if each.lacks_dictionary:
             each.dictionary = next(fetched)
             METADATA.put(each.dictionary_key, each.dictionary, 200 + len(each.dictionary))
         each.data = [next(fetched) for _ in each.runs]
@@ -107,23 +114,26 @@ def _decode(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
     wanted, shifts, counts, decoded = [], [], [], 0
     is_open = False  # Whether the last run has no dictionary, so that any pages can follow.
     for each in selections:
-        (chunk, offsets, first_rows), rows, values = each.pages, 0, 0
+        (chunk, offsets, first_rows), rows, values, dictionary = each.pages, 0, 0, b""
         for (first, after), data in zip(each.runs, each.data, strict=True):
             shifts.append(decoded + rows - first_rows[first])
             rows += first_rows[after] - first_rows[first]
-            if leaf.is_repeated:
-                values += sum(values_in(data, at - offsets[first]) for at in offsets[first:after])
+            for offset in offsets[first:after]:
+                count, needs_dictionary = contents_of(data, offset - offsets[first])
+                values += count
+                dictionary = each.dictionary if needs_dictionary else dictionary
+        if values != rows and not leaf.is_repeated:  # No checksum covers headers and indexes.
+            raise DamageError("its pages hold other rows than its page index says")
         wanted += each.wanted.rows
         counts += each.counts
         decoded += rows
-        values = values if leaf.is_repeated else rows
-        if is_open and not each.dictionary and runs[-1].codec == chunk.codec:
+        if is_open and not dictionary and runs[-1].codec == chunk.codec:
             last = runs[-1]
             last.pieces.extend(each.data)
             runs[-1] = PageRun(last.pieces, chunk.codec, last.rows + rows, last.values + values)
         else:
-            runs.append(PageRun([each.dictionary, *each.data], chunk.codec, rows, values))
-            is_open = not each.dictionary
+            runs.append(PageRun([dictionary, *each.data], chunk.codec, rows, values))
+            is_open = not dictionary
     column = leaf.decode(runs)
     array = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
     places = np.array(wanted) + np.repeat(shifts, counts)

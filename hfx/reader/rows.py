@@ -17,6 +17,7 @@ from hfx.parquet.footer import Column, Footer
 from hfx.reader import gather
 from hfx.reader.gather import GroupRows, Selection, for_each
 from hfx.reader.groups import take_from_group
+from hfx.reader.integers import IntegerColumn
 from hfx.reader.shard import Pages, Shard
 from hfx.stores.base import File, FileInfo, Store
 
@@ -133,12 +134,19 @@ def _read(
         if all(number in pages for pages in indexes for number in column.numbers)
         for number in column.numbers
     }
+    integers = {
+        name: IntegerColumn(column, selections[column.numbers[0]])
+        for name, column in present.items()
+        if column.numbers[0] in selections and column.may_have_integer_pages
+    }
     gather.fetch([each for leaf in selections.values() for each in leaf])
     for member in schema:
         if (column := present.get(member.name)) is None:  # A later append may have added it.
             chunks = [
                 pa.repeat(each.shard.constants.get(member.name), len(each.rows)) for each in wanted
             ]
+        elif member.name in integers:
+            chunks = integers.pop(member.name).decode()
         elif column.numbers[0] in selections:
             leaves = map(gather.decode, column.leaves, map(selections.pop, column.numbers))
             chunks = [joined(list(leaves), column.type)]

@@ -137,13 +137,31 @@ def test_no_more_threads_encode_than_there_are_cores(out, monkeypatch):
     assert 1 <= len(threads) <= 2
 
 
-def test_pages_of_uneven_text_stay_near_two_megabytes(out):
-    lengths = np.random.default_rng(0).integers(1, 4000, 10_000)
-    data = Dataset(pa.table({"blob": list(map(noise, range(10_000), lengths))}), fingerprint="x")
-    (shard,) = shards(hfx.save(data, out, compression="none").path)
-    ((pages,),) = page_index(shard.read_bytes())
-    sizes = [page[2][1] for page in pages]
-    assert 1 << 20 < min(sizes[:-1]) <= max(sizes) < 3.2e6  # Never two whole batches of values.
+def page_sizes(out, columns, **options):
+    """The stored sizes of each column's pages in the first row group."""
+    (shard,) = shards(hfx.save(Dataset(pa.table(columns), fingerprint="x"), out, **options).path)
+    return [[page[2][1] for page in pages] for pages in page_index(shard.read_bytes())[0]]
+
+
+def test_pages_are_small_whatever_the_type(out):
+    lengths = np.random.default_rng(0).integers(1, 4000, 1000).tolist()
+    blobs = list(map(noise, range(1000), lengths))
+    columns = {
+        "blob": blobs,
+        "floats": [np.frombuffer(blob[: len(blob) // 4 * 4], "f4") for blob in blobs],
+        "inside": [{"blobs": [blob[:99], blob], "n": len(blob)} for blob in blobs],
+    }
+    blob, floats, inside, _ = page_sizes(out, columns, compression="none")
+    assert all(32_000 < np.median(each) < max(each) < 50_000 for each in (blob, floats, inside))
+
+
+def test_pages_grow_only_where_small_ones_would_cost_size(out):
+    phrases = [noise(n, 200) for n in range(400)]
+    chosen = np.random.default_rng(0).integers(0, 400, (4000, 10))
+    (repeated,) = page_sizes(out, {"text": [b"".join(phrases[n] for n in row) for row in chosen]})
+    (unique,) = page_sizes(out, {"text": [noise(n, 2000) for n in range(4000)]})
+    assert len(repeated) < 8e6 / 128e3
+    assert len(unique) > 8e6 / 40e3
 
 
 def test_rows_that_grow_when_they_are_encoded(out):
