@@ -64,6 +64,8 @@ def _short(scalar: pa.Scalar, spec: Spec, most_items: int = _MOST_ITEMS) -> Any:
 
 
 def _short_value(scalar: pa.Scalar, spec: Spec) -> Any:
+    if pa.types.is_duration(scalar.type):
+        return f"{scalar.value} {scalar.type.unit}"
     if pa.types.is_temporal(scalar.type):  # Python's own types have a smaller range.
         return scalar.cast(pa.string()).as_py()
     value = scalar.as_py()

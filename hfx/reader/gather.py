@@ -88,7 +88,8 @@ def fetch(selections: Sequence[Selection]) -> None:
         pieces = {shard: iter(shard.read(own)) for shard, own in ranges.items()}
     else:
         requests = [(shard, each) for shard, own in ranges.items() for each in own]
-        answers = iter(map_io(lambda request: request[0].read([request[1]])[0], requests))
+        answers = iter(map_io(lambda each: each[0].read_unchecked([each[1]])[0], requests))
+        map_io(Shard.require_unchanged, (shard for shard in ranges if shard.may_change))
         pieces = {shard: iter([next(answers) for _ in own]) for shard, own in ranges.items()}
     for each in selections:
         fetched = pieces[each.wanted.shard]

@@ -62,22 +62,31 @@ class Shard:
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
         """One after the other. Raises HfxError unless they come from the file that was opened."""
+        pieces = self.read_unchecked(ranges)
+        self.require_unchanged()
+        return pieces
+
+    def read_unchecked(self, ranges: Sequence[Range]) -> list[bytes]:
+        """For many requests that share one `require_unchanged` after them."""
         file = self.file
         try:
-            if self.local_path:
-                pieces, size = _read_locally(self.local_path, ranges)
-            else:
-                pieces = [file.folder.read_range(file.name, *each) for each in ranges]
-                size = file.info.size
+            if not self.local_path:
+                return [file.folder.read_range(file.name, *each) for each in ranges]
+            pieces, size = _read_locally(self.local_path, ranges)
+            if size != file.info.size or sum(map(len, pieces)) != sum(b - a for a, b in ranges):
+                raise self.damaged("it is cut short")
         except MissingError as error:
             raise self._replaced() from error
-        if self.may_change:
-            now = file.folder.info(file.name)
-            if now is None or now[:2] != file.info[:2]:
-                raise self._replaced()
-        if size != file.info.size or sum(map(len, pieces)) != sum(b - a for a, b in ranges):
-            raise self.damaged("it is cut short")
+        except HfxError:
+            self.require_unchanged()
+            raise
         return pieces
+
+    def require_unchanged(self) -> None:
+        if self.may_change:
+            now = self.file.folder.info(self.file.name)
+            if now is None or now[:2] != self.file.info[:2]:
+                raise self._replaced()
 
     def footer(self) -> Footer:
         footer: Footer | None = METADATA.get(self.key)

@@ -1,0 +1,205 @@
+"""Reading takes only the pages that it needs, and never gives wrong rows."""
+
+import itertools
+import json
+import multiprocessing
+import operator
+import os
+import pickle
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+
+import duckdb
+import numpy as np
+import polars
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import Dataset
+
+import hfx
+from hfx.parquet import page_size
+from hfx.reader import cache as caches
+from hfx.reader import groups, stored
+from hfx.reader.shard import Shard
+from tests.support.checks import card, manifest, numbered, shards, span, values
+
+pytestmark = pytest.mark.usefixtures("cache")
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The name and size of each piece that is read from a shard."""
+    found, read = [], Shard.read_unchecked
+
+    def counted(shard, ranges):
+        found.extend((shard.file.name, stop - start) for start, stop in ranges)
+        return read(shard, ranges)
+
+    monkeypatch.setattr(Shard, "read_unchecked", counted)
+    return found
+
+
+def mixed(count):
+    random = np.random.default_rng(0)
+    tokens = [random.integers(0, 200, 1 + n % 40, np.int32) for n in range(count)]
+    columns = {
+        "id": span(0, count),
+        "text": [f"{n}" * (n % 50) if n % 7 else None for n in range(count)],
+        "kind": [f"kind {n % 3}" for n in range(count)],
+        "tokens": tokens,
+        "gaps": [each if n % 5 else each[:0] for n, each in enumerate(tokens)],
+        "nested": [
+            [{"a": n, "b": ["x"] * (n % 3)}] * (n % 4) if n % 9 else None for n in range(count)
+        ],
+    }
+    return pa.table(columns)
+
+
+def assert_reads_as(dataset, table):
+    arrow, random = dataset.with_format("arrow"), np.random.default_rng(0)
+    for size in (1, 32, 500):
+        rows = random.integers(0, len(table), size)
+        assert arrow[rows].equals(table.take(rows).cast(arrow[0].schema))
+    assert pa.concat_tables(arrow.iter(999)).equals(table.cast(arrow[0].schema))
+
+
+@pytest.mark.parametrize("compression", ["zstd", "snappy", "gzip", "brotli", "lz4", "none"])
+def test_any_rows_of_many_pages_groups_and_shards(out, compression, monkeypatch):
+    monkeypatch.setattr(stored, "_RUN_BYTES", 100_000)
+    table = mixed(9000)
+    hfx.save(Dataset(table, fingerprint="x"), out, compression=compression, num_shards=2)
+    assert_reads_as(hfx.load_from_disk(out), table)
+
+
+WRITERS = {
+    "no page index": lambda table, path: pq.write_table(table, path, 2000),
+    "pages of version 2": lambda table, path: pq.write_table(
+        table, path, 2000, write_page_index=True, data_page_size=999, data_page_version="2.0"
+    ),
+    "a dictionary that overflows": lambda table, path: pq.write_table(
+        table, path, write_page_index=True, data_page_size=999, dictionary_pagesize_limit=999
+    ),
+    "polars": lambda table, path: polars.from_arrow(table).write_parquet(path, data_page_size=999),
+    "duckdb": lambda table, path: duckdb.from_arrow(table).write_parquet(str(path)),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_parquet_of_other_writers(tmp_path, writer, monkeypatch):
+    monkeypatch.setattr(groups, "_PIECE_BYTES", 10_000)
+    monkeypatch.setattr(caches.GROUPS, "_most", 100_000)
+    WRITERS[writer](table := mixed(5000), path := tmp_path / "a.parquet")
+    assert_reads_as(hfx.load_from_disk(path)["train"], table)
+
+
+def test_maps_dictionaries_and_empty_groups_of_other_writers(tmp_path):
+    pairs = pa.array([[("a", 1)], None], pa.map_(pa.string(), pa.int8()))
+    table = pa.table({"map": pairs, "kind": pa.array(["x", "y"]).dictionary_encode()})
+    with pq.ParquetWriter(tmp_path / "a.parquet", table.schema, write_page_index=True) as writer:
+        for part in (table[:0], table, table[:0], table):
+            writer.write_table(part)
+    opened = hfx.load_from_disk(tmp_path / "a.parquet", split="train")
+    assert opened[[3, 0]] == {"map": [None, [{"key": "a", "value": 1}]], "kind": ["y", "x"]}
+
+
+def test_a_row_costs_a_few_pages_of_one_shard(out, reads):
+    hfx.save(numbered(0, 4000, 2000), out, num_shards=4)
+    opened = hfx.load_from_disk(out).shuffle(0).select_columns(["text"])
+    assert reads == []
+    opened[0]
+    assert len({name for name, _ in reads}) == 1
+    assert sum(size for _, size in reads) < 50_000
+
+
+def test_a_loop_over_row_numbers_reads_ahead(out, reads):
+    hfx.save(numbered(0, 2000, 1000), out)
+    opened = hfx.load_from_disk(out).select(range(0, 2000, 3))
+    assert [row["id"] for row in opened] == list(range(0, 2000, 3))
+    assert len(reads) < 40
+
+
+def test_older_shards_take_the_wider_features_of_their_split(out):
+    hfx.save(Dataset.from_dict({"n": [1], "s": [{"a": 1}], "late": [None]}), out)
+    path, content = out / card(out)["hfx"]["manifest"], manifest(out)
+    number, text = ({"dtype": dtype, "_type": "Value"} for dtype in ("float64", "string"))
+    wider = {"n": number, "s": {"a": number, "b": text}, "late": text, "new": text}
+    content["details"][0]["own_features"] = wider
+    path.write_text(json.dumps(content))
+    expected = {"n": 1.0, "s": {"a": 1.0, "b": None}, "late": None, "new": None}
+    assert repr(hfx.load_from_disk(out)[0]) == repr(expected)
+
+
+def test_no_changed_byte_of_a_page_or_its_index_gives_wrong_rows(out, monkeypatch):
+    monkeypatch.setattr(page_size, "_SMALLEST", 64)
+    table = mixed(24).select(["id", "kind", "gaps"])
+    table = table.append_column("tokens", pa.array([[n] * 200 for n in range(24)]))
+    hfx.save(Dataset(table, fingerprint="x"), out)
+    (shard,), opened, refused = shards(out), hfx.load_from_disk(out).data, 0
+    good = shard.read_bytes()
+    places = range(4, len(good) - 8 - int.from_bytes(good[-8:-4], "little"), 9)
+    for place, bit in zip(places, itertools.cycle([2, 1, 4, 2, 128])):
+        shard.write_bytes(good[:place] + bytes([good[place] ^ bit]) + good[place + 1 :])
+        caches.METADATA.clear()
+        try:
+            assert opened.split.rows.take([1, 9, 23], opened.schema).equals(table.take([1, 9, 23]))
+        except hfx.HfxError as error:
+            refused += shard.name in str(error)
+    assert refused > len(places) / 10
+
+
+@pytest.mark.parametrize("column", ["text", "tokens"])
+def test_a_damaged_page_is_an_error_by_every_way_of_reading(out, column):
+    hfx.save(Dataset(mixed(500).select([column]), fingerprint="x"), out)
+    (shard,), opened = shards(out), hfx.load_from_disk(out)
+    opened[499]
+    data = bytearray(shard.read_bytes())
+    chunk = pq.read_metadata(shard).row_group(0).column(0)
+    data[(chunk.dictionary_page_offset or 4) + chunk.total_compressed_size - 9] ^= 1
+    shard.write_bytes(data)
+    for read in list, values, operator.itemgetter([3, 499]), lambda d: d.data.table:
+        with pytest.raises(hfx.HfxError, match=f"{shard.name} is cut short, damaged"):
+            read(opened)
+    shard.write_bytes(data[:-1])
+    with pytest.raises(hfx.HfxError, match="was written with"):
+        hfx.load_from_disk(out)
+
+
+def test_a_cached_map_follows_the_content(out, tmp_path):
+    def mapped(path):
+        dataset = hfx.load_from_disk(path).map(lambda row: {"twice": 2 * row["id"]})
+        return list(dataset["twice"]), os.stat(dataset.cache_files[0]["filename"]).st_ino
+
+    hfx.save(numbered(0, 2), out)
+    hfx.save(numbered(0, 2), tmp_path / "copy")
+    assert mapped(out) == mapped(out) == mapped(tmp_path / "copy")
+    hfx.save(numbered(1, 3), out)
+    assert mapped(out)[0] == [2, 4]
+
+
+def test_it_pickles_small_and_holds_no_file(out):
+    hfx.save(numbered(0, 200), out, num_shards=100)
+    opened = hfx.load_from_disk(out)
+    unread = pickle.dumps(opened)
+    assert list(opened["id"]) == span(0, 200)
+    assert pickle.dumps(opened) == unread
+    assert len(unread) < 4000
+    process = psutil.Process()
+    assert not [each for each in process.open_files() if str(out) in each.path]
+    with suppress(AttributeError):  # macOS does not tell.
+        assert not [each for each in process.memory_maps() if str(out) in each.path]
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_threads_and_processes_share_it(out):
+    hfx.save(numbered(0, 600, 500), out, num_shards=3)
+    opened = hfx.load_from_disk(out)
+    keys = [*range(100), *np.random.default_rng(0).integers(0, 600, (30, 8)).tolist()]
+    with ThreadPoolExecutor(4) as pool:
+        assert [each["id"] for each in pool.map(opened.__getitem__, keys)] == keys
+    for method in {"fork", "spawn"} & set(multiprocessing.get_all_start_methods()):
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+            assert pool.submit(operator.getitem, opened, [599, 0]).result()["id"] == [599, 0]
+    odd = opened.filter(lambda row: row["id"] % 2, num_proc=2)
+    assert list(odd["id"]) == list(range(1, 600, 2))

@@ -1,0 +1,51 @@
+"""`hfx.save` takes an open dataset as it is, with what belongs to its split."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import datasets
+import pytest
+
+import hfx
+from hfx import episodes
+from tests.support.checks import FIXTURES, ids, numbered, span
+
+
+def test_it_is_saved_without_being_unpacked_even_onto_itself(out, tmp_path, cache):
+    hfx.save(numbered(0, 3000, 200), out, num_shards=3)
+    opened = hfx.load_from_disk(out).skip(5).rename_column("text", "words")
+    order = list(range(2994, -1, -2))
+    with ThreadPoolExecutor(2) as pool:
+        hfx.save(opened, tmp_path / "copy", max_shard_size="100kB", executor=pool)
+    hfx.save(opened.select(order), out, verify=True)
+    assert sum(file.stat().st_size for file in cache.rglob("*") if file.is_file()) == 0
+    assert ids(tmp_path / "copy") == {"train": span(5, 3000)}
+    assert ids(out) == {"train": [5 + n for n in order]}
+
+
+@pytest.fixture
+def converted(tmp_path, cache):
+    hfx.convert(FIXTURES / "minari/cartpole-v0", tmp_path / "episodes")
+    return tmp_path / "episodes"
+
+
+def test_the_metadata_of_episodes_follows_their_rows(converted, out, tmp_path):
+    opened, expected = hfx.load_from_disk(converted), episodes.metadata(converted)
+    hfx.save(opened.filter(lambda row: row["id"] != 1).shuffle(0), out)
+    shutil.rmtree(converted)
+    again = hfx.load_from_disk(out, split="train")
+    hfx.save(again.add_column("n", [0] * len(again)), tmp_path / "again")
+    assert repr(episodes.metadata(out)) == repr(episodes.metadata(tmp_path / "again"))
+    assert repr(episodes.metadata(out)) == repr(expected)
+
+
+def test_where_it_cannot_follow_the_save_warns(converted, out, tmp_path):
+    opened = hfx.load_from_disk(converted, split="train")
+    other = hfx.load_from_disk(shutil.copytree(converted, tmp_path / "other"), split="train")
+    for changed in (
+        opened.map(lambda row: {"n": 0}, keep_in_memory=True),
+        hfx.load_from_disk(converted, keep_in_memory=True),
+        datasets.concatenate_datasets([opened, other]),
+    ):
+        with pytest.warns(UserWarning, match="without the metadata.*metadata.json"):
+            hfx.save(changed, out)
