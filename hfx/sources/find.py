@@ -22,9 +22,6 @@ from hfx.stores import is_url, open_store
 from hfx.stores.base import CARD, File, Listing, Store
 from hfx.stores.secrets import without_credentials
 
-_DESCRIPTIONS = {INFO, "dataset_infos.json", "config.json", "metadata.json"}
-_SMALL = 1 << 20
-
 
 @dataclass
 class Found:

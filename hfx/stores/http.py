@@ -107,6 +107,8 @@ class HttpStore(FsspecStore):
         """By GET, since a signed URL is refused for HEAD."""
 
         async def probe(response: Any) -> _Probe:
+            if response.url.path.endswith("/") and response.content_type == "text/html":
+                raise MissingError(f"{self.locate(name)} is a folder.")
             headers, size = response.headers, None
             if response.status == 416:
                 size = "0"

@@ -18,6 +18,7 @@ def test_a_second_write_is_never_stale(bucket):
         hfx.save(numbered(start, start + 3), bucket.url, verify=True)
         assert bucket.rows() == {"train": span(start, start + 3)}
         assert hfx.load(bucket.url, split="train")["id"] == span(start, start + 3)
+        assert hfx.load_from_disk(bucket.url, split="train")[2]["id"] == start + 2
         assert_no_leftovers(bucket)
 
 

@@ -41,6 +41,13 @@ def test_a_signed_url_is_a_source_on_any_server(web, out, name, style):
     assert "secret" not in f"{export} {export.to_dict()} {Local(out).contents()}"
 
 
+@pytest.mark.parametrize("style", ["ranges", "whole"])
+def test_opening_a_signed_parquet_file(web, style):
+    web.query, web.style = SIGNATURE, style
+    opened = hfx.load_from_disk(f"{web.url}/rows.parquet?{SIGNATURE}", split="train")
+    assert opened[[299, 4]]["id"] == [299, 4]
+
+
 def test_inspecting_a_signed_url(web):
     web.query = SIGNATURE
     result = CliRunner().invoke(main, ["inspect", f"{web.url}/rows.jsonl?{SIGNATURE}"])
@@ -83,10 +90,10 @@ def test_a_range_is_the_same_on_any_server(web, style):
         store.read_range("rows.jsonl", 10**7, 10**7 + 5)
 
 
-@pytest.mark.parametrize("pattern", ["*.jsonl", "**/*.jsonl"])
-def test_a_glob_follows_index_pages(web, out, pattern):
+@pytest.mark.parametrize("pattern", ["*.jsonl", "part%20?.jsonl", "**/*.jsonl", ""])
+def test_a_glob_or_a_folder_follows_index_pages(web, out, pattern):
     files = {f"raw/part {n}.jsonl": jsonl([{"id": n}]) for n in range(3)}
-    Local(web.root).write({**files, "raw/more/3.txt": b""})
+    Local(web.root).write({**files, "raw/more/notes.md": b""})
     hfx.convert(f"{web.url}/raw/{pattern}", out)
     assert ids(out) == {"train": span(0, 3)}
 

@@ -1,6 +1,7 @@
 import multiprocessing
 import pickle
 import random
+import zipfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
@@ -116,3 +117,10 @@ def test_a_range_of_any_other_file_system():
     assert store.read_range("a", 5, 50) == DATA[5:50]
     with pytest.raises(MissingError):
         store.read_range("b", 5, 50)
+
+
+def test_a_source_inside_an_archive(tmp_path, out):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("raw/a.jsonl", '{"id": 1}')
+    options = {"fo": str(tmp_path / "all.zip")}
+    assert hfx.convert("zip://raw", out, storage_options=options).rows == 1

@@ -50,7 +50,10 @@ def test_a_named_file_needs_only_the_right_to_get_it(s3, out, name):
     s3.write({"rows.jsonl": jsonl(data), "rows.parquet": parquet_bytes(data)})
     with only(s3, GET) as options:
         hfx.convert(f"{s3.url}/{name}", out, storage_options=options)
-        assert open_store(f"{s3.url}/{name}", Access(options)).files() == {}
+        assert hfx.inspect(f"{s3.url}/{name}", storage_options=options).splits
+        if name.endswith(".parquet"):
+            opened = hfx.load_from_disk(f"{s3.url}/{name}", None, options, split="train")
+            assert opened[2]["id"] == 2
         assert open_store(s3.url, Access(options)).read(CARD) is None
     assert ids(out) == {"train": span(0, 3)}
 
