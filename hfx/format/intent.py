@@ -4,11 +4,14 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from hfx.common.text import fingerprint
+from hfx.common.threads import map_io
 from hfx.format import names
 from hfx.format.manifest import FORMAT, SplitRecord, require_known_format
 from hfx.format.snapshot import Snapshot
+from hfx.stores.base import Store
 
 # A config, and one of its splits or None for all of them.
 Scope = Sequence[tuple[str, str | None]]
@@ -54,21 +57,28 @@ def state_of(splits: Iterable[SplitRecord], scope: Scope) -> str:
     )
 
 
-def intents_in(snapshot: Snapshot) -> list[Intent]:
-    found = []
-    for path in snapshot.resolver.resolve(names.intent_of("*")):
-        match = re.search(r"/([0-9a-f]{12})\.intent$", path)
-        if not match or (data := snapshot.store.read(path)) is None:
-            continue
-        try:
-            content = json.loads(data)
-            require_known_format(content["format"], snapshot.store.locate(path))
-            scope = tuple((config, split) for config, split in content["scope"])
-            optional = {key: content[key] for key in ("appends", "host", "began") if key in content}
-            found.append(Intent(match[1], scope, content["base"], **optional))
-        except (ValueError, KeyError, TypeError):  # Cut by a crash, before any shard.
-            found.append(Intent(match[1], (), "unreadable"))
-    return found
+def unfinished_in(snapshot: Snapshot) -> list[str]:
+    """The exports that have an intent there."""
+    paths = snapshot.resolver.resolve(names.intent_of("*"))
+    return [match[1] for path in paths if (match := re.search(r"/([0-9a-f]{12})\.intent$", path))]
+
+
+def read_intents(store: Store, ids: Iterable[str]) -> list[Intent]:
+    """Those that are still there."""
+    return list(filter(None, map_io(partial(_read, store), ids)))
+
+
+def _read(store: Store, export_id: str) -> Intent | None:
+    if (data := store.read(path := names.intent_of(export_id))) is None:
+        return None
+    try:
+        content = json.loads(data)
+        require_known_format(content["format"], store.locate(path))
+        scope = tuple((config, split) for config, split in content["scope"])
+        optional = {key: content[key] for key in ("appends", "host", "began") if key in content}
+        return Intent(export_id, scope, content["base"], **optional)
+    except (ValueError, KeyError, TypeError):  # Cut by a crash, before any shard.
+        return Intent(export_id, (), "unreadable")
 
 
 def writers_of(splits: Iterable[SplitRecord]) -> set[str | None]:

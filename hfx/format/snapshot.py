@@ -51,9 +51,11 @@ class Snapshot:
 
     @classmethod
     def of(cls, store: Store, files: Listing) -> "Snapshot":
-        # On a volume that ignores letter case, a readme.md is the card.
-        has_card = CARD in files or CARD.casefold() in map(str.casefold, files)
-        return cls(store, files, store.read(CARD) if has_card else None)
+        named = [name for name in files if name.casefold() == CARD.casefold()]
+        card = store.read(CARD) if named else None
+        if card is not None and CARD not in files:  # The volume ignores letter case.
+            files = {CARD if name in named else name: info for name, info in files.items()}
+        return cls(store, files, card)
 
     def pinned(self) -> "Snapshot":
         """The same, of a store that stays as it is now if it can."""

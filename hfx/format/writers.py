@@ -7,7 +7,7 @@ from functools import cached_property
 
 from hfx.common.text import fingerprint
 from hfx.format import names
-from hfx.format.intent import Intent, Scope, intents_in, writers_of
+from hfx.format.intent import Intent, Scope, read_intents, unfinished_in, writers_of
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.stores.base import OnDisk
@@ -25,20 +25,20 @@ class OtherWriters:
 
     def __init__(self, snapshot: Snapshot, own_id: str = "") -> None:
         self._snapshot, self._is_on_disk = snapshot, isinstance(snapshot.store, OnDisk)
-        self.intents = [intent for intent in intents_in(snapshot) if intent.id != own_id]
+        self.ids = [each for each in unfinished_in(snapshot) if each != own_id]
         locks = snapshot.store.locks
-        self.running = [each for each in self.intents if locks.is_held(names.lock_of(each.id))]
-        # Stopped, or running on a machine whose locks do not show here.
-        self._silent = [intent for intent in self.intents if intent not in self.running]
+        self._running = [each for each in self.ids if locks.is_held(names.lock_of(each))]
 
     def in_the_way_of(self, intent: Intent) -> Intent | None:
         """A running export that writes the same splits, unless both only append."""
-        overlapping = (other for other in self.running if other.overlaps(intent.scope))
+        running = read_intents(self._snapshot.store, self._running)
+        overlapping = (other for other in running if other.overlaps(intent.scope))
         return next((each for each in overlapping if not (each.appends and intent.appends)), None)
 
     def interrupted(self, scope: Scope) -> list[Intent]:
         """Those in `scope` that were stopped after their commit, before their caller knew."""
-        return [each for each in self._silent if each.id in self._landed and each.overlaps(scope)]
+        landed = [each for each in self.ids if each not in self._running and each in self._landed]
+        return [each for each in read_intents(self._snapshot.store, landed) if each.overlaps(scope)]
 
     def ended_by(
         self, splits: Sequence[SplitRecord], scope: Scope = (), resumed: Collection[str] = ()
@@ -58,9 +58,15 @@ class OtherWriters:
                 return other.id not in staying
             # A running export may be resuming this one, so the last to finish cleans up.
             is_near = self._is_on_disk or other.overlaps(scope)
-            return self._is_dead(other) and is_near and not self.running
+            return self._is_dead(other) and is_near and not self._running
 
         return list(filter(is_over, self._silent))
+
+    @cached_property
+    def _silent(self) -> list[Intent]:
+        """Stopped, or running on a machine whose locks do not show here."""
+        silent = (each for each in self.ids if each not in self._running)
+        return read_intents(self._snapshot.store, silent)
 
     @cached_property
     def _landed(self) -> set[str | None]:

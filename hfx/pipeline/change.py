@@ -55,7 +55,7 @@ def prepare(snapshot: Snapshot, intent: Intent, request: CommitRequest) -> Prepa
     inherited = [removal for group in cleanup.pending(snapshot) for removal in group]
     own = [split for split in splits if not split.foreign]
     over = {other.id for other in ended} | set(snapshot.manifest.ended if snapshot.manifest else ())
-    over &= {other.id for other in others.intents}
+    over &= set(others.ids)
     manifest = Manifest(intent.id, own, inherited + replaced, request.retired, sorted(over))
 
     before = {split.key: split for split in snapshot.splits}

@@ -17,7 +17,7 @@ from hfx.common.errors import (
 from hfx.common.progress import log
 from hfx.format import cleanup, names
 from hfx.format.card_edits import guard_card
-from hfx.format.intent import Intent, Scope, is_committed, state_of
+from hfx.format.intent import Intent, Scope, is_committed, state_of, unfinished_in
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.format.writers import OtherWriters, this_host
@@ -89,7 +89,7 @@ class Transaction:
                 return
             self._end(snapshot, [self._intent, *also])
             # The guard also hides the shards of other unfinished exports.
-            is_last = not OtherWriters(snapshot, self._intent.id).intents
+            is_last = set(unfinished_in(snapshot)) <= self.ended
             if self._guard and snapshot.card.raw == self._guard.new and is_last:
                 with suppress(CardChangedError):
                     undo = CardSwap(self._guard.new, self._guard.old)

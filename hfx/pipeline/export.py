@@ -157,12 +157,13 @@ class _Export:
             stopped := repeated_append(self._snapshot, self._export, self._written)
         ):
             return self._withdrawn(_REPEATED, stopped)
-        notes = self._rewrite_narrow_shards()
+        rewrites = self._rewrite_narrow_shards()
         reused = [shard.file for state in states for shard in state.reused_shards]
         request = CommitRequest(
             self._source, self._written, self._retired, journal.resumed_runs(reused), self._check
         )
-        return Outcome(states, replace(self._transaction.commit(request), notes=notes))
+        committed = self._transaction.commit(request)
+        return Outcome(states, replace(committed, warnings=[*rewrites, *committed.warnings]))
 
     def _check(self, snapshot: Snapshot, assignment: SplitAssignment) -> None:
         widening.require_exact(self._export, self._written, snapshot, assignment)
@@ -178,7 +179,7 @@ class _Export:
         """Where stock cannot widen the older rows, they get their own commit first."""
         whole, export_id = self._source.whole_configs, self._export.id
         widened = SplitAssignment(self._snapshot, self._written, whole, export_id).widened
-        notes = []
+        warnings = []
         for config, each in widened.items():
             if each.needs_rewrite:
                 log.info("Rewriting %r with wider features.", config)
@@ -186,11 +187,11 @@ class _Export:
                 records = [s for s in now.splits if s.card_config == config and s.shards]
                 options = replace(self._options, num_shards=None, one_to_one=False, verify=True)
                 run(rewritten(now, records, each.wide), now, options, may_wait=False)
-                notes.append(
+                warnings.append(
                     f"Rewrote the older shards of {listed(names.label(s.key) for s in records)}, "
-                    "which load_dataset could not have read with the wider features."
+                    f"because load_dataset cannot widen {listed(map(str, each.steps))}."
                 )
-        return notes
+        return warnings
 
     def _is_stored_in(self, snapshot: Snapshot) -> bool:
         if self._retired:

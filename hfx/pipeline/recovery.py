@@ -7,7 +7,7 @@ from typing import TypeVar
 from hfx.common.errors import HfxError, MissingError, StartAgainError
 from hfx.common.progress import log
 from hfx.format import cleanup, names
-from hfx.format.intent import Scope, intents_in
+from hfx.format.intent import Scope, unfinished_in
 from hfx.format.snapshot import Snapshot
 from hfx.format.writers import OtherWriters
 from hfx.stores.base import Change, OnDisk, Removal, Store
@@ -41,7 +41,7 @@ def with_destination(store: Store, dry_run: bool, call: Callable[[Snapshot], Res
 def sweep(snapshot: Snapshot, scope: Scope = (), also: Sequence[Removal] = ()) -> None:
     """End a call that had nothing to write in `scope`: remove what stopped exports have left."""
     store = snapshot.store
-    if not (also or intents_in(snapshot)):
+    if not (also or unfinished_in(snapshot)):
         return
     with store.turn():
         snapshot = Snapshot.read(store)
@@ -59,9 +59,9 @@ def _recovered(store: Store) -> Snapshot:
     if not snapshot.marker:
         # With its card lost, an export that got as far as its manifest may have been committed.
         removals = [
-            [Removal(names.intent_of(intent.id))]
-            for intent in intents_in(snapshot)
-            if names.manifest_of(intent.id) in snapshot.files
+            [Removal(names.intent_of(export_id))]
+            for export_id in unfinished_in(snapshot)
+            if names.manifest_of(export_id) in snapshot.files
         ]
     if not any(removals):
         return snapshot

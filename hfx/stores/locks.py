@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from hfx.common.progress import log
 
 TURN = "lock"
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.03
 _PATIENCE_SECONDS = 10
 
 

@@ -14,6 +14,7 @@ import hfx
 from hfx.cli import main
 from tests.support.checks import (
     FIXTURES,
+    card,
     contents,
     ids,
     jsonl,
@@ -159,8 +160,8 @@ def test_migrating_elsewhere_keeps_the_licence_and_prose(tmp_path, out):
     numbered(0, 3).save_to_disk(saved := tmp_path / "a")
     (saved / "README.md").write_text("---\nlicense: other\n---\nHello")
     hfx.migrate(saved, out)
-    text = (out / "README.md").read_text()
-    assert (text.startswith("---\nlicense: other\n"), text.endswith("---\nHello")) == (True, True)
+    assert card(out)["license"] == "other"
+    assert (out / "README.md").read_text().endswith("---\nHello")
 
 
 def test_skipping_every_line_does_not_empty_a_split(raw, out):

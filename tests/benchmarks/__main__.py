@@ -13,7 +13,7 @@ from tests.support import loopback
 
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument(
-    "suite", choices=["peers", "reading", "episodes", "tables", "scaling", "growth"]
+    "suite", choices=["peers", "reading", "episodes", "tables", "appending", "scaling", "growth"]
 )
 parser.add_argument("data", type=Path)
 parser.add_argument("--mb", type=float, default=1000, help="the size of a workload")

@@ -65,9 +65,8 @@ def test_old_shards_are_rewritten_where_stock_needs_it(out):
     days = [date(2020, 1, 1), date(2021, 1, 1)]
     hfx.save(column(days[:1], pa.date32()), out)
     before = set(shards(out))
-    with pytest.warns(UserWarning, match="widen"):
-        export = hfx.save(column(days[1:], pa.date64()), out, append=True)
-    assert "Rewrote the older shards of train" in str(export)
+    with pytest.warns(UserWarning, match="Rewrote the older shards of train, .* 'x'"):
+        hfx.save(column(days[1:], pa.date64()), out, append=True)
     assert not before & set(shards(out))
     assert [row["x"] for row in loaded(out)] == days
 
