@@ -43,6 +43,9 @@ def run(arguments):
             shutil.rmtree(out, ignore_errors=True)
             times[call].append(call())
     first, second = times[alone][1:], times[appended][1:]
-    row = [f"{large.stat().st_size / 1e6:.0f} MB", *map(spread, (first, second, ratios(second, first)))]
+    row = [
+        f"{large.stat().st_size / 1e6:.0f} MB",
+        *map(spread, (first, second, ratios(second, first))),
+    ]
     print_table(["File", "Alone, s", "Appended, s", "Appended / alone"], [row])
     shutil.rmtree(scratch)
