@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
@@ -30,10 +31,11 @@ class BrokenFileError(Exception):
 
 
 def places_of(view: memoryview, byte: bytes) -> Integers:
-    """Where a byte occurs. Comparing in steps keeps the flags in the processor's cache."""
-    data, steps = np.frombuffer(view, np.uint8), range(0, len(view) or 1, _CACHED_BYTES)
-    found = [np.flatnonzero(data[at : at + _CACHED_BYTES] == byte[0]) + at for at in steps]
-    return np.concatenate(found)
+    return np.concatenate([flags.nonzero()[0] + start for start, flags in _flags(view, byte)])
+
+
+def count_of(view: memoryview, byte: bytes) -> int:
+    return sum(int(np.count_nonzero(flags)) for _, flags in _flags(view, byte))
 
 
 def after_last(view: memoryview, ending: bytes = b"\n") -> int:
@@ -75,6 +77,13 @@ def require_single_bytes(head: bytes) -> None:
 def read_up_to(read: ReadInto, count: int) -> bytes:
     view = memoryview(bytearray(count))
     return bytes(view[: _fill(read, view, 0)])
+
+
+def _flags(view: memoryview, byte: bytes) -> Iterator[tuple[int, npt.NDArray[np.bool_]]]:
+    """Where the view has that byte, in steps that stay in the processor's cache."""
+    data = np.frombuffer(view, np.uint8)
+    for start in range(0, len(data) or 1, _CACHED_BYTES):
+        yield start, data[start : start + _CACHED_BYTES] == byte[0]
 
 
 def _fill(read: ReadInto, view: memoryview, filled: int) -> int:

@@ -137,6 +137,33 @@ def duckdb(workload, data, out):
     return lambda: connection.execute(f"COPY (FROM {rows}) TO '{out}/train.parquet' ({options})")
 
 
+@contender("hfx from CSV")
+def hfx_from_csv(folder, data, out):
+    hfx = import_all_of_hfx()
+    return lambda: hfx.convert(data / folder, out)
+
+
+@contender("Polars from CSV")
+def polars_from_csv(folder, data, out):
+    import polars as pl
+
+    out.mkdir()
+    return lambda: pl.scan_csv(data / folder / "train.csv").sink_parquet(
+        out / "train.parquet", compression="zstd", compression_level=1
+    )
+
+
+@contender("DuckDB from CSV")
+def duckdb_from_csv(folder, data, out):
+    import duckdb
+
+    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+    rows = f"read_csv('{data}/{folder}/train.csv')"
+    options = "FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1"
+    out.mkdir()
+    return lambda: connection.execute(f"COPY (FROM {rows}) TO '{out}/train.parquet' ({options})")
+
+
 @contender("datatrove", *CORPORA)
 def datatrove(workload, data, out):
     from datatrove.executor import LocalPipelineExecutor

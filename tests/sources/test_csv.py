@@ -92,11 +92,13 @@ COLUMNS = [
     (["9223372036854775807", "1"], [2**63 - 1, 1]),
     (["1", "2.50", "-1e-3", "-0.0"], [1.0, 2.5, -0.001, -0.0]),
     (["0.30000000000000004", "1.000000000000000056e-01", "1e+22"], [0.1 + 0.2, 0.1, 1e22]),
+    (["-0", "1"], [-0.0, 1.0]),
     (["true", "FALSE", "True"], [True, False, True]),
     (["", ""], [None, None]),
     *(
         (["1", odd], ["1", odd])
         for odd in (
+            *("1e" + "9" * 30, "-", "-007", "00.5", "1e", "1.2.3", "0x10", "1-2", "1 2", "1d5"),
             *("007", "+1", "0x1F", " 1", "1 ", "1_000", ".5", "5.", "NA", "nan", "inf", "true"),
             *(
                 "1e999",
@@ -159,6 +161,13 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path, rows, delimiter, quoting, 
 def test_quotes_and_delimiters_that_are_text(tmp_path, name, data, expected, batch_bytes):
     table, _ = read(written(tmp_path, {name: data}) / name, batch_bytes)
     assert table["a"].to_pylist() == expected
+
+
+@pytest.mark.parametrize("longest", [3000, 600_000])
+def test_a_large_file_of_long_cells_with_line_breaks(tmp_path, longest):
+    cells = ["\r\n" * (longest if n == 50 else 3000) + str(n) for n in range(500)]
+    table, _ = read(written(tmp_path, {"a.csv": saved([("n", "a"), *enumerate(cells)])}), 1 << 24)
+    assert table["a"].to_pylist() == cells
 
 
 def test_an_unnamed_column_with_values_stays(tmp_path):

@@ -19,6 +19,8 @@ from hfx.sources.csv.header import Header
 from hfx.sources.csv.records import Quotes, Record, records_in
 from hfx.sources.lines import AS_UTF8
 
+_STEP_BYTES, _STEP_BYTES_PER_COLUMN = 512 << 10, 16 << 10
+
 
 class Block(NamedTuple):
     """Whole records."""
@@ -32,8 +34,9 @@ class Block(NamedTuple):
 def cells_of(block: Block, header: Header) -> tuple[pa.Table, list[Record]]:
     """A row for each record, and the records that make none."""
     if not (block.quotes.is_open or len(block.quotes.faults)):
-        with suppress(pa.ArrowInvalid):
-            return _split(block.data, block.quotes, header), []
+        for step in (_step(block.data, len(header.names)), None):  # A long record needs no steps.
+            with suppress(pa.ArrowInvalid):
+                return _split(block.data, block.quotes, header, step), []
     good, bad = sorted_out(block, header)
     return _split(memoryview(b"\n".join(each.text for each in good)), block.quotes, header), bad
 
@@ -70,12 +73,23 @@ def fitting(
             yield from fitting(cells[half:], schema, start + half)
 
 
-def _split(data: memoryview, quotes: Quotes, header: Header) -> pa.Table:
+def _step(data: memoryview, columns: int) -> int | None:
+    """Arrow is twice as fast in steps, but loses the LF of a quoted CRLF that a step cuts."""
+    least = max(_STEP_BYTES, _STEP_BYTES_PER_COLUMN * columns)
+    sizes = range(least, least + 64)
+    return next((size for size in sizes if b"\r" not in bytes(data[size - 1 :: size])), None)
+
+
+def _split(data: memoryview, quotes: Quotes, header: Header, step: int | None = None) -> pa.Table:
     if bytes(data[:3]) in (b"", codecs.BOM_UTF8):  # Arrow would refuse the one, and drop the other.
-        data = memoryview(b"\n" + data)
+        data, step = memoryview(b"\n" + data), None
     return pa.csv.read_csv(
         pa.BufferReader(pa.py_buffer(data)),
-        pa.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=header.names),
+        pa.csv.ReadOptions(
+            use_threads=False,
+            block_size=step or len(data) + 1,
+            column_names=header.names,
+        ),
         pa.csv.ParseOptions(
             delimiter=header.delimiter.decode(),
             quote_char='"' if len(quotes.edges) else False,

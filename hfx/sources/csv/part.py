@@ -16,7 +16,7 @@ from hfx.sources.csv.header import read_header
 from hfx.sources.csv.records import Quotes, Record, end_of_records, quotes_in
 from hfx.sources.csv.types import PADDING, UNSEEN, CsvTypes
 from hfx.sources.inflate import inflated
-from hfx.sources.lines import BrokenFileError, places_of, read_up_to, whole_lines
+from hfx.sources.lines import BrokenFileError, count_of, places_of, read_up_to, whole_lines
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 
@@ -130,9 +130,11 @@ class CsvPart(Part):
             records = sorted_out(block, self.header)[0] if misfits else []
             places = range(len(cells)) if filled is None else np.flatnonzero(filled)
             bad += [records[places[row]]._replace(fault=fault) for row, fault in misfits]
-        ends = places_of(block.data, self.header.ending)
-        lines = [(int(np.searchsorted(ends, each.start)), each) for each in sorted(bad)]
-        return _Parsed(cells, table, types, lines, len(ends), block.weight)
+        ending = self.header.ending
+        starts = np.array([each.start for each in sorted(bad)])
+        lines = np.searchsorted(places_of(block.data, ending), starts).tolist() if bad else []
+        located = list(zip(lines, sorted(bad), strict=True))
+        return _Parsed(cells, table, types, located, count_of(block.data, ending), block.weight)
 
     def _with_features(self, cells: pa.Table, skip: bool) -> tuple[pa.Table, list[tuple[int, str]]]:
         assert self.schema

@@ -4,14 +4,18 @@ Each cell is judged alone, so the result does not depend on how the rows are cut
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hfx.data.arrow.sizes import offsets_of
 from hfx.data.schema import Schema
 from hfx.data.spec import value
 from hfx.sources.base import InferredTypes
@@ -21,12 +25,11 @@ _TYPES = ("null", "bool", "int64", "float64")
 PADDING, _COMMAS = "padding", "commas"
 UNSEEN = frozenset([*_TYPES, _COMMAS])
 
-_BOOLEAN = "true|false|True|False|TRUE|FALSE"
-_INTEGER = r"0|-?[1-9]\d*"
-_NUMBER = r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,3})?"
+_BOOLEANS = ("true", "false", "True", "False", "TRUE", "FALSE")
 _WITH_COMMAS = r"-?(\d+,\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?|\d{1,3}(\.\d{3})+,\d+)"
 _SURE_DIGITS = 15  # A float64 keeps any number of so many digits, within its range.
 _GLANCE = 16
+_IS_DIGIT, _MAY_FOLLOW_ZERO = (np.isin(range(256), list(each)) for each in (b"0123456789", b".eE"))
 
 Readings = frozenset[str]
 
@@ -77,63 +80,61 @@ def _type(readings: Readings) -> str:
     return next((each for each in _TYPES if each in readings), "string")
 
 
-def _left(readings: Readings, cells: pa.ChunkedArray) -> Readings:
-    if not readings or cells.null_count == len(cells):
+def _left(readings: Readings, column: pa.ChunkedArray) -> Readings:
+    if not readings or column.null_count == len(column):
         return readings
-    cells = cells.drop_null()
-    readings &= _readings(cells[:_GLANCE], UNSEEN)  # Text nearly always shows at once.
-    return readings & _readings(cells, readings)
+    column = column.drop_null() if column.null_count else column
+    # Text nearly always shows at once, and a cast is slow to fail on it.
+    if readings := readings & _readings(column[:_GLANCE].combine_chunks(), UNSEEN):
+        readings &= _readings(column.combine_chunks(), readings)
+    return readings
 
 
-def _readings(cells: pa.ChunkedArray, wanted: Readings) -> set[str]:
-    if "bool" in wanted and _are_all(cells, _BOOLEAN):
+def _readings(cells: pa.Array, wanted: Readings) -> set[str]:
+    if "bool" in wanted and not pc.is_in(cells, pa.array(_BOOLEANS)).false_count:
         return {"bool"}
-    if "int64" in wanted and (numbers := _integers(cells)) is not None:
-        low, high = pc.min_max(numbers).as_py().values()
-        return {"int64", *(("float64", _COMMAS) if max(-low, high) <= 2**53 else ())}
+    if "int64" in wanted and (numbers := _numbers(cells, pa.int64())) is not None:
+        is_small = -(2**53) <= int(numbers.min()) <= int(numbers.max()) <= 2**53
+        if not pc.equal(cells, "-0").true_count:
+            return {"int64", "float64", _COMMAS} if is_small else {"int64"}
     if "float64" in wanted and _are_floats(cells):
         return {"float64", _COMMAS}
-    if _COMMAS in wanted and _are_floats(cells.filter(pc.invert(_match(cells, _WITH_COMMAS)))):
-        return {_COMMAS}
+    if _COMMAS in wanted:
+        others = cells.filter(pc.invert(pc.match_substring_regex(cells, f"^{_WITH_COMMAS}$")))
+        return {_COMMAS} if not len(others) or _are_floats(others) else set()
     return set()
 
 
-def _integers(cells: pa.ChunkedArray) -> pa.ChunkedArray | None:
-    """Only if they are written as they would be printed: not 007, 0x1F or -0."""
-    if not _are_all(cells[:_GLANCE], _INTEGER):  # Failing is slow for a cast.
-        return None
-    try:
-        numbers = cells.cast(pa.int64())
-    except pa.ArrowInvalid:
-        return None
-    return numbers if numbers.cast(pa.string()).equals(cells) else None
+def _numbers(cells: pa.Array, arrow_type: pa.DataType) -> npt.NDArray[Any] | None:
+    """Only if they begin and end plainly: Arrow also takes +1, 007, 0x1F, .5, 5. and nan."""
+    data, offsets = np.frombuffer(cells.buffers()[2], np.uint8), offsets_of(cells)
+    starts, stops = offsets[:-1] + (data[offsets[:-1]] == ord("-")), offsets[1:]
+    first, second, last = (data.take(at, mode="clip") for at in (starts, starts + 1, stops - 1))
+    is_padded = (first == ord("0")) & (starts + 1 < stops) & ~_MAY_FOLLOW_ZERO[second]
+    if (_IS_DIGIT[first] & _IS_DIGIT[last] & ~is_padded).all():
+        with suppress(pa.ArrowInvalid):
+            return np.asarray(cells.cast(arrow_type))
+    return None
 
 
-def _are_floats(cells: pa.ChunkedArray) -> bool:
-    if not _are_all(cells, _NUMBER):
+def _are_floats(cells: pa.Array) -> bool:
+    if (numbers := _numbers(cells, pa.float64())) is None:
         return False
-    numbers = cells.cast(pa.float64())
-    size = pc.abs(numbers)
-    is_extreme = pc.or_(pc.greater_equal(size, 2.0**53), pc.less(size, 1e-300))
-    doubtful = pc.or_(is_extreme, pc.greater(pc.binary_length(cells), _SURE_DIGITS))
-    cells, numbers = cells.filter(doubtful), numbers.filter(doubtful)
-    is_shortest = pc.equal(numbers.cast(pa.string()), cells)
-    is_sure = pc.and_(is_shortest, pc.less(pc.abs(numbers), 2.0**53))
-    return all(map(_is_kept, pc.unique(cells.filter(pc.invert(is_sure))).to_pylist()))
+    is_extreme = (abs(numbers) >= 2**53) | (abs(numbers) < 1e-300)
+    is_long = (np.diff(offsets_of(cells)) > _SURE_DIGITS) & ~is_extreme
+    long = cells.filter(is_long)
+    unusual = long.filter(pc.not_equal(pa.array(numbers[is_long]).cast(pa.string()), long))
+    doubtful = pc.unique(pa.concat_arrays([unusual, cells.filter(is_extreme)]))
+    return all(map(_is_kept, doubtful.to_pylist()))
 
 
 def _is_kept(text: str) -> bool:
     """Whether a float64 gives these digits back. A long integer is more likely an id."""
-    written, number = Decimal(text), float(text)
+    try:
+        written, number = Decimal(text), float(text)
+    except ArithmeticError:  # An exponent of many digits.
+        return False
     if text.lstrip("-").isdigit():
-        return abs(written) <= 2**53
+        return written.copy_abs() <= 2**53
     digits = len(written.as_tuple().digits)
     return written in (Decimal(repr(number)), Decimal(f"{number:.{digits - 1}e}"))
-
-
-def _match(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
-    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
-
-
-def _are_all(cells: pa.ChunkedArray, pattern: str) -> bool:
-    return bool(pc.all(_match(cells, pattern), min_count=0).as_py())
