@@ -1,79 +1,154 @@
-"""Image episodes: converting them, then reading them beside h5py."""
+"""Episodes with cameras: converting them, their size, and reading them beside h5py.
 
-import multiprocessing
+Each workload has half of `--mb`. Every figure is the median of the paired runs, with their range.
+Converting runs in a fresh process. In a run of reading, each reader gets the same random episodes
+or windows in turn, on one thread, from the page cache, with its files held open. "Decompressing
+alone" is zstd on the export's own pages of the same frames, already in memory.
+"""
+
 import shutil
+from contextlib import ExitStack
 from functools import partial
 
 import h5py
 import numpy as np
+import psutil
+import pyarrow as pa
 
-from hfx import episodes
-from tests.benchmarks.measure import measure, megabytes, print_table, seconds, warm
-from tests.support.reads import bytes_read
+import hfx
+from hfx.common.options import Access
+from hfx.format.snapshot import Snapshot
+from hfx.parquet.pages import checked_page
+from hfx.reader import gather
+from hfx.reader.splits import rows_of
+from hfx.stores import open_store
+from tests.benchmarks import episode_workloads as workloads
+from tests.benchmarks.measure import measure, print_table, ratios, seconds, spread, warm
 
-STEPS, SIDE, PROCESSES, READ_BY_EACH = 200, 84, 4, 10
+READS, WINDOW = 20, 16
+GZIP, PLAIN, HFX, ZSTD = "h5py, gzip", "h5py, uncompressed", "hfx", "Decompressing alone"
 
 
 def run(arguments):
-    folder, scratch = arguments.data / "episodes", arguments.data / "scratch"
-    count = int(arguments.mb * 1e6 / ((STEPS + 1) * SIDE * SIDE * 3))
-    source, export = folder / "episodes.hdf5", scratch / "out"
-    if not folder.exists():
-        folder.mkdir(parents=True)
-        _write(source, count)
-    converted = measure("hfx", "episodes", arguments.data, scratch)
-    sizes = map(megabytes, (source.stat().st_size, converted.written_bytes, converted.peak_bytes))
-    print_table(
-        ["Episodes", "Convert, s", "HDF5, MB", "Export, MB", "Peak MB"],
-        [[count, f"{converted.seconds:.1f}", *sizes]],
-    )
-
-    ids = np.random.default_rng(0).choice(count, PROCESSES * READ_BY_EACH).tolist()
-    readers = {
-        "h5py": partial(_from_hdf5, source),
-        "hfx.episodes.read": partial(_from_export, export),
-    }
-    warm(folder), warm(export)
-    rows = []
-    with multiprocessing.get_context("spawn").Pool(PROCESSES) as pool:
-        for name, read in readers.items():
-            pool.map(read, ids[: 2 * PROCESSES], 1)  # The processes import their libraries.
-            one = min(seconds(partial(read, ids[turn])) for turn in range(arguments.repeat))
-            many = min(seconds(partial(pool.map, read, ids)) for _ in range(arguments.repeat))
-            rows.append([name, f"{1000 * one:.1f}", f"{many:.2f}"])
-    print_table(
-        ["Reader", "One episode by id, ms", f"{len(ids)} episodes in {PROCESSES} processes, s"],
-        rows,
-    )
-    with bytes_read() as counts:
-        assert _from_export(export, ids[0]) == _from_hdf5(source, ids[0])
-    print(f"Reading one episode touches {sum(counts) / converted.written_bytes:.1%} of the export.")
+    scratch = arguments.data / "scratch"
+    converting, sizes, reading = [], [], []
+    for name, write in (("robot", workloads.robot), ("aloha", workloads.aloha)):
+        source = workloads.ensure(arguments.data / name, write, arguments.mb / 2)
+        plain = workloads.ensure(arguments.data / f"{name}-plain", write, arguments.mb / 2, None)
+        converting += _converting(name, arguments, scratch)
+        folders = {GZIP: source, PLAIN: plain, HFX: scratch / "out"}
+        size = {label: _size(folder) for label, folder in folders.items()}
+        shown = (f"{size[label] / 1e6:,.1f}" for label in (PLAIN, GZIP, HFX))
+        sizes.append([name, *shown, f"{size[HFX] / size[GZIP]:.3f}"])
+        reading += _reading(name, folders, arguments.repeat)
+    print_table(["Read", "Reader", "ms", "Time over hfx's"], reading)
+    print_table(["Size, MB", "HDF5, uncompressed", "HDF5, gzip", "hfx", "hfx over gzip"], sizes)
+    print_table(["Convert", "Release", "Seconds", "Time over hfx's", "Peak MB"], converting)
+    header = ["Zarr 3 array in one shard, MB", "Convert, s", "Bytes read over its size"]
+    print_table(header, [_sharded(arguments, share, scratch) for share in (0.005, 0.05)])
     shutil.rmtree(scratch)
 
 
-def _write(path, count):
-    """A smooth scene that drifts, with some sensor noise."""
-    rng = np.random.default_rng(3)
-    ramp = np.add.outer(np.arange(SIDE), np.arange(SIDE))[None, :, :, None]
-    with h5py.File(path, "w") as file:
-        for number in range(count):
-            drift = np.arange(STEPS + 1)[:, None, None, None] + rng.integers(0, 256, 3)
-            noise = rng.integers(0, 4, (STEPS + 1, SIDE, SIDE, 3), np.uint8)
-            group = file.create_group(f"episode_{number}")
-            group["observations"] = (ramp + drift).astype(np.uint8) + noise
-            group["actions"] = rng.random((STEPS, 6), np.float32)
-            group["rewards"] = rng.random(STEPS)
-            group.attrs["id"] = number
+def _converting(workload, arguments, scratch):
+    """hfx runs last, and leaves its export."""
+    names = ["baseline", HFX] if arguments.baseline else [HFX]
+    runs = {name: [] for name in names}
+    for _ in range(arguments.repeat):
+        for name in names:
+            runs[name].append(measure(name, workload, arguments.data, scratch))
+    times = {name: [each.seconds for each in own] for name, own in runs.items()}
+    return [
+        [
+            workload,
+            name,
+            spread(times[name]),
+            spread(ratios(times[name], times[HFX])),
+            spread([each.peak_bytes / 1e6 for each in runs[name]], 0),
+        ]
+        for name in reversed(names)
+    ]
 
 
-def _from_hdf5(path, number):
-    with h5py.File(path) as file:
-        return _summary({name: array[()] for name, array in file[f"episode_{number}"].items()})
+def _reading(workload, folders, repeat):
+    random, opened = np.random.default_rng(0), hfx.episodes.open(folders[HFX])
+    is_robot = workload == "robot"
+    camera = "obs/camera" if is_robot else "observations/images/top"
+    with ExitStack() as stack:
+        readers = {HFX: lambda i, steps: opened[i] if is_robot else opened.window(i, *steps)}
+        for label in (GZIP, PLAIN):
+            readers[label] = partial(_from_hdf5, _open_arrays(stack, folders[label], len(opened)))
+        for folder in folders.values():
+            warm(folder)
+        times = {label: [] for label in (*readers, ZSTD)}
+        for _ in range(repeat):
+            picks = []
+            for i in random.integers(len(opened), size=READS).tolist():
+                start = 0 if is_robot else int(random.integers(opened.lengths[i] - WINDOW + 1))
+                picks.append((i, (start, 200 if is_robot else start + WINDOW)))
+            _require_equal(readers[HFX](*picks[0]), readers[GZIP](*picks[0]))
+            for label, read in readers.items():
+                times[label].append(sum(seconds(partial(read, *pick)) for pick in picks))
+            rows = [[i] if is_robot else range(50 * i + a, 50 * i + b) for i, (a, b) in picks]
+            pages = [page for each in rows for page in _pages(folders[HFX], camera, list(each))]
+            times[ZSTD].append(sum(seconds(partial(_decompress, page)) for page in pages))
+    what = f"{workload}: {'one episode' if is_robot else f'a window of {WINDOW} steps'}"
+    return [
+        [what, label, spread([1000 * t / READS for t in own], 1), spread(ratios(own, times[HFX]))]
+        for label, own in times.items()
+    ]
 
 
-def _from_export(path, number):
-    return _summary(episodes.read(path, number))
+def _open_arrays(stack, folder, count):
+    """For each episode, its open datasets by name."""
+    if (single := folder / "demos.hdf5").exists():
+        file = stack.enter_context(h5py.File(single))
+        groups = [file[f"data/demo_{i}"] for i in range(count)]
+    else:
+        groups = [stack.enter_context(h5py.File(folder / f"episode_{i}.hdf5")) for i in range(count)]
+    found = []
+    for group in groups:
+        group.visit((names := []).append)
+        found.append({n: group[n] for n in names if isinstance(group[n], h5py.Dataset)})
+    return found
 
 
-def _summary(episode):
-    return int(episode["observations"][-1].sum()), float(episode["rewards"].sum())
+def _from_hdf5(arrays, i, steps):
+    return {name: array[slice(*steps)] for name, array in arrays[i].items()}
+
+
+def _require_equal(ours, theirs):
+    for name, array in theirs.items():
+        node = ours
+        for key in name.split("/"):
+            node = node[key]
+        assert np.array_equal(node, array), name
+
+
+def _pages(export, column, rows):
+    snapshot = Snapshot.read(open_store(export, Access()))
+    for footer, wanted in rows_of(snapshot, snapshot.splits[0]).locate(rows):
+        (number,) = footer.columns[column].numbers
+        pages = wanted.shard.pages(wanted.group, (number,))[number]
+        for first, after in gather.Selection(wanted, pages).runs:
+            places = [(pages.offsets[n], pages.offsets[n + 1]) for n in range(first, after)]
+            yield from map(checked_page, wanted.shard.read(places))
+
+
+def _decompress(page):
+    pa.decompress(page.body, page.raw_size, "zstd")
+
+
+def _sharded(arguments, share, scratch):
+    megabytes = arguments.mb * share
+    source = workloads.ensure(arguments.data / f"sharded-{share}", workloads.sharded, megabytes)
+    times, shares, process = [], [], psutil.Process()
+    for _ in range(1 + arguments.repeat):  # The first imports what it needs.
+        shutil.rmtree(scratch)
+        before = process.io_counters().read_chars
+        times.append(seconds(partial(hfx.convert, source, scratch)))
+        shares.append((process.io_counters().read_chars - before) / _size(source))
+    return [f"{megabytes:g}", spread(times[1:]), spread(shares[1:], 1)]
+
+
+def _size(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
