@@ -12,7 +12,7 @@ from hfx.common.options import Codec
 from hfx.data.arrow.reshape import conform, conform_table, is_list_type, items_of, storage_of
 from hfx.data.arrow.sizes import is_bytes_type
 from hfx.data.schema import Schema
-from hfx.data.spec import MEDIA, Spec, is_list, is_struct, kind
+from hfx.data.spec import MEDIA, Spec, is_array, is_list, is_struct, kind
 from hfx.parquet import page_size
 from hfx.parquet.group import RowGroup
 from hfx.parquet.integers import integer_pages
@@ -57,7 +57,9 @@ class Encoder:
         codec, columns, refills = self._integer_codec(), [], {}
         leaves: list[_Leaf] = []
         for (name, spec), column in zip(schema.stored_spec.items(), stored.columns, strict=True):
-            if codec is not None and (pages := integer_pages(column, codec)):
+            # Frames gain far more from sharing a page than from being deduplicated.
+            is_cut_by_size = not self.content_defined or is_array(spec)
+            if codec is not None and is_cut_by_size and (pages := integer_pages(column, codec)):
                 refills[len(leaves)] = pages
                 column = pa.chunked_array([conform(pa.nulls(len(column)), column.type)])
             columns.append(column)
@@ -69,9 +71,7 @@ class Encoder:
 
     def _integer_codec(self) -> pa.Codec | None:
         """Integer pages leave it to zstd to squeeze out unused bits, and are cut by size alone."""
-        if self.codec.name != "zstd" or self.content_defined:
-            return None
-        return pa.Codec("zstd", self.codec.level)
+        return pa.Codec("zstd", self.codec.level) if self.codec.name == "zstd" else None
 
     def _settings(self, leaves: list[_Leaf]) -> dict[str, Any]:
         compressed = [leaf.path for leaf in leaves if not leaf.media]

@@ -92,8 +92,7 @@ class IntegerDecoder:
         runs = _runs(raw[start:], width, values)
         if index_type is None or not repeated or not runs:
             return None
-        packed = np.frombuffer(repeated[0] if len(repeated) == 1 else b"".join(repeated), np.uint8)
-        if (edges := self._edges(packed, values)) is None:
+        if (edges := self._edges(repeated, values)) is None:
             return None
         indices = [np.frombuffer(run, index_type) for run in runs]
         if self._size < 1 << width and any(run.max() >= self._size for run in indices):
@@ -127,20 +126,15 @@ class IntegerDecoder:
         edges = np.array(offsets) // math.prod(self.item_shape)
         return _lists(self.type, edges, self.item_shape, values)
 
-    def _edges(self, packed: Vector, values: int) -> Integers | None:
+    def _edges(self, repeated: list[memoryview], values: int) -> Integers | None:
         """Where the rows begin, if the levels are those of items that have the type's shape."""
-        if not self.item_shape:
-            is_first = np.unpackbits(~packed, count=values + 1, bitorder="little").view(bool)
-            is_first[values] = True
-            return is_first.nonzero()[0] if is_first[0] else None
-        size, width = math.prod(self.item_shape), (len(self.item_shape) + 1).bit_length()
-        bits = np.arange(0, values, size) * width
-        edges = np.append(np.flatnonzero(packed[bits >> 3] >> (bits & 7) & 1 == 0) * size, values)
-        if values % size or edges[0]:
-            return None
-        return (
-            edges if np.array_equal(packed, levels.packed_regular(self.item_shape, edges)) else None
-        )
+        packed = bytearray().join(repeated)
+        if self.item_shape:
+            return levels.regular_edges(self.item_shape, packed, values)
+        flipped = ~np.frombuffer(packed, np.uint8)
+        is_first = np.unpackbits(flipped, count=values + 1, bitorder="little").view(bool)
+        is_first[values] = True
+        return is_first.nonzero()[0] if is_first[0] else None
 
 
 def _opened(data: bytes | memoryview, kind: int, encoding: int) -> tuple[int, memoryview]:

@@ -24,7 +24,7 @@ _FEWEST_VALUES = 4096
 _WIDEST_RANGE = 1 << 20
 _MOST_ENTRIES = 1 << 16
 _FEWEST_REPEATS = 4
-_LONGEST_ROW = 1 << 28  # A row lies in one page, whose size has 31 bits.
+_LONGEST_ROW = 1 << 29  # A row lies in one page, whose size has 31 bits.
 _CACHED_VALUES = 1 << 16
 
 # PageHeaders in Thrift, written by hand because a shard has thousands. They have blanks for both
@@ -56,6 +56,8 @@ def integer_pages(column: pa.ChunkedArray, codec: pa.Codec) -> list[Page] | None
 
 def _indexed(arrays: list[Vector]) -> tuple[Integers, Vector] | None:
     """A dictionary, and each value's place in it. None if the values repeat too little."""
+    if arrays[0].dtype == np.uint8:  # Pixels are their own places, which spares a reader a pass.
+        return np.arange(256), arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
     low, high = min(int(each.min()) for each in arrays), max(int(each.max()) for each in arrays)
     most = min(_MOST_ENTRIES, sum(map(len, arrays)) // _FEWEST_REPEATS)
     if high - low < most:  # The whole range will do. Wrapping around keeps the differences.

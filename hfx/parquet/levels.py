@@ -85,12 +85,28 @@ def packed_regular(item_shape: Shape, edges: Integers) -> Vector:
     width, values = (len(item_shape) + 1).bit_length(), int(edges[-1])
     period, size = _period(item_shape), -(-values // 8) * width
     levels = np.tile(period, -(-size // len(period)))[:size]
-    bits = edges[:-1] * width  # The first item of a row has level 0, where the others have 1.
-    np.bitwise_xor.at(levels, bits >> 3, (1 << (bits & 7)).astype(np.uint8))
+    _flip_firsts(levels, edges, width)
     if values % 8:
         last = int.from_bytes(levels[-width:].tobytes(), "little") & (1 << values % 8 * width) - 1
         levels[-width:] = list(last.to_bytes(width, "little"))
     return levels
+
+
+def regular_edges(item_shape: Shape, levels: bytearray, values: int) -> Integers | None:
+    """The reverse of `packed_regular`, or None for other levels. It changes `levels`."""
+    size, width = math.prod(item_shape), (len(item_shape) + 1).bit_length()
+    array, bits = np.frombuffer(levels, np.uint8), np.arange(0, values, size) * width
+    edges = np.append(np.flatnonzero(array[bits >> 3] >> (bits & 7) & 1 == 0) * size, values)
+    if values % size or edges[0]:
+        return None
+    _flip_firsts(array, edges, width)
+    # Now they should repeat. They are a third as large as the pixels, so this makes no copy.
+    period, whole = _period(item_shape).tobytes(), values // 8 * width
+    rest = int.from_bytes(levels[whole:], "little")
+    rest ^= int.from_bytes(period[whole % len(period) :][:width], "little")
+    repeats = whole <= len(period) or levels.startswith(array[len(period) : whole].data)
+    is_regular = repeats and levels.startswith(period[:whole])
+    return edges if is_regular and not rest % (1 << values % 8 * width) else None
 
 
 def definition(values: int, depth: int) -> bytes:
@@ -108,6 +124,12 @@ def runs(data: memoryview, width: int) -> list[bytes | memoryview]:
         pieces += varint(-(-len(run) // width) << 1 | 1), run
     pieces.append(bytes(-len(data) % width))
     return pieces
+
+
+def _flip_firsts(levels: Vector, edges: Integers, width: int) -> None:
+    """The first item of a row has level 0, where the others have 1."""
+    bits = edges[:-1] * width
+    np.bitwise_xor.at(levels, bits >> 3, (1 << (bits & 7)).astype(np.uint8))
 
 
 @lru_cache(16)

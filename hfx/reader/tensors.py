@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from hfx.data.arrow.reshape import conform
 from hfx.data.arrow.values import Vector
+from hfx.data.spec import Spec, is_array
 from hfx.parquet.footer import Column
 from hfx.parquet.integer_decoder import DecodedPage, IntegerDecoder
 from hfx.reader import gather
@@ -60,20 +61,18 @@ class Tensor:
         return out
 
 
-def take_tensors(
-    rows: ShardRows, span: range, fields: Sequence[pa.Field]
-) -> dict[str, "Tensor | pa.Array"]:
-    """Those of `fields` that are such tensors. Pages that hfx did not encode give Arrow."""
-    fields = [each for each in fields if _is_tensor(each.type)]
-    located = list(rows.locate(list(span))) if fields else []
+def take_tensors(rows: ShardRows, span: range, features: Spec) -> dict[str, "Tensor | pa.Array"]:
+    """Those of `features` that are such tensors. Pages that hfx did not encode give Arrow."""
+    tensors = {n: each for n, each in features.items() if is_array(each) and "int" in each["dtype"]}
+    located = list(rows.locate(list(span))) if tensors else []
     layouts = []
     for footer, wanted in located:
         with wanted.shard.damage_explained():
             layouts.append(footer.columns)
     columns = {
-        each.name: column
-        for each in fields
-        if (column := layouts[0].get(each.name)) and _is_stored_as(column, each.type)
+        name: column
+        for name, spec in tensors.items()
+        if (column := layouts[0].get(name)) and column.leaves and _is_stored_as(column.type, spec)
         if all(layout is layouts[0] for layout in layouts)
     }
     if not columns:
@@ -90,21 +89,17 @@ def take_tensors(
     return {name: _decoded(columns[name], own) for name, own in selections.items()}
 
 
-def _is_tensor(arrow_type: pa.DataType) -> bool:
-    return hasattr(arrow_type, "shape") and IntegerDecoder.suits(arrow_type)
-
-
-def _is_stored_as(column: Column, arrow_type: pa.DataType) -> bool:
-    """Arrow's equality leaves the shape out."""
-    is_same = column.type == arrow_type and column.type.shape == arrow_type.shape
-    return bool(is_same and column.leaves)
+def _is_stored_as(arrow_type: pa.DataType, spec: Spec) -> bool:
+    """Not so in the shards from before an append that widened the column."""
+    stored = list(getattr(arrow_type, "shape", ())), getattr(arrow_type, "value_type", None)
+    return stored == (list(spec["shape"]), spec["dtype"])
 
 
 def _decoded(column: Column, selections: Sequence[Selection]) -> "Tensor | pa.Array":
     found = []
     for row in (row for each in selections for row in _rows(column.type, each)):
         if row is None:
-            return conform(gather.decode(column.leaves[0], selections), column.type)
+            return conform(gather.decode(column.leaves[0], selections), column.type.storage_type)
         found.append(row)
     return Tensor(found)
 

@@ -99,21 +99,24 @@ def _reading(workload, folders, repeat):
 
 
 def _open_arrays(stack, folder, count):
-    """For each episode, its open datasets by name."""
+    """For each episode, its group and the names of its arrays."""
     if (single := folder / "demos.hdf5").exists():
         file = stack.enter_context(h5py.File(single))
         groups = [file[f"data/demo_{i}"] for i in range(count)]
     else:
-        groups = [stack.enter_context(h5py.File(folder / f"episode_{i}.hdf5")) for i in range(count)]
+        groups = [
+            stack.enter_context(h5py.File(folder / f"episode_{i}.hdf5")) for i in range(count)
+        ]
     found = []
     for group in groups:
         group.visit((names := []).append)
-        found.append({n: group[n] for n in names if isinstance(group[n], h5py.Dataset)})
+        found.append((group, [n for n in names if isinstance(group[n], h5py.Dataset)]))
     return found
 
 
 def _from_hdf5(arrays, i, steps):
-    return {name: array[slice(*steps)] for name, array in arrays[i].items()}
+    group, names = arrays[i]
+    return {name: group[name][slice(*steps)] for name in names}
 
 
 def _require_equal(ours, theirs):

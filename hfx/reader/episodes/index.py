@@ -107,7 +107,14 @@ class EpisodeIndex:
         return [position for position, own in enumerate(self.ids) if own == id]
 
     def take(self, rows: Integers, names: Sequence[str]) -> pa.Table:
-        return self.rows.take(rows, pa.schema(map(self.schema.arrow.field, names)))
+        return self.rows.take(rows, pa.schema({name: self._types[name] for name in names}))
+
+    @cached_property
+    def _types(self) -> dict[str, pa.DataType]:
+        """Without extension types, which pyarrow builds anew whenever one is looked at."""
+        return {
+            each.name: getattr(each.type, "storage_type", each.type) for each in self.schema.arrow
+        }
 
     def _scan(self, names: Sequence[str], at_once: int) -> Iterator[pa.Table]:
         for start in range(0, len(self.rows), at_once):

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from hfx.common.errors import HfxError, require
-from hfx.data.arrow.reshape import is_list_type, list_lengths, storage_of
+from hfx.data.arrow.reshape import is_list_type, storage_of
 from hfx.data.arrow.values import Vector
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, is_array, is_list, kind, list_of, value
@@ -118,7 +118,7 @@ def _rectangular(array: pa.Array) -> Any:
     """The one item of `array`: a numpy view where it is rectangular, else Python values."""
     whole, shape = array, []
     while is_list_type(array.type) and not array.null_count:
-        lengths = list_lengths(array)
+        lengths = array.value_lengths().to_numpy()
         if not len(lengths) or np.any(lengths != lengths[0]):
             break
         shape.append(lengths[0])

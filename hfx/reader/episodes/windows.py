@@ -93,8 +93,7 @@ class WindowReader:
         return found
 
     def _take(self, rows: range, names: Sequence[str]) -> dict[str, "Tensor | pa.Array"]:
-        fields = [self._index.schema.arrow.field(name) for name in names]
-        found = take_tensors(self._index.rows, rows, fields)
+        found = take_tensors(self._index.rows, rows, {name: self._spec[name] for name in names})
         if others := [name for name in names if name not in found]:
             table = self._index.take(np.arange(rows.start, rows.stop), others)
             found |= {name: values.combined(table[name]) for name in others}
