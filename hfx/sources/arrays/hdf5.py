@@ -1,5 +1,6 @@
 """HDF5 files, through h5py."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +11,14 @@ from hfx.common.errors import require
 from hfx.sources.arrays.tree import Array, Leaf, Tree, dtype_name
 from hfx.stores.base import File
 
+try:
+    from isal import isal_zlib as zlib
+except ImportError:  # It has no wheel for this processor.
+    import zlib  # type: ignore[no-redef]
+
 _CHUNK_CACHE = 32 << 20
+_SMALLEST_FRAME = 4096
+_CHUNK_ERRORS: Any = OSError, RuntimeError, ValueError, zlib.error
 
 
 @contextmanager
@@ -50,6 +58,8 @@ class _Hdf5Tree(Tree):
             return np.empty(0, node.dtype)
         if rows is not None:  # An open dataset keeps its chunk cache.
             self._sliced = {**dict(list(self._sliced.items())[-64:]), path: node}
+        if (frames := _inflated(node, rows)) is not None:
+            return frames
         if (text := self._h5py.check_string_dtype(node.dtype)) and text.encoding == "utf-8":
             node = node.asstr()
         found = node[() if rows is None else rows]
@@ -66,3 +76,22 @@ class _Hdf5Tree(Tree):
         ):
             found.setdefault("enum", {name: int(number) for name, number in names.items()})
         return found
+
+
+def _inflated(node: Any, rows: slice | None) -> Array | None:
+    """Frames that are gzipped one by one. h5py is slower at it, and holds one lock meanwhile."""
+    shape = node.shape[1:]
+    if node.dtype != np.uint8 or math.prod(shape) < _SMALLEST_FRAME or node.chunks != (1, *shape):
+        return None
+    if node.compression != "gzip" or node.id.get_create_plist().get_nfilters() != 1:
+        return None
+    steps = range(node.shape[0])[rows or slice(None)]
+    frames = np.empty((len(steps), *shape), np.uint8)
+    try:
+        for frame, step in zip(frames, steps, strict=True):
+            is_raw, chunk = node.id.read_direct_chunk((step, *[0] * len(shape)))
+            data = chunk if is_raw else zlib.decompress(chunk, bufsize=frame.size)
+            frame.data.cast("B")[:] = data
+    except _CHUNK_ERRORS:
+        return None  # A frame that was never written, or a damaged one. h5py knows which.
+    return frames
