@@ -20,7 +20,7 @@ from hfx.reader.episodes.index import EpisodeIndex
 from hfx.reader.episodes.windows import WindowReader
 from hfx.stores import open_store
 
-__all__ = ["Episodes", "metadata", "nest", "open", "read"]
+__all__ = ["metadata", "nest", "open", "read"]
 
 
 class Episodes:

@@ -405,3 +405,23 @@ def test_a_row_past_the_limit_is_refused_before_it_is_read(tmp_path, out):
     with pytest.raises(hfx.HfxError, match=r"demo_0 takes 2\.0 GB.*Use --rows step"):
         hfx.convert(tmp_path / "a.h5", out)
     assert not out.exists()
+
+
+@both_kinds
+def test_metadata_follows_the_rows_through_a_filter(tmp_path, out, rows):
+    expected = robomimic(tmp_path / "a.hdf5")
+    hfx.convert(tmp_path / "a.hdf5", out, rows=rows)
+    data = hfx.load_from_disk(out, split="train")
+    hfx.save(data.filter(lambda id: id % 2 == 0, input_columns="id"), kept := tmp_path / "kept")
+    assert_equal(tuple(episodes.metadata(kept)), tuple(episodes.metadata(out)))
+    assert_episodes(kept, expected[::2], [3, 9], whole=["goal", "states"])
+    if rows == "episode":  # As many rows as before, so that the old lengths would seem to fit.
+        hfx.save(data.select([3, 2, 1, 0]), kept)
+        assert_episodes(kept, expected[::-1], [2, 9, 1, 3], whole=["goal", "states"])
+
+
+def test_frames_on_the_hub_share_pages_too(tmp_path, hub):
+    video = np.repeat(pixels(1, 300, 640, 3), 8, axis=0)
+    export = hfx.convert(write_hdf5(tmp_path / "episode_0.h5", {"top": video}), hub.url)
+    assert export.bytes < 1.2 * video[0].nbytes
+    assert_equal(episodes.open(hub.url).window(0, 2, 4)["top"], video[2:4])
