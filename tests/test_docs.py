@@ -4,6 +4,7 @@ import inspect
 import re
 import runpy
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,8 @@ def test_examples_run(page, tmp_path, monkeypatch, s3, hub):
     names = {"dataset": numbered(0, 3)}
     numbered(0, 3).save_to_disk("old_folder")
     for language, code in examples(page):
+        if "from torch" in code and not find_spec("torch"):  # Too large for the test extra.
+            continue
         code = code.replace("my-bucket", s3.bucket)
         if language == "python":
             exec(code, names)

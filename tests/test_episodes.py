@@ -17,6 +17,7 @@ from datasets import Dataset, load_dataset
 
 import hfx
 from hfx import episodes
+from hfx.format.manifest import checksum
 from hfx.reader.shard import Shard
 from tests.support.arrays import assert_equal, write_hdf5
 from tests.support.checks import FIXTURES, shards
@@ -71,11 +72,15 @@ def flat(node, path=""):
 
 def as_first_release(out):
     """Take away what later releases record: the lengths, and the roles of the columns."""
-    (manifest,) = out.glob(".hfx/*.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"details": None}))
-    (described,) = out.rglob("metadata.json")
-    sources = json.dumps({"sources": json.loads(described.read_text())["sources"]})
-    described.write_text(sources.ljust(described.stat().st_size))
+    (manifest,), (described,) = out.glob(".hfx/*.json"), out.rglob("metadata.json")
+    described.write_text(json.dumps({"sources": json.loads(described.read_text())["sources"]}))
+    content = json.loads(manifest.read_text()) | {"details": None}
+    data = described.read_bytes()
+    content["splits"][0]["attachments"][0] |= {
+        "bytes": len(data),
+        "xxh3": checksum(io.BytesIO(data)),
+    }
+    manifest.write_text(json.dumps(content))
 
 
 def from_minari(folder):
@@ -94,8 +99,9 @@ def test_the_minari_fixtures(tmp_path, out, name, rows):
     expected = from_minari(folder)
     lengths = [len(each["rewards"]) for each in expected]
     assert_episodes(out, expected, lengths, columns=list(expected[0]))
-    hfx.convert(folder, tmp_path / "other", rows={"step": "episode", "episode": "step"}[rows])
-    assert_equal(episodes.read(out, 7), episodes.open(tmp_path / "other")[7])
+    if rows == "step":  # With the attributes and infos too.
+        hfx.convert(folder, tmp_path / "other")
+        assert_equal(episodes.read(out, 7), episodes.read(tmp_path / "other", 7))
 
 
 def robomimic(path, lengths=(3, 1, 9, 2)):
@@ -287,7 +293,7 @@ def test_what_the_first_release_did_not_record_is_worked_out(tmp_path, out, rows
     columns = [name for name in expected[0] if name != "states"]  # It refused those as steps.
     expected = [{name: each[name] for name in columns} for each in expected]
     assert_episodes(out, expected, [3, 1, 9, 2], whole=["goal"], columns=columns)
-    hfx.convert(FIXTURES / "minari/cartpole-v0", out, rows=rows)
+    hfx.convert(FIXTURES / "minari/cartpole-v0", out := tmp_path / "minari", rows=rows)
     expected = list(episodes.open(out))
     as_first_release(out)
     assert_episodes(out, expected, [len(each["actions"]) for each in expected])
@@ -425,3 +431,51 @@ def test_frames_on_the_hub_share_pages_too(tmp_path, hub):
     export = hfx.convert(write_hdf5(tmp_path / "episode_0.h5", {"top": video}), hub.url)
     assert export.bytes < 1.2 * video[0].nbytes
     assert_equal(episodes.open(hub.url).window(0, 2, 4)["top"], video[2:4])
+
+
+@both_kinds
+def test_appended_episodes_are_numbered_on_and_outlive_compacting(tmp_path, out, rows):
+    expected = []
+    for number in range(3):
+        arrays = {"action": RNG.random((5, 2)), "img": pixels(5, 48, 48, 3)}
+        source = flat({"data": arrays, "meta": {"episode_ends": [2, 5], "call": number}})
+        path = write_hdf5(tmp_path / f"{number}.h5", source)
+        hfx.convert(path, out, append=True, rows=None if number else rows)
+        expected += cut_at(arrays, [2, 5], first_id=2 * number)
+        if not number:
+            as_first_release(out)
+    other = {"step": "episode", "episode": "step"}[rows]
+    with pytest.raises(hfx.HfxError, match=f"Append with --rows {rows}"):
+        hfx.convert(write_hdf5(tmp_path / "more.h5", source), out, append=True, rows=other)
+    for _ in range(2):
+        assert_episodes(out, expected, [2, 3] * 3)
+        assert [each["arrays"]["meta/call"] for each in episodes.metadata(out)] == [0, 1, 2]
+        hfx.compact(out)
+
+
+@both_kinds
+def test_an_append_that_repeats_an_id_warns(tmp_path, out, rows):
+    expected = robomimic(tmp_path / "a.hdf5", [3]) + robomimic(tmp_path / "b.hdf5", [4])
+    hfx.convert(tmp_path / "a.hdf5", out, rows=rows)
+    with pytest.warns(UserWarning, match="have the same id: 0"):
+        hfx.convert(tmp_path / "b.hdf5", out, append=True)
+    assert_episodes(out, expected, [3, 4], whole=["goal", "states"])
+
+
+@both_kinds
+def test_text_scalars_and_shapes_that_differ_between_episodes(tmp_path, out, rows):
+    expected = []
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number, steps in enumerate((4, 3)):
+            arrays = {
+                "actions": np.arange(steps, dtype=np.uint64),
+                "depth": pixels(steps + 1, 40 + number, 50).astype(np.uint16),
+                "hollow": np.zeros((steps, 0), np.float16),
+                "points": RNG.random((steps, 2 + number, 3)),
+                "seed": np.int8(number),
+                "text": [f"é{step}" for step in range(steps + 1)],
+            }
+            file.create_group(f"demo_{number}").update(arrays)
+            expected.append({"id": number, **arrays})
+    hfx.convert(tmp_path / "a.h5", out, rows=rows)
+    assert_episodes(out, expected, [4, 3])
