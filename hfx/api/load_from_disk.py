@@ -1,6 +1,6 @@
 """`hfx.load_from_disk`: a dataset that opens at once, and reads its rows on demand."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +12,9 @@ from datasets.table import InMemoryTable
 from hfx.api.opening import FoundSplit, OpenSplit, find_splits, named
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
-from hfx.common.text import fingerprint, listed
+from hfx.common.text import fingerprint
 from hfx.data.schema import Schema
+from hfx.sources.columns import column_names, kept, require_columns
 from hfx.sources.dataset import lazy
 
 
@@ -49,29 +50,35 @@ def load_from_disk(
             damaged, or was replaced since.
     """
     splits = find_splits(dataset_path, name, Access(storage_options, token, revision=revision))
-    opener = _Opener([columns] if isinstance(columns, str) else columns, keep_in_memory)
+    opener = _Opener(column_names(columns), keep_in_memory)
     if split is not None:
         return opener.sliced(splits, str(split))
-    opened = DatasetDict({name: opener.dataset(each.open()) for name, each in splits.items()})
+    opened = dict(zip(splits, opener.open(splits.values()), strict=True))
+    whole = DatasetDict({key: opener.dataset(each) for key, each in opened.items()})
     first, *others = splits
-    return opened[first] if splits[first].is_alone and not others else opened
+    return whole[first] if splits[first].is_alone and not others else whole
 
 
 class _Opener:
     """Makes datasets as the caller wants them."""
 
     def __init__(self, columns: Sequence[str] | None, keep_in_memory: bool | None) -> None:
-        self._columns = None if columns is None else list(dict.fromkeys(columns))
+        self._columns = columns
         self._keep_in_memory = keep_in_memory
+
+    def open(self, splits: Iterable[FoundSplit]) -> list[OpenSplit]:
+        """A split may lack a column, as a test set lacks its labels, but not all may."""
+        opened = [each.open() for each in splits]
+        require_columns(self._columns or (), (name for s in opened for name in s.schema.spec))
+        return opened
 
     def sliced(self, splits: dict[str, FoundSplit], wanted: str) -> Dataset:
         """One split, or what `load_dataset` means by "train[:10%]", "train+test" and "all"."""
-        if wanted in splits:
-            return self.dataset(splits[wanted].open())
+        terms = [wanted] if wanted in splits else splits if wanted == "all" else wanted.split("+")
         pieces = []
-        for term in splits if wanted == "all" else map(str.strip, wanted.split("+")):
-            name, bracket, rest = (term, "", "") if term in splits else term.rpartition("[")
-            whole = named(splits, name or term).open()
+        for term in terms:
+            name, bracket, rest = (term, "", "") if term in splits else term.strip().rpartition("[")
+            (whole,) = self.open([named(splits, name or rest or term)])
             rows = _rows(bracket + rest, len(whole.indices or whole.table)) if bracket else None
             pieces.append(self.dataset(whole, rows))
         return datasets.concatenate_datasets(pieces) if pieces[1:] else pieces[0]
@@ -79,10 +86,8 @@ class _Opener:
     def dataset(self, split: OpenSplit, rows: range | None = None) -> Dataset:
         table, indices, schema, name = split.table, split.indices, split.schema, split.fingerprint
         if self._columns is not None:
-            _require_columns(self._columns, schema)
-            table = table.select(self._columns)
-            schema = Schema({column: schema.spec[column] for column in self._columns})
-            name = fingerprint(name, self._columns)
+            schema = Schema(kept(schema.spec, self._columns))
+            table, name = table.select(list(schema.spec)), fingerprint(name, self._columns)
         if rows is not None:
             name = fingerprint(name, rows.start, rows.stop)
             if indices is None or not rows:
@@ -102,13 +107,6 @@ class _Opener:
             return self._keep_in_memory
         most = datasets.config.IN_MEMORY_MAX_SIZE
         return bool(most and table.nbytes < most)
-
-
-def _require_columns(columns: Sequence[str], schema: Schema) -> None:
-    absent = [column for column in columns if column not in schema.spec]
-    if absent or not columns:
-        problem = f"There is no column {absent[0]!r}" if absent else "columns= is empty"
-        raise HfxError(f"{problem}. There are: {listed(schema.spec)}.")
 
 
 def _rows(brackets: str, count: int) -> range:

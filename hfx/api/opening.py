@@ -129,8 +129,7 @@ def _open_record(snapshot: Snapshot, record: SplitRecord, state: SavedState) -> 
         files = [snapshot.file(shard.path) for shard in record.shards]
         inputs = [Input(PARQUET.name, each.folder, each.name, [each], each.name) for each in files]
         return _open_files(PARQUET.source({record.key: inputs}, Request()).splits[0], state)
-    schema = Schema(record.details.get("own_features") or snapshot.features_of(record))
-    return _opened(recorded_split(snapshot, record, schema), schema, state)
+    return _opened(*recorded_split(snapshot, record), state)
 
 
 def _of_parent(store: Store, config: str | None) -> dict[str, FoundSplit] | None:
@@ -178,7 +177,7 @@ def _open_files(split: Split, state: SavedState) -> OpenSplit:
             pinned[file.folder] = file.folder.pinned()
         file = replace(file, folder=pinned[file.folder])
         shards.append(Shard(file, part.rows, may_change(file), part.constants))
-    contents = [version_of(shard.file) for shard in shards]
+    contents = [f"{version_of(shard.file)} {shard.constants}" for shard in shards]
     nbytes = sum(part.weight for part in split.parts)
     stored = stored_split(ShardRows(shards), split.schema, nbytes, contents)
     return _opened(stored, split.schema, state)

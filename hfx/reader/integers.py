@@ -1,12 +1,12 @@
 """Rows of hfx's integer pages, which numpy decodes several times as fast as pyarrow."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import pyarrow as pa
 
 from hfx.parquet.footer import Column
-from hfx.parquet.integer_decoder import DecodedPage, IntegerDecoder
+from hfx.parquet.integer_decoder import IntegerDecoder
 from hfx.reader import gather
 from hfx.reader.cache import METADATA
 from hfx.reader.gather import Selection
@@ -26,8 +26,7 @@ class IntegerColumn:
         arrays = []
         for each, known in zip(self._selections, self._decoders, strict=True):
             decoder = self._decoder(each) if known is None else known
-            pages = list(_pages(decoder, each)) if decoder else [None]
-            if None in pages or (array := decoder.take(pages)) is None:
+            if not decoder or (array := _taken(decoder, each)) is None:
                 return [self._decode_slowly()]
             arrays.append(array)
         is_small = len(arrays) > 1 and len(arrays[0]) < 8
@@ -49,10 +48,8 @@ class IntegerColumn:
         return gather.decode(self._column.leaves[0], self._selections)
 
 
-def _pages(
-    decoder: IntegerDecoder, selection: Selection
-) -> Iterator[tuple[DecodedPage, list[int]] | None]:
-    """Each page with its wanted rows, counted from its first."""
+def _taken(decoder: IntegerDecoder, selection: Selection) -> pa.Array | None:
+    wanted = []
     (_, offsets, first_rows), rows, done = selection.pages, selection.wanted.rows, 0
     for (first, after), data in zip(selection.runs, selection.data, strict=True):
         view, origin = memoryview(data), offsets[first]
@@ -60,8 +57,8 @@ def _pages(
             page = decoder.decode(view[offsets[number] - origin : offsets[number + 1] - origin])
             start, stop = first_rows[number], first_rows[number + 1]
             if page is None or page.rows != stop - start:
-                yield None
-                return
+                return None
             reached = bisect_left(rows, stop, done)
-            yield page, [row - start for row in rows[done:reached]]
+            wanted.append((page, [row - start for row in rows[done:reached]]))
             done = reached
+    return decoder.take(wanted)

@@ -2,12 +2,14 @@
 
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import datasets
 
 from hfx.common.text import fingerprint
 from hfx.data.schema import Schema
+from hfx.format.details import OWN_FEATURES
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.reader.rows import ShardRows
@@ -15,6 +17,8 @@ from hfx.reader.shard import Shard
 from hfx.reader.stored import StoredSplit
 from hfx.stores.base import File
 from hfx.stores.hub_reader import HubReader
+
+_ASSUMED_RATIO = 3  # Of compression, where no manifest tells it.
 
 
 def rows_of(snapshot: Snapshot, split: SplitRecord) -> ShardRows:
@@ -34,27 +38,25 @@ def may_change(file: File) -> bool:
     return not isinstance(file.folder, HubReader)
 
 
-def recorded_split(snapshot: Snapshot, split: SplitRecord, schema: Schema) -> StoredSplit:
-    """Of the shards that hfx wrote, none is read."""
-    rows = rows_of(snapshot, split)
+def recorded_split(snapshot: Snapshot, split: SplitRecord) -> tuple[StoredSplit, Schema]:
+    """With the features that it was saved with. Of the shards that hfx wrote, none is read."""
+    rows, shared = rows_of(snapshot, split), Schema(snapshot.features_of(split))
+    own = Schema(split.details.get(OWN_FEATURES) or shared.spec)
     pairs = list(zip(split.shards, rows.shards, strict=True))
     contents = [stored.xxh3 or version_of(shard.file) for stored, shard in pairs]
-    nbytes = sum(stored.arrow_bytes or 3 * stored.bytes for stored in split.shards)
+    nbytes = sum(stored.arrow_bytes or _ASSUMED_RATIO * stored.bytes for stored in split.shards)
     # Those that count rows hold the lines that were rejected, which stay behind.
     attachments = [snapshot.file(each.path) for each in split.attachments if each.rows is None]
-    return stored_split(rows, schema, nbytes, contents, attachments)
+    whole = replace(stored_split(rows, own, nbytes, contents), attachments=attachments)
+    return (whole if own == shared else replace(whole, shared=shared.arrow)), own
 
 
 def stored_split(
-    rows: ShardRows,
-    schema: Schema,
-    nbytes: int,
-    contents: Sequence[str],
-    attachments: Sequence[File] = (),
+    rows: ShardRows, schema: Schema, nbytes: int, contents: Sequence[str]
 ) -> StoredSplit:
     """`contents` has a text for each shard that changes when its rows do."""
     name = fingerprint(contents, schema.key)
-    return StoredSplit(rows, nbytes, name, cache_folder(name), attachments)
+    return StoredSplit(rows, nbytes, name, cache_folder(name))
 
 
 def version_of(file: File) -> str:

@@ -20,6 +20,7 @@ from hfx.common.text import counted, fingerprint
 from hfx.common.threads import io_pool
 from hfx.data.arrow.reshape import Integers
 from hfx.reader.cache import WINDOWS
+from hfx.reader.narrow import narrowed_table
 from hfx.reader.rows import ShardRows
 from hfx.stores.base import File
 
@@ -44,6 +45,8 @@ class StoredSplit:
     # Where `datasets` keeps what it derives from the split.
     cache_folder: Path
     attachments: Sequence[File] = ()
+    # The wider types of its shards, where it shares those with other splits.
+    shared: pa.Schema | None = None
 
     @property
     def row_bytes(self) -> float:
@@ -70,10 +73,10 @@ class StoredSplit:
             )
             if not (start <= low <= stop + gap and high - low <= min(most, (gap + 1) * len(rows))):
                 WINDOWS.put(key, (low, high, None), 200)
-                return self.rows.take(rows, schema)
+                return self._read(rows, schema)
             ahead = min(len(self.rows), low + min(most, 2 * (stop - start)))
             start, stop = low, max(high, ahead)
-            window = self.rows.take(range(start, stop), schema)
+            window = self._read(range(start, stop), schema)
             WINDOWS.put(key, (start, stop, window), window.get_total_buffer_size())
         if isinstance(rows, range) or np.all(np.diff(rows) == 1):
             return window.slice(low - start, high - low)
@@ -83,7 +86,7 @@ class StoredSplit:
         """The rows in tables of about `budget` bytes. The first are smaller, and come at once."""
         done, count = 0, max(1, int(min(budget, _FIRST_RUN_BYTES) / self.row_bytes))
         while done < len(rows):
-            table = self.rows.take(rows[done : (done := done + count)], schema)
+            table = self._read(rows[done : (done := done + count)], schema)
             yield table
             count = max(1, min(8 * count, budget * len(table) // max(1, table.nbytes)))
 
@@ -100,7 +103,7 @@ class StoredSplit:
             while pending or done < len(rows):
                 while done < len(rows) and len(pending) <= _RUNS_AHEAD:
                     run = rows[done : (done := done + count)]
-                    pending.append(io_pool().submit(self.rows.take, run, schema))
+                    pending.append(io_pool().submit(self._read, run, schema))
                 table = pending.popleft().result()
                 count = max(1, min(2 * count, _RUN_BYTES * len(table) // max(1, table.nbytes)))
                 yield table
@@ -122,6 +125,12 @@ class StoredSplit:
                 if not path.exists():
                     self._unpack(rows, schema, path)
         return path, 0
+
+    def _read(self, rows: Rows, schema: pa.Schema) -> pa.Table:
+        if self.shared is None:
+            return self.rows.take(rows, schema)
+        wide = pa.schema(map(self.shared.field, schema.names))
+        return narrowed_table(self.rows.take(rows, wide), schema)
 
     def _unpacked_before(self, rows: range, schema: pa.Schema) -> tuple[Path, int] | None:
         for path in self.cache_folder.glob("cache-rows-*.arrow"):

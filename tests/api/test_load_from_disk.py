@@ -4,6 +4,7 @@ import json
 import shutil
 import warnings
 from contextlib import contextmanager
+from decimal import Decimal
 
 import datasets
 import pyarrow as pa
@@ -74,6 +75,40 @@ def test_a_transform_is_left_behind_and_a_missing_library_is_a_warning(out, tmp_
         assert hfx.load_from_disk(saved)[1]["id"] == 1
 
 
+def test_a_dict_of_one_split_stays_a_dict(out):
+    for data in numbered(0, 2), pa.table({"id": [0, 1]}):
+        hfx.save({"train": data}, out)
+        assert hfx.load_from_disk(out).num_rows == {"train": 2}
+        hfx.save(data, out)
+        assert hfx.load_from_disk(out).num_rows == 2
+
+
+def test_splits_that_were_widened_get_their_own_features_back(out):
+    narrow = {
+        "n": pa.array([1], pa.int8()),
+        "half": pa.array([0.5], pa.float32()),
+        "day": pa.array([3], pa.date32()),
+        "s": [[{"a": 1, "none": None}]],
+        "price": [7],
+    }
+    wide = {
+        "label": ["x"],
+        "n": [0.5],
+        "half": [0.1],
+        "day": pa.array([0], pa.date64()),
+        "s": [[{"b": "x", "a": 0.5, "none": "y"}]],
+        "price": [Decimal("0.25")],
+    }
+    data = DatasetDict(test=Dataset(pa.table(narrow)), train=Dataset(pa.table(wide)))
+    with warnings_allowed():
+        hfx.save(data, out)
+    assert list(load_dataset(str(out))) == ["test", "train"]
+    for name, opened in hfx.load_from_disk(out).items():
+        assert described(opened) == described(data[name])
+        assert values(opened.data.table) == values(data[name])
+    assert hfx.load_from_disk(out, columns=["n", "label"]).column_names["test"] == ["n"]
+
+
 def test_a_second_split_makes_a_dict(out):
     hfx.save(numbered(0, 2), out)
     hfx.save(numbered(2, 4), out, append=True)
@@ -106,7 +141,7 @@ def test_refusals_name_what_there_is(out, tmp_path):
         ({"name": "it"}, "no config 'it'.*de, fr"),
         ({"name": "de", "split": "dev"}, "no split 'dev'.*train"),
         ({"name": "de", "split": "train[a]"}, "not a range of rows"),
-        ({"name": "de", "columns": ["x"]}, "no column 'x'.*id, text"),
+        ({"name": "de", "columns": ["x"]}, "no column 'x'.*'id', 'text'"),
     ]:
         with pytest.raises(hfx.HfxError, match=message):
             hfx.load_from_disk(out, **arguments)

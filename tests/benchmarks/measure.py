@@ -43,7 +43,7 @@ def measure(name, workload, data, scratch, *, keep_output=False):
         while process.poll() is None:
             with suppress(psutil.Error, OSError, TypeError):
                 family = family if polls % 10 else [process, *process.children(recursive=True)]
-                peak = max(peak, sum(map(_anonymous_bytes, family)))
+                peak = max(peak, sum(map(anonymous_bytes, family)))
             polls += 1
             time.sleep(0.025)
         if process.returncode:
@@ -100,6 +100,6 @@ def touch_free_memory():
     np.ones(min(_TOUCHED_BYTES, psutil.virtual_memory().available // 2), np.uint8)
 
 
-def _anonymous_bytes(process):
+def anonymous_bytes(process):
     status = Path(f"/proc/{process.pid}/status").read_text()
     return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024

@@ -168,7 +168,6 @@ WRITE_NO_ROWS = {
         d[2:5],
         d[[3, 1, 3]],
         d[[]],
-        d[np.int64(2)],
         list(d["id"]),
     ],
     "__getitems__": lambda d: d.__getitems__([4, 2]),

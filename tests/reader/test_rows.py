@@ -1,7 +1,6 @@
 """Reading takes only the pages that it needs, and never gives wrong rows."""
 
 import itertools
-import json
 import multiprocessing
 import operator
 import os
@@ -23,7 +22,7 @@ from hfx.parquet import page_size
 from hfx.reader import cache as caches
 from hfx.reader import groups, stored
 from hfx.reader.shard import Shard
-from tests.support.checks import card, manifest, numbered, shards, span, values
+from tests.support.checks import numbered, shards, span, values
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -122,13 +121,11 @@ def test_a_loop_over_row_numbers_reads_ahead(out, reads):
 
 def test_older_shards_take_the_wider_features_of_their_split(out):
     hfx.save(Dataset.from_dict({"n": [1], "s": [{"a": 1}], "late": [None]}), out)
-    path, content = out / card(out)["hfx"]["manifest"], manifest(out)
-    number, text = ({"dtype": dtype, "_type": "Value"} for dtype in ("float64", "string"))
-    wider = {"n": number, "s": {"a": number, "b": text}, "late": text, "new": text}
-    content["details"][0]["own_features"] = wider
-    path.write_text(json.dumps(content))
+    with pytest.warns(UserWarning, match="features widen"):
+        hfx.save([{"n": 0.5, "s": {"a": 0.5, "b": "x"}, "late": "y", "new": "z"}], out, append=True)
     expected = {"n": 1.0, "s": {"a": 1.0, "b": None}, "late": None, "new": None}
-    assert repr(hfx.load_from_disk(out)[0]) == repr(expected)
+    opened = hfx.load_from_disk(out)
+    assert (repr(opened[0]), opened[[1, 0]]["new"]) == (repr(expected), ["z", None])
 
 
 def test_no_changed_byte_of_a_page_or_its_index_gives_wrong_rows(out, monkeypatch):

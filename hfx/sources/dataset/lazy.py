@@ -61,7 +61,8 @@ def attachments_of(dataset: Any) -> tuple[list[Attachment], list[str]]:
     splits = [each.split for each in blocks if isinstance(each, LazyTable)]
     found = {tuple(map(str, each.attachments)): each.attachments for each in splits}
     if len(found) == 1:
-        return list(_copies(*found.values())), []
+        (files,) = found.values()
+        return [Attachment(posixpath.basename(f.name), partial(_copy, f)) for f in files], []
     marked = [name for name in dataset.info.download_checksums or () if f"/{PRIVATE}/" in name]
     return [], marked or [name for names in found for name in names]
 
@@ -72,15 +73,6 @@ def loss_warning(split: str, lost: Sequence[str]) -> str:
         f"({listed(lost, 2)}). That follows only rows which are still read from one export: "
         "after filter, select or shuffle, but not after map or with keep_in_memory."
     )
-
-
-def _copies(files: Sequence[File]) -> Iterator[Attachment]:
-    """Each append has brought files of the same names, in a folder of its own."""
-    folders = list(dict.fromkeys(posixpath.dirname(file.name) for file in files))
-    for file in files:
-        folder, name = posixpath.split(file.name)
-        place = folders.index(folder)
-        yield Attachment(f"{place}/{name}" if place else name, partial(_copy, file))
 
 
 def _copy(file: File, to: Any) -> None:

@@ -1,7 +1,5 @@
-"""The four dataset classes of `datasets`."""
+"""A `Dataset` or an `IterableDataset`."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,6 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.schema import Schema
 from hfx.format import names
@@ -24,53 +21,23 @@ from hfx.sources.table import SharedTable, TablePart, as_indices
 from hfx.stores.base import File
 from hfx.stores.local import LocalStore
 
-_KINDS = datasets.Dataset | datasets.IterableDataset
 
-
-def dataset_source(data: Any, config: str, split: str | None, append: bool) -> Source:
-    is_dict = isinstance(data, Mapping)
-    members = {str(name): each for name, each in data.items()} if is_dict else {"": data}
-    if not all(isinstance(member, _KINDS) for member in members.values()):
-        raise HfxError(
-            "hfx.save takes a Dataset, DatasetDict, IterableDataset or IterableDatasetDict, "
-            f"not {type(data).__name__}. {_way_to_a_dataset(data)}"
-        )
-    if not members:
-        raise HfxError("The DatasetDict has no splits, so there is nothing to save.")
-    if is_dict and split is not None:
-        raise HfxError("split= is for a single Dataset. A DatasetDict names its own splits.")
-    if not is_dict:
-        members = {names.own_split(data.split) if split is None else str(split): data}
-    splits, warnings = [], []
-    for name, member in members.items():
-        state = SavedState.of_dataset(member, is_dict)
-        details = (state if split is None else replace(state, split=name)).details
-        attachments, lost = lazy.attachments_of(member)
-        bare = _split(config, name, member, append)
-        splits.append(replace(bare, details=details, attachments=attachments))
-        if lost:
-            warnings.append(lazy.loss_warning(name, lost))
-    parts = [part for each in splits for part in each.parts]
-    sized = not any(each.is_stream or each.schema.has_media for each in splits if each.schema)
+def dataset_source(
+    data: Any, config: str, split: str | None, append: bool, in_dict: bool = False
+) -> Source:
+    name = names.own_split(data.split) if split is None else str(split)
+    state = SavedState.of_dataset(data, in_dict)
+    details = (state if in_dict or split is None else replace(state, split=name)).details
+    attachments, lost = lazy.attachments_of(data)
+    only = replace(_split(config, name, data, append), details=details, attachments=attachments)
+    is_sized = only.schema and not (only.is_stream or only.schema.has_media)
     return Source(
-        splits,
-        whole_configs=frozenset([config] if is_dict and not append else []),
-        is_unnamed=not is_dict and split is None,
-        about={config: about_of(vars(member.info) for member in members.values())},
-        stored_bytes=(sum(part.weight for part in parts) if sized else 0) or None,
-        warnings=warnings,
+        [only],
+        is_unnamed=split is None,
+        about={config: about_of([vars(data.info)])},
+        stored_bytes=(only.parts[0].weight or None) if is_sized else None,
+        warnings=[lazy.loss_warning(name, lost)] if lost else [],
     )
-
-
-def _way_to_a_dataset(data: Any) -> str:
-    if isinstance(data, str | os.PathLike):
-        return "The data comes first, then the path. For files, use hfx.migrate or hfx.convert."
-    library = type(data).__module__.partition(".")[0]
-    if library in ("pandas", "polars"):
-        return f"Make one with Dataset.from_{library}."
-    if isinstance(data, Mapping):
-        return "Make one of columns with Dataset.from_dict; a dict of splits must hold datasets."
-    return "Make one with Dataset.from_list or IterableDataset.from_generator."
 
 
 def _split(config: str, name: str, data: Any, append: bool) -> Split:

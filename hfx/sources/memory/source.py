@@ -10,6 +10,7 @@ import datasets
 from hfx.common.errors import HfxError
 from hfx.data.schema import Schema
 from hfx.format.names import DEFAULT_SPLIT
+from hfx.reader.state import SavedState
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 from hfx.sources.columns import Columns, kept, require_columns
 from hfx.sources.dataset.source import dataset_source
@@ -25,7 +26,7 @@ _FOR_COLUMNS = "For a dict of columns, pass pyarrow.table(data) or Dataset.from_
 def memory_source(
     data: Any, config: str, split: str | None, append: bool, columns: Columns | None
 ) -> Source:
-    members = _Members(config, append, columns)
+    members = _Members(config, append, columns, isinstance(data, Mapping))
     if not isinstance(data, Mapping):
         return members.checked(members.source(data, split))
     if not data:
@@ -56,6 +57,7 @@ class _Members:
     config: str
     append: bool
     columns: Columns | None
+    in_dict: bool
     # The names of all columns so far. Those of a stream show only as it is read.
     seen: set[str] = field(default_factory=set)
 
@@ -69,7 +71,8 @@ class _Members:
             part = StreamPart(stream_of(self._rows(data)), None)
         name = DEFAULT_SPLIT if split is None else str(split)
         schema, types = (None, StreamTypes(Schema({}))) if part.is_stream else (part.schema, None)
-        splits = [Split(self.config, name, [part], schema, types, self.append)]
+        details = SavedState(self.in_dict, name).details
+        splits = [Split(self.config, name, [part], schema, types, self.append, details=details)]
         size = None if schema and schema.has_media else part.weight
         return Source(splits, is_unnamed=split is None, stored_bytes=size or None)
 
@@ -93,7 +96,7 @@ class _Members:
             if not (names := list(kept(data.features, self.columns))):
                 require_columns(self.columns, data.features)
             data = data.select_columns(names)
-        return dataset_source(data, self.config, split, self.append)
+        return dataset_source(data, self.config, split, self.append, self.in_dict)
 
     def _rows(self, rows: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
         for index, row in enumerate(rows):
