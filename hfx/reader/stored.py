@@ -18,9 +18,8 @@ from hfx.common.errors import explained
 from hfx.common.progress import log
 from hfx.common.text import counted, fingerprint
 from hfx.common.threads import io_pool
-from hfx.data.arrow.reshape import Integers
+from hfx.data.arrow.reshape import Integers, conform_table
 from hfx.reader.cache import WINDOWS
-from hfx.reader.narrow import narrowed_table
 from hfx.reader.rows import ShardRows
 from hfx.stores.base import File
 
@@ -130,7 +129,7 @@ class StoredSplit:
         if self.shared is None:
             return self.rows.take(rows, schema)
         wide = pa.schema(map(self.shared.field, schema.names))
-        return narrowed_table(self.rows.take(rows, wide), schema)
+        return conform_table(self.rows.take(rows, wide), schema)
 
     def _unpacked_before(self, rows: range, schema: pa.Schema) -> tuple[Path, int] | None:
         for path in self.cache_folder.glob("cache-rows-*.arrow"):

@@ -92,11 +92,10 @@ def test_splits_that_were_widened_get_their_own_features_back(out):
         "price": [7],
     }
     wide = {
-        "label": ["x"],
         "n": [0.5],
         "half": [0.1],
         "day": pa.array([0], pa.date64()),
-        "s": [[{"b": "x", "a": 0.5, "none": "y"}]],
+        "s": [[{"a": 0.5, "none": ["y"]}]],
         "price": [Decimal("0.25")],
     }
     data = DatasetDict(test=Dataset(pa.table(narrow)), train=Dataset(pa.table(wide)))
@@ -106,7 +105,13 @@ def test_splits_that_were_widened_get_their_own_features_back(out):
     for name, opened in hfx.load_from_disk(out).items():
         assert described(opened) == described(data[name])
         assert values(opened.data.table) == values(data[name])
-    assert hfx.load_from_disk(out, columns=["n", "label"]).column_names["test"] == ["n"]
+
+
+def test_a_split_may_lack_one_of_the_columns(out):
+    with warnings_allowed():
+        hfx.save({"train": numbered(0, 2), "test": numbered(0, 1).remove_columns("text")}, out)
+    opened = hfx.load_from_disk(out, columns=["text", "id"])
+    assert opened.column_names == {"train": ["text", "id"], "test": ["id"]}
 
 
 def test_a_second_split_makes_a_dict(out):
