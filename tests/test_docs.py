@@ -66,7 +66,7 @@ def test_every_argument_flag_and_attribute_is_documented(out):
             assert re.search(rf"`{name}\([^)]*\b{argument}\b", page)
 
 
-@pytest.mark.parametrize("name", ["migrate", "convert"])
+@pytest.mark.parametrize("name", ["migrate", "convert", "compact"])
 def test_the_flags_are_the_keyword_arguments(name):
     renamed = {"paths": "path", "to": "dest", "sources": "source", "scheduler": "executor"}
     flags = {renamed.get(each.name, each.name) for each in main.commands[name].params}

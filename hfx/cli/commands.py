@@ -125,7 +125,7 @@ def convert(sources: Sequence[str], dest: str, as_json: bool, **rest: Any) -> No
     epilog=_examples("hfx compact my_data", "hfx compact s3://bucket/my_data --compression-level 9")
 )
 @click.argument("path")
-@flag("--name CONFIG", "The config to rewrite. Default: all.")
+@flag("--config-name name NAME", "The config to rewrite. Default: all.")
 @flag("--split NAME", "The split to rewrite. Default: all.")
 @flags.storing
 @flags.access

@@ -7,7 +7,7 @@ from hfx.api import stock
 from hfx.api.inspect.report import Report, SplitReport, described
 from hfx.common.text import counted, listed, size
 from hfx.format.assignment import difference_to_stock
-from hfx.format.intent import intents_in
+from hfx.format.intent import unfinished_in
 from hfx.format.manifest import Manifest
 from hfx.format.names import label
 from hfx.format.snapshot import Snapshot
@@ -58,7 +58,7 @@ def export(snapshot: Snapshot, manifest: Manifest, problems: Sequence[str], quot
     if not (isinstance(store, OnDisk) or stock.folder_call(store)):
         caveats.append("It cannot take this kind of folder, but hfx.load and the call below can.")
     notes = [] if problems else [f"Load it with: {stock.call_for(store, snapshot.splits)}"]
-    if intents_in(snapshot):
+    if unfinished_in(snapshot):
         notes.append("An export to it is under way, or was interrupted. Running it again ends it.")
     detail = " ".join(caveats) or "It gives the rows and features that were saved."
     command = f"hfx verify {quoted}"
