@@ -22,7 +22,7 @@ from hfx.format.assignment import difference_to_stock
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.stores import open_store
-from hfx.stores.base import OnDisk, Store
+from hfx.stores.base import OnDisk, Repository, Store
 from hfx.stores.bucket import BucketStore
 from hfx.stores.hub_reader import HubReader
 from hfx.stores.local import LocalStore
@@ -90,7 +90,7 @@ class _Loader:
         members = [each for each in snapshot.splits if each.card_config == config and each.patterns]
         if isinstance(store, FsspecStore | BucketStore):
             arguments["storage_options"] = store.stock_options()
-        if any(each.foreign for each in members) and not isinstance(store, HubReader):
+        if any(each.foreign for each in members) and not isinstance(store, Repository):
             # Other tools reuse file names, and stock's caches go by names alone.
             arguments.setdefault("download_mode", "force_redownload")
         if arguments.get("filters") is not None:  # Stock would compare with the card's row counts.

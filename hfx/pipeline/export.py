@@ -36,7 +36,7 @@ from hfx.pipeline.splits import SplitWriter
 from hfx.pipeline.tasks import ExportContext
 from hfx.sources.base import Source
 from hfx.sources.parquet.stored import rewritten
-from hfx.stores.base import File, FileInfo, OnDisk, Removal, Repository, Store
+from hfx.stores.base import File, FileInfo, OnDisk, OnHub, Removal, Repository, Store
 
 # After an error, this much finished work is kept for the next run rather than rolled back.
 _WORTH_KEEPING = 1 << 30
@@ -103,7 +103,7 @@ class _Export:
         self._source = source = source if options.dry_run else with_details(source, options, runner)
         self._snapshot, self._options, self._runner = snapshot, options, runner
         self._retired, store = list(retired), _private_enough(snapshot, source, retired)
-        encoder = Encoder(options.codec, content_defined=isinstance(store, Repository))
+        encoder = Encoder(options.codec, content_defined=isinstance(store, OnHub))
         skip = options.on_error == "skip"
         self._export = ExportContext(names.new_id(), store, encoder, skip, runner.is_remote)
         self.writer = SplitWriter(source, snapshot, self._export, options, runner)

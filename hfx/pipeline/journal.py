@@ -20,7 +20,7 @@ from hfx.format.patterns import PatternResolver
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile, Written
 from hfx.sources.base import InferredTypes
-from hfx.stores.base import Change, OnDisk, Removal, Repository, UploadReceipt
+from hfx.stores.base import Change, OnDisk, OnHub, Removal, Repository, UploadReceipt
 
 _PUBLISHED_AT_ONCE = 100
 _DONE = "done"
@@ -32,7 +32,7 @@ class Journal:
     def __init__(self, snapshot: Snapshot, export: ExportContext) -> None:
         self._export, self._store, self._id = export, export.store, export.id
         self._files = snapshot.files
-        self._notes = self._store.scratch() if isinstance(self._store, Repository) else self._store
+        self._notes = self._store.scratch() if isinstance(self._store, OnHub) else self._store
         # Called before files become readable, and the checksums of files that need not, yet.
         self.before_publishing: Callable[[], None] = lambda: None
         self.held_back: Collection[str | None] = ()

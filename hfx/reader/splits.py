@@ -15,8 +15,7 @@ from hfx.format.snapshot import Snapshot
 from hfx.reader.rows import ShardRows
 from hfx.reader.shard import Shard
 from hfx.reader.stored import StoredSplit
-from hfx.stores.base import File
-from hfx.stores.hub_reader import HubReader
+from hfx.stores.base import File, Repository
 
 _ASSUMED_RATIO = 3  # Of compression, where no manifest tells it.
 
@@ -35,7 +34,7 @@ def rows_of(snapshot: Snapshot, split: SplitRecord) -> ShardRows:
 
 def may_change(file: File) -> bool:
     """For a file of another tool, in a pinned store."""
-    return not isinstance(file.folder, HubReader)
+    return not isinstance(file.folder, Repository)
 
 
 def recorded_split(snapshot: Snapshot, split: SplitRecord) -> tuple[StoredSplit, Schema]:

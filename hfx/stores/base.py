@@ -190,14 +190,19 @@ class OnDisk(Protocol):
 
 
 @runtime_checkable
-class Repository(Protocol):
-    """A store that takes many files in one commit, and keeps what its versions share only once."""
+class OnHub(Protocol):
+    """A store that allows few calls, and keeps what its files share only once."""
+
+    def scratch(self) -> Store:
+        """A place on this machine for the frequent small notes that would each cost a call."""
+
+
+@runtime_checkable
+class Repository(OnHub, Protocol):
+    """A store that keeps its history, and shows uploads only when a commit adds them."""
 
     def publish(self, receipts: Mapping[str, UploadReceipt]) -> None:
         """Make uploaded files readable."""
-
-    def scratch(self) -> Store:
-        """A place on this machine for the frequent small notes that would each cost a commit."""
 
 
 class StepwiseStore(Store):

@@ -34,7 +34,7 @@ _URL = re.compile(r"hf://buckets/(?P<bucket>[^/@]+/[^/@]+)(?:/(?P<folder>.*?))?/
 
 
 class BucketStore(Store):
-    """A `Repository`, so that notes cost no calls. Unlike `HfFileSystem`, it caches no listing."""
+    """It is `OnHub`. Unlike `HfFileSystem`, it caches no listing."""
 
     def __init__(self, url: str, access: Access, options: Mapping[str, Any]) -> None:
         if not (match := _URL.fullmatch(url)):
@@ -114,9 +114,6 @@ class BucketStore(Store):
             raise MissingError(f"{self.locate(name)} does not exist.")
         self._call("batch_bucket_files", copy=[self._copy_of(info, new_name)])
         return {}
-
-    def publish(self, receipts: Mapping[str, UploadReceipt]) -> None:
-        """A file is readable as soon as it is uploaded."""
 
     def scratch(self) -> LocalStore:
         return scratch_for(self._client.login.endpoint, self.url)

@@ -170,7 +170,11 @@ class HubStore(HubReader):
 
 def _writes(change: Change, head: HubReader, files: Listing) -> list[Any]:
     """The writes and the card, which always share one commit; none if that has landed."""
-    absent = {name: data for name, data in change.writes.items() if name not in files}
+    absent = {
+        name: data
+        for name, data in change.writes.items()
+        if name not in files or head.read(name) != data
+    }
     if change.writes and not absent:
         return []
     todo = [CommitOperationAdd(name, data) for name, data in absent.items()]

@@ -5,7 +5,7 @@ import pytest
 import hfx
 from hfx.common.options import Access
 from hfx.stores import compat, open_store
-from tests.support.checks import assert_no_leftovers, ids, jsonl, numbered, span, splits
+from tests.support.checks import assert_no_leftovers, ids, jsonl, numbered, span, splits, stream
 from tests.support.hub_server import Fault
 
 
@@ -20,6 +20,13 @@ def test_a_second_write_is_never_stale(bucket):
         assert hfx.load(bucket.url, split="train")["id"] == span(start, start + 3)
         assert hfx.load_from_disk(bucket.url, split="train")[2]["id"] == start + 2
         assert_no_leftovers(bucket)
+
+
+def test_the_same_rows_again_change_nothing(bucket):
+    hfx.save(numbered(0, 3), bucket.url)
+    before = bucket.contents()
+    hfx.save(stream(lambda: iter(numbered(0, 3))), bucket.url)
+    assert bucket.contents() == before
 
 
 def test_another_process_may_write_between_two_loads(bucket, out):

@@ -58,6 +58,12 @@ def test_a_commit_that_another_follows_at_once_has_still_succeeded(hub):
     assert hub.contents() == {CARD: b"third"}
 
 
+def test_a_small_file_can_be_written_anew(hub):
+    hub.write({"note": b"old"})
+    open_store(hub.url, Access()).commit(Change("Note", {"note": b"new"}))
+    assert hub.read("note") == b"new"
+
+
 def test_racing_writers_lose_no_change_of_the_card(hub):
     hub.write({CARD: b""})
 

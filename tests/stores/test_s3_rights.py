@@ -11,7 +11,7 @@ from hfx.common.options import Access
 from hfx.stores import open_store
 from hfx.stores.base import CARD, CardSwap, Change, Removal
 from tests.support import servers
-from tests.support.checks import ids, jsonl, numbered, parquet_bytes, span
+from tests.support.checks import assert_no_leftovers, ids, jsonl, numbered, parquet_bytes, span
 from tests.support.crashes import before_s3_calls
 
 GET, LIST, PUT, DELETE = "s3:GetObject", "s3:ListBucket", "s3:PutObject", "s3:DeleteObject"
@@ -101,3 +101,30 @@ def test_requests_that_collide_are_repeated(s3, code):
     with before_s3_calls(collide):
         open_store(s3.url, Access()).commit(change)
     assert s3.contents() == {CARD: b"new"}
+
+
+def test_without_the_right_to_delete_a_write_succeeds_and_warns(s3):
+    hfx.save(numbered(0, 3), s3.url)
+    with only(s3, GET, LIST, PUT) as options:
+        for start, append in ((3, False), (6, True)):
+            with pytest.warns(UserWarning, match=DELETE):
+                hfx.save(numbered(start, start + 3), s3.url, append=append, storage_options=options)
+        assert hfx.verify(s3.url, storage_options=options).rows == 6
+    assert s3.rows() == {"train": span(3, 9)}
+    hfx.save(numbered(9, 12), s3.url, append=True)
+    assert s3.rows() == {"train": span(3, 12)}
+    assert_no_leftovers(s3)
+
+
+def test_without_the_right_to_delete_a_migration_can_be_finished_later(s3, out):
+    numbered(0, 3).save_to_disk(out)
+    s3.upload(out)
+    with (
+        only(s3, GET, LIST, PUT) as options,
+        pytest.raises(hfx.HfxError, match=f"data is in place.*{DELETE}"),
+    ):
+        hfx.migrate(s3.url, storage_options=options)
+    assert hfx.load(s3.url, split="train")["id"] == span(0, 3)
+    hfx.migrate(s3.url)
+    assert s3.rows() == {"train": span(0, 3)}
+    assert_no_leftovers(s3)
