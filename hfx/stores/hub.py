@@ -38,6 +38,7 @@ class HubStore(HubReader):
             self._refresh()
         except MissingError:
             self._create()
+        self._preupload(CommitOperationAdd(".hfx/probe", b""))  # Needs the right, adds nothing.
         yield
 
     def create(self, name: str, workspace: str) -> Upload:
@@ -103,11 +104,15 @@ class HubStore(HubReader):
     def _upload(self, path: Path, name: str) -> UploadReceipt:
         with self._explained(name):
             operation = CommitOperationAdd(name, path)
-        self._call(self._api.preupload_lfs_files, additions=[operation], revision=self.revision)
+        self._preupload(operation)
         self._refuse_ignored(operation)
         if not compat.is_large(operation):  # A small text file travels inside its commit.
             return {"content": base64.b64encode(path.read_bytes()).decode()}
         return {"sha256": operation.upload_info.sha256.hex(), "size": operation.upload_info.size}
+
+    def _preupload(self, operation: Any) -> None:
+        target = {"revision": self.revision, "create_pr": self._needs_pull_request}
+        self._call(self._api.preupload_lfs_files, additions=[operation], **target)
 
     def _commit_once(
         self,

@@ -23,7 +23,7 @@ def test_a_second_write_is_never_stale(bucket):
 
 
 def test_the_same_rows_again_change_nothing(bucket):
-    hfx.save(numbered(0, 3), bucket.url)
+    hfx.save(stream(lambda: iter(numbered(0, 3))), bucket.url)
     before = bucket.contents()
     hfx.save(stream(lambda: iter(numbered(0, 3))), bucket.url)
     assert bucket.contents() == before
