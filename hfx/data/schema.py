@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -64,11 +64,16 @@ class Schema:
 
     @cached_property
     def arrow(self) -> pa.Schema:
-        return pa.schema(self.features.type)
+        return _arrow_schema(self)
 
     @cached_property
     def has_media(self) -> bool:
         return has_media(self.spec)
+
+    @cached_property
+    def width(self) -> int:
+        """The number of leaves, which Parquet stores as a column each."""
+        return sum(not (is_struct(node) or is_list(node)) for _, node in walk(self.spec))
 
     @cached_property
     def ruled_columns(self) -> list[str]:
@@ -96,6 +101,12 @@ class Schema:
                 raise HfxError(
                     f"Parquet cannot hold column {path!r}: {reason}. Remove or cast that column."
                 )
+
+
+@lru_cache(16)
+def _arrow_schema(schema: Schema) -> pa.Schema:
+    """Equal schemas are made again and again, and `datasets` is slow with thousands of columns."""
+    return pa.schema(schema.features.type)
 
 
 def _stored(spec: Spec) -> Spec:

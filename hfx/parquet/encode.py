@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hfx.common.options import Codec
+from hfx.data.arrow.huge import in_turn
 from hfx.data.arrow.reshape import conform, conform_table, is_list_type, items_of, storage_of
 from hfx.data.arrow.sizes import is_bytes_type
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, is_array, is_list, is_struct, kind
 from hfx.parquet import page_size
 from hfx.parquet.group import RowGroup
+from hfx.parquet.huge_values import huge_page
 from hfx.parquet.integers import integer_pages
 
 _PROBE_VALUES = 4096
@@ -50,6 +52,10 @@ class Encoder:
     def encode(
         self, table: pa.Table, schema: Schema, allocate: Allocate = pa.allocate_buffer
     ) -> RowGroup:
+        with in_turn(table.nbytes):
+            return self._encode(table, schema, allocate)
+
+    def _encode(self, table: pa.Table, schema: Schema, allocate: Allocate) -> RowGroup:
         schema.require_storable()
         stored = conform_table(table, schema.stored)
         if stored.nbytes < _SMALL_CHUNK * stored.column(0).num_chunks:
@@ -62,8 +68,11 @@ class Encoder:
             if codec is not None and is_cut_by_size and (pages := integer_pages(column, codec)):
                 refills[len(leaves)] = pages
                 column = pa.chunked_array([conform(pa.nulls(len(column)), column.type)])
+            sample = max(column.chunks, key=len)
+            if huge := huge_page(column, spec, self.codec):
+                refills[len(leaves)], column = [huge[0]], pa.chunked_array([huge[1]])
             columns.append(column)
-            leaves += _leaves(max(column.chunks, key=len), spec, name, False, False)
+            leaves += _leaves(sample, spec, name, False, False)
         rest = pa.Table.from_arrays(columns, schema=schema.stored)
         settings = self._settings(leaves)
         settings |= self._page_settings(rest, leaves, settings)
@@ -138,7 +147,8 @@ def _leaves(array: pa.Array, spec: Spec, path: str, repeated: bool, media: bool)
 def _dictionary_pays(leaf: _Leaf) -> bool:
     """Whether the values repeat. Floats never get one: it could merge NaNs that differ."""
     arrow_type = leaf.values.type
-    if leaf.media or not (pa.types.is_integer(arrow_type) or is_bytes_type(arrow_type)):
+    is_hashable = pa.types.is_integer(arrow_type) or is_bytes_type(arrow_type)
+    if leaf.media or len(leaf.values) < 2 or not is_hashable:
         return False
     probe = leaf.values.slice(0, max(16, int(_PROBE_BYTES / max(1, leaf.value_size))))
     distinct = int(pc.count_distinct(probe).as_py())

@@ -71,23 +71,25 @@ class Chunk:
         return int(self._meta[_META_RAW_SIZE][1])
 
     def refill(self, pages: Sequence[Page]) -> None:
-        """Hold a dictionary page and the data pages that follow it, instead of its own."""
+        """Hold other pages: a dictionary page and the data pages after it, or one plain page."""
+        first = int(len(pages) > 1)
         sizes = [len(page.header) + page.body.size for page in pages]
         starts = list(accumulate(sizes, initial=self.start))
         meta: Struct = {
             _META_TYPE: self._meta[_META_TYPE],
-            _META_ENCODINGS: (LIST, (I32, [PLAIN, RLE, RLE_DICTIONARY])),
+            _META_ENCODINGS: (LIST, (I32, [PLAIN, RLE, RLE_DICTIONARY][: 2 + first])),
             _META_PATH: self._meta[_META_PATH],
             _META_CODEC: self._meta[_META_CODEC],
-            _META_VALUES: (I64, sum(page.values for page in pages[1:])),
+            _META_VALUES: (I64, sum(page.values for page in pages[first:])),
             _META_RAW_SIZE: (I64, sum(len(page.header) + page.raw_size for page in pages)),
             _META_SIZE: (I64, sum(sizes)),
-            _META_DATA_OFFSET: (I64, starts[1]),
-            _META_DICTIONARY_OFFSET: (I64, starts[0]),
+            _META_DATA_OFFSET: (I64, starts[first]),
         }
+        if first:
+            meta[_META_DICTIONARY_OFFSET] = I64, starts[0]
         places = zip(starts, sizes, (page.first_row for page in pages), strict=False)
         self.struct[_CHUNK_META] = STRUCT, meta
-        self.offset_index = OffsetIndex.of(list(places)[1:])
+        self.offset_index = OffsetIndex.of(list(places)[first:])
         self.pieces = [piece for page in pages for piece in (page.header, page.body)]
 
     def move_to(self, position: int) -> None:

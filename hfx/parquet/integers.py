@@ -92,7 +92,9 @@ def _data_pages(
     (depth, _), width = nesting(column.type), 8 * indices.itemsize
     layout = layout_of(lists, indices, codec)
     edges = np.concatenate([[0], np.cumsum(lists.lengths)])
-    repetition = None if lists.item_shape else levels.repetition(column, depth)
+    # Levels of one byte each are quicker for many short rows, but double the memory of a long one.
+    is_regular = lists.item_shape or (lists.item_shape == () and len(lists.lengths) == 1)
+    repetition = None if is_regular else levels.repetition(column, depth)
     for first, after in pairwise(layout.edges):
         start, stop = int(edges[first]), int(edges[after])
         if repetition is None:

@@ -31,6 +31,8 @@ _SHARDS_PER_TASK, _SHARDS_PER_CLUSTER_TASK = 16, 8
 _MOST_SAMPLES = 32
 _MIB = 1 << 20
 _SMALLEST_GROUP = 256 << 10
+# Each column of each row group costs time and room in the footer, so wide tables get large groups.
+_SMALLEST_CHUNK = 16 << 10
 
 Floats = npt.NDArray[np.float64]
 
@@ -119,13 +121,15 @@ class Survey:
             for densities in zip(*known.values(), strict=True)
         )
         types = self.split.types
+        seen = types and reduce(lambda seen, sample: seen.merge(sample.types), samples, types)
         cap = options.size_cap
         if not (cap or options.one_to_one or options.shards_for(self.split.name)):
             cap = DEFAULT_MAX_SHARD_SIZE
         # Eight row groups to a shard fill it well without being cut and encoded again.
         fitting = (cap or math.inf) / 8 * max(1, raw.sum()) / max(1, encoded.sum())
-        group_bytes = int(min(self.split.group_bytes, max(_SMALLEST_GROUP, fitting)))
         schema = self.split.schema or Schema({})
+        wide = _SMALLEST_CHUNK * (seen.schema if seen else schema).width
+        group_bytes = int(min(max(self.split.group_bytes, wide), max(_SMALLEST_GROUP, fitting)))
         blank = Task(self._export, self.split.key, (), schema, types, names, cap, group_bytes)
         tasks = self._tasks(blank, encoded, raw, options)
         count = options.shards_for(self.split.name)
@@ -133,7 +137,7 @@ class Survey:
             tasks = in_fixed_shards(tasks, round(rows.sum()), count)
         return Plan(
             tasks,
-            types and reduce(lambda seen, sample: seen.merge(sample.types), samples, types),
+            seen,
             float(encoded.sum()),
             max((sample.footer_bytes for sample in samples), default=0),
             None if self.split.is_stream else self.split.rows or round(rows.sum()),

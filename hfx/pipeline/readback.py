@@ -1,17 +1,23 @@
 """The rows of a stored shard, as stock `load_dataset` will give them."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hfx.common.errors import HfxError
 from hfx.data import compat
+from hfx.data.arrow.huge import in_turn, is_huge
 from hfx.data.arrow.values import Digest
+from hfx.parquet.integer_decoder import IntegerDecoder
 from hfx.parquet.read import open_parquet
 from hfx.pipeline.runner import Worker
 from hfx.pipeline.tasks import ExportContext, UploadedFile
-from hfx.stores.base import OnDisk
+from hfx.stores.base import File, OnDisk
+
+_ZSTD = 6  # Parquet's number for it.
 
 
 def read_back(export: ExportContext, shard: UploadedFile, worker: Worker) -> Iterator[pa.Table]:
@@ -20,7 +26,7 @@ def read_back(export: ExportContext, shard: UploadedFile, worker: Worker) -> Ite
     with open_parquet(file) as parquet:
         for index in range(parquet.num_row_groups):
             worker.pool.check()
-            table = parquet.read_row_group(index, use_threads=False)
+            table = _read_group(parquet, index, file)
             # Or a large export fills the page cache, and pushes out the source it is compared with.
             if isinstance(file.folder, OnDisk):
                 file.folder.uncache(file.name, _end_of(parquet.metadata.row_group(index)))
@@ -31,6 +37,7 @@ def read_back(export: ExportContext, shard: UploadedFile, worker: Worker) -> Ite
                     f"load_dataset could not read {file}, so nothing was committed. ({error})"
                 ) from error
             yield table
+            del table
 
 
 def digest_of(export: ExportContext, shard: UploadedFile, worker: Worker) -> str:
@@ -38,6 +45,42 @@ def digest_of(export: ExportContext, shard: UploadedFile, worker: Worker) -> str
     for table in read_back(export, shard, worker):
         digest.update(table)
     return digest.hexdigest()
+
+
+def _read_group(parquet: pq.ParquetFile, index: int, file: File) -> pa.Table:
+    """pyarrow takes over ten bytes for each item of a list, so a huge one is decoded without it."""
+    group, schema = parquet.metadata.row_group(index), parquet.schema_arrow
+    with in_turn(group.total_byte_size):
+        if group.num_rows > 1 or not is_huge(group.total_byte_size):
+            return parquet.read_row_group(index, use_threads=False)
+        leaves = iter(range(group.num_columns))
+        columns = []
+        for member in schema:
+            own = list(islice(leaves, _leaf_count(member.type)))
+            column = _integer_row(group.column(own[0]), member.type, file)
+            if column is None:
+                column = parquet.reader.read_row_group(index, own, use_threads=False).column(0)
+            columns.append(column)
+        return pa.table(columns, schema=schema)
+
+
+def _leaf_count(arrow_type: pa.DataType) -> int:
+    arrow_type = getattr(arrow_type, "storage_type", arrow_type)
+    inner = (arrow_type.field(place).type for place in range(arrow_type.num_fields))
+    return sum(map(_leaf_count, inner)) or 1
+
+
+def _integer_row(
+    chunk: pq.ColumnChunkMetaData, arrow_type: pa.DataType, file: File
+) -> pa.Array | None:
+    is_ours = chunk.has_dictionary_page and chunk.compression == "ZSTD"
+    if not (is_ours and IntegerDecoder.suits(arrow_type)):
+        return None
+    start, middle = chunk.dictionary_page_offset, chunk.data_page_offset
+    read = partial(file.folder.read_range, file.name)
+    decoder = IntegerDecoder.of(arrow_type, _ZSTD, read(start, middle))
+    page = decoder and decoder.decode(read(middle, start + chunk.total_compressed_size))
+    return decoder.take([(page, [0])]) if decoder and page and page.rows == 1 else None
 
 
 def _end_of(group: pq.RowGroupMetaData) -> int:

@@ -37,6 +37,7 @@ def compare(task: Task, worker: Worker) -> None:
                         export, shard, f"column {column!r} differs in row {row + index}"
                     )
                 row += len(table)
+                del table, expected  # Or they stay in memory while the next are read.
         if any(True for _ in source.take(1)):
             raise HfxError(f"Split {task.split[1]!r} has more rows than were written. Run again.")
 

@@ -63,6 +63,7 @@ def _fill(series: ShardSeries, reader: RowReader, task: Task, worker: Worker) ->
             ):
                 raise _OutgrownError
             yield rows
+            del rows
 
     try:
         fresh = _after_reused(row_groups(fitting(), task.group_bytes), task, worker, series)

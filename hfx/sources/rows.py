@@ -55,6 +55,7 @@ class RowReader:
     def __iter__(self) -> Iterator[Rows]:
         for table in self._tables:
             yield Rows(self.schema, table)
+            del table
 
     def drain(self) -> None:
         """Read what is left, only to count it and learn its types."""
@@ -87,6 +88,7 @@ class RowReader:
                     self.rows += batch.table.num_rows
                     self._origins[-1] = (part.name, start, self.rows)
                     yield self._cast(batch.table, part)
+                del batch  # Or it stays in memory while the next is read.
 
     def _cast(self, table: pa.Table, part: Part) -> pa.Table:
         try:
@@ -148,10 +150,11 @@ def row_groups(tables: Iterable[Rows], budget: int) -> Iterator[Rows]:
             if stop > start:
                 held.append(Rows(rows.schema, rows.table[start:stop]))
                 size, count = size + int(ends[stop] - ends[start]), count + stop - start
-            if stop < rows.length:
+            if stop < rows.length or size > budget:
                 yield _joined(held)
                 held, size, count = [], 0, 0
             start = stop
+        del rows
     if held:
         yield _joined(held)
 

@@ -29,6 +29,12 @@ def many_keys(folder, keys):
             print(json.dumps({f"key{key}": row + key for key in range(keys)}), file=file)
 
 
+def rare_keys(folder, keys):
+    """Its table grows with the square of the keys."""
+    lines = (json.dumps({"id": key, f"key{key}": key}) for key in range(keys))
+    (folder / "in.jsonl").write_text("\n".join(lines))
+
+
 def text_cells(folder, size):
     with (folder / "in.jsonl").open("w") as file:
         for seed in range(2):
@@ -55,7 +61,8 @@ def media_files(folder, count):
 _IMAGES = {"features": datasets.Features(image=datasets.Image())}
 # What writes the input, its larger size, and the options of the call.
 CASES = {
-    "9,000 top-level keys": (many_keys, 9000, {}),
+    "9,000 top-level keys in each of 100 rows": (many_keys, 9000, {}),
+    "9,000 rows with a top-level key of their own": (rare_keys, 9000, {}),
     "Two JSON lines of 200 MB": (text_cells, 200_000_000, {}),
     "Two binary cells of 200 MB": (binary_cells, 200_000_000, {}),
     "Two binary cells of 200 MB, verified": (binary_cells, 200_000_000, {"verify": True}),
@@ -79,7 +86,9 @@ def run(arguments):
                 results[release].append(_measured(name, folder, checkout))
             shutil.rmtree(folder)
         for release, ((short, low), (long, high)) in results.items():
-            rows.append([name + release, f"{short:.2f}", f"{long:.2f}", *map(megabytes, (low, high))])
+            rows.append(
+                [name + release, f"{short:.2f}", f"{long:.2f}", *map(megabytes, (low, high))]
+            )
     print_table(["Input", "Seconds at a tenth", "Seconds", "Peak MB at a tenth", "Peak MB"], rows)
 
 

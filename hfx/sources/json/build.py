@@ -14,10 +14,11 @@ import pyarrow as pa
 from hfx.data.arrow.reshape import conform
 from hfx.data.from_arrow import spec_of
 from hfx.data.schema import Schema
-from hfx.data.spec import MEDIA, Spec, describe, is_list, is_struct, join, kind
+from hfx.data.spec import MEDIA, Spec, describe, is_list, is_plain_json, is_struct, join, kind
 from hfx.sources.json.facts import Number
 
 _REFUSALS = (ValueError, TypeError, KeyError, ArithmeticError, pa.ArrowException)
+_FEW_KEYS = 64
 _COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 _NESTED_FLOAT = re.compile(r"[:,\[]-?(\d+[.e]|Infinity)")
 
@@ -91,16 +92,38 @@ def _build_struct(values: list[Any], spec: Spec, target: pa.DataType, path: str)
                 raise _misfit(path, given, spec)
             extra = next(name for name in given if name not in spec)
             raise MisfitError(f"the key {join(path, extra)!r} is not in the features")
-    children = [
-        build_array(
-            [given.get(member.name) if given else None for given in values],
-            spec[member.name],
-            member.type,
-            join(path, member.name),
-        )
-        for member in target
-    ]
+    if len(spec) > _FEW_KEYS and is_plain_json(spec):
+        children = _sparse_children(values, spec, target, path)
+    else:
+        children = [
+            build_array(
+                [given.get(member.name) if given else None for given in values],
+                spec[member.name],
+                member.type,
+                join(path, member.name),
+            )
+            for member in target
+        ]
     return pa.StructArray.from_arrays(children, fields=list(target), mask=_nulls(values))
+
+
+def _sparse_children(
+    values: list[Any], spec: Spec, target: pa.DataType, path: str
+) -> list[pa.Array]:
+    """Python goes over the keys that are there, and Arrow fills in those that are not."""
+    rows: dict[str, list[int]] = {name: [] for name in spec}
+    for row, given in enumerate(values):
+        for name in given or ():
+            rows[name].append(row)
+    children = []
+    for member in target:
+        name, own = member.name, rows[member.name]
+        present = [*(values[row][name] for row in own), None]
+        places = np.full(len(values), len(own))
+        places[own] = range(len(own))
+        child = build_array(present, spec[name], member.type, join(path, name))
+        children.append(child.take(places))
+    return children
 
 
 def _build_list(values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ REPEATED_KEY = "a key is repeated within one object, and its last value was kept
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+_BLANK = re.compile(rb"[ \t\r]*")
+
+# A long line is not copied.
+Line = bytes | memoryview
 
 
 class BadLine(NamedTuple):
@@ -36,7 +41,7 @@ class Records:
     changes: dict[str, int] = field(default_factory=dict)
 
 
-def parse(lines: list[bytes]) -> Records:
+def parse(lines: Sequence[Line]) -> Records:
     records = Records()
 
     def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -47,12 +52,12 @@ def parse(lines: list[bytes]) -> Records:
     decoder = json.JSONDecoder(parse_float=Number, object_pairs_hook=as_object)
     for index, line in enumerate(lines):
         # Files joined with `cat` have a byte order mark in the middle.
-        if not (text := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r")):
+        if _BLANK.fullmatch(text := line[3:] if line[:3] == codecs.BOM_UTF8 else line):
             continue
         try:
             record = _record(text, decoder)
         except ValueError as error:
-            records.bad.append(BadLine(index, str(error), line))
+            records.bad.append(BadLine(index, str(error), bytes(line)))
             continue
         if _SURROGATE_ESCAPE.search(text) and _SURROGATE.search(
             json.dumps(record, ensure_ascii=False)
@@ -64,9 +69,9 @@ def parse(lines: list[bytes]) -> Records:
     return records
 
 
-def _record(text: bytes, decoder: json.JSONDecoder) -> dict[str, Any]:
+def _record(text: Line, decoder: json.JSONDecoder) -> dict[str, Any]:
     try:
-        record = decoder.decode(text.decode())
+        record = decoder.decode(decoded := str(text, "utf-8"))
     except UnicodeDecodeError as error:
         raise ValueError(
             f"it is not UTF-8 (byte 0x{text[error.start]:02x} at {error.start + 1}); save the "
@@ -81,7 +86,7 @@ def _record(text: bytes, decoder: json.JSONDecoder) -> dict[str, Any]:
         raise ValueError("it holds an integer of more than 4,300 digits") from None
     if not isinstance(record, dict):
         raise ValueError(f"it is {_KINDS.get(type(record), 'a number')}, not an object")
-    if text.count(b"{") + text.count(b"[") > MAX_DEPTH and _is_too_deep(record):
+    if decoded.count("{") + decoded.count("[") > MAX_DEPTH and _is_too_deep(record):
         raise ValueError(TOO_DEEP)
     return record
 

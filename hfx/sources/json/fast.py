@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.json as pj
 
 from hfx.data import chat, compat
+from hfx.data.arrow.huge import is_huge
 from hfx.data.arrow.reshape import Integers
 from hfx.data.schema import Schema
 from hfx.data.spec import is_struct, kind, walk
@@ -30,6 +31,8 @@ _LONG_INTEGERS = {
 
 def parse(data: memoryview, schema: Schema, types: JsonTypes | None) -> pa.Table | None:
     """One row for each line, or None where the exact parser has to decide."""
+    if is_huge(len(data)):  # Arrow would take many times its size.
+        return None
     if not _is_plain(schema) or (types and types.recipe != schema.spec):
         return None
     if not (lines := _lines_of_one_object(np.frombuffer(data, np.uint8))):

@@ -1,37 +1,23 @@
 """One JSON file as a part."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import pyarrow as pa
 
 from hfx.common.errors import BadLineError, HfxError
+from hfx.data.arrow.huge import in_turn
 from hfx.data.schema import Schema
 from hfx.sources.base import Batch, Part, ReadContext
-from hfx.sources.json import exact, fast
 from hfx.sources.json.blocks import TEXT_COLUMN, Block, blocks
-from hfx.sources.json.build import MisfitError, build_table, without_columns
+from hfx.sources.json.build import without_columns
 from hfx.sources.json.exact import BadLine
+from hfx.sources.json.parse import Parsed, parse_block
 from hfx.sources.json.types import JsonTypes
 from hfx.sources.lines import BrokenFileError
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
-
-# Where the fast parser gives up on a block, it still gets most pieces of this size.
-_PIECE_BYTES = 256 << 10
-
-
-@dataclass
-class Parsed:
-    """What one block held."""
-
-    types: JsonTypes | None
-    tables: list[pa.Table] = field(default_factory=list)
-    lines: int = 0
-    bad: list[BadLine] = field(default_factory=list)
-    changes: dict[str, int] = field(default_factory=dict)
 
 
 class JsonPart(Part):
@@ -50,28 +36,46 @@ class JsonPart(Part):
     def _batches(self, context: ReadContext) -> Iterator[Batch]:
         types, line = cast("JsonTypes | None", context.types), 1
 
+        def parse(data: memoryview) -> Parsed:
+            with in_turn(len(data)):
+                return parse_block(data, types, self.schema, not context.skip_bad_lines)
+
         def parsed(block: Block | BrokenFileError) -> tuple[Block, Parsed] | BrokenFileError:
             if isinstance(block, BrokenFileError):
                 return block
-            result = parse_block(block.data, types, self.schema, not context.skip_bad_lines)
-            return block._replace(data=memoryview(b"")), result
+            return block._replace(data=memoryview(b"")), parse(block.data)
 
         for each in context.pool.map(parsed, self._blocks(context.batch_bytes)):
             if isinstance(each, BrokenFileError):
-                where = each.line or line + each.further
-                is_whole = where == 1 and "limit" in each.reason and self._field is None
-                cure = " If it holds the records under a key, pass field= (--field)." * is_whole
-                raise HfxError(f"{self._file}, line {where}: {each.reason}.{cure}")
-            block, result = each
-            lines = block.lines or range(line, line + result.lines)
-            line += result.lines
-            types = types and types.merge(result.types)
-            rejects = [self._rejected(bad, lines[bad.line], context) for bad in result.bad]
-            warnings = [
-                (change, f"{self._file}, line {lines[index]}: {change}. There may be more.")
-                for change, index in result.changes.items()
-            ]
-            yield Batch(_joined(result.tables), block.weight, types, rejects, warnings)
+                raise self._broken(each, each.line or line + each.further)
+            (block, result), first = each, line
+            weight = block.weight
+            while True:
+                own = range(line, line + result.lines)
+                lines = block.lines[line - first :] if block.lines else own
+                line += result.lines
+                types = types and types.merge(result.types)
+                weight -= (share := int(weight * result.share))
+                table = _joined(result.tables)
+                yield Batch(table, share, types, *self._faults(result, lines, context))
+                if not result.rest:
+                    break
+                result = parse(result.rest)
+            del each, result, table  # Or they stay in memory while the next are parsed.
+
+    def _broken(self, fault: BrokenFileError, line: int) -> HfxError:
+        is_whole = line == 1 and "limit" in fault.reason and self._field is None
+        cure = " If it holds the records under a key, pass field= (--field)." if is_whole else ""
+        return HfxError(f"{self._file}, line {line}: {fault.reason}.{cure}")
+
+    def _faults(
+        self, result: Parsed, lines: Sequence[int], context: ReadContext
+    ) -> tuple[list[bytes], list[tuple[str, str]]]:
+        """The rejects and warnings of a batch."""
+        return [self._rejected(bad, lines[bad.line], context) for bad in result.bad], [
+            (change, f"{self._file}, line {lines[index]}: {change}. There may be more.")
+            for change, index in result.changes.items()
+        ]
 
     def _blocks(self, size: int) -> Iterator[Block | BrokenFileError]:
         """A fault comes in its turn, when the lines before it have been counted."""
@@ -97,70 +101,3 @@ def _joined(tables: list[pa.Table]) -> pa.Table:
     if tables and tables[0].num_columns:
         return pa.concat_tables(tables)
     return without_columns(sum(map(len, tables)))  # Joining those would lose their rows.
-
-
-def parse_block(
-    data: memoryview, types: JsonTypes | None, given: Schema | None, stop_at_bad: bool = False
-) -> Parsed:
-    """Parse with the `given` schema, or else with `types`, widened until all records fit."""
-    while True:
-        schema = types.schema if types else given
-        assert schema
-        if (table := fast.parse(data, schema, types)) is not None:
-            return Parsed(types, [table], table.num_rows)
-        result = Parsed(types)
-        for piece in _pieces(bytes(data)):
-            _parse_piece(piece, result, given)
-            if result.bad and stop_at_bad:
-                return result
-        if not (types and result.types) or result.types.recipe == types.recipe:
-            return result
-        types = result.types
-
-
-def _pieces(data: bytes) -> Iterator[bytes]:
-    start = 0
-    while start < len(data):
-        stop = data.find(b"\n", start + _PIECE_BYTES) + 1 or len(data)
-        yield data[start:stop]
-        start = stop
-
-
-def _parse_piece(piece: bytes, result: Parsed, given: Schema | None) -> None:
-    lines = piece.removesuffix(b"\n").split(b"\n")
-    first, result.lines = result.lines, result.lines + len(lines)
-    types = result.types
-    schema = types.schema if types else given
-    assert schema
-    tidy = b"\n".join(filter(None, (line.strip(b" \t\r") for line in lines)))
-    if not tidy:
-        return
-    if (table := fast.parse(memoryview(tidy), schema, types)) is not None:
-        result.tables.append(table)
-        return
-    records = exact.parse(lines)
-    if types:
-        result.types = types = types.merge(JsonTypes.of(records.values))
-        table = build_table(records.values, types.recipe, types.schema)
-    else:
-        table = _fitting(records, lines, schema)
-    if records.values:
-        result.tables.append(table)
-    result.bad += [bad._replace(line=first + bad.line) for bad in sorted(records.bad)]
-    for change, index in records.changes.items():
-        result.changes.setdefault(change, first + index)
-
-
-def _fitting(records: exact.Records, lines: list[bytes], schema: Schema) -> pa.Table:
-    """The records that fit the schema. The others join the bad lines."""
-
-    def build(start: int, stop: int) -> list[pa.Table]:
-        try:
-            return [build_table(records.values[start:stop], schema.spec, schema)]
-        except (MisfitError, pa.ArrowException) as error:
-            if stop - start > 1:
-                return build(start, middle := (start + stop) // 2) + build(middle, stop)
-            records.bad.append(BadLine(index := records.lines[start], str(error), lines[index]))
-            return []
-
-    return pa.concat_tables(build(0, len(records.values)) or [schema.arrow.empty_table()])
