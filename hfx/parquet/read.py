@@ -26,7 +26,9 @@ def open_parquet(file: File) -> Iterator[pq.ParquetFile]:
             ) from error
 
 
-def read_group(parquet: pq.ParquetFile, index: int, budget: int) -> Iterator[pa.Table]:
+def read_group(
+    parquet: pq.ParquetFile, index: int, budget: int, columns: list[str] | None = None
+) -> Iterator[pa.Table]:
     """A row group in tables of about `budget` bytes, however large the group is."""
     group = parquet.metadata.row_group(index)
     if not group.num_rows:
@@ -34,7 +36,7 @@ def read_group(parquet: pq.ParquetFile, index: int, budget: int) -> Iterator[pa.
     # A dictionary hides how large rows are until some are decoded, so start small and adapt.
     stated = group.total_byte_size / group.num_rows
     rows = max(1, min(_FIRST_BATCH_ROWS, int(budget / max(1, stated))))
-    for batch in parquet.iter_batches(rows, row_groups=[index], use_threads=False):
+    for batch in parquet.iter_batches(rows, row_groups=[index], columns=columns, use_threads=False):
         yield pa.Table.from_batches([batch])
         measured = batch.nbytes / batch.num_rows
         rows = max(1, min(8 * rows, _MOST_BATCH_ROWS, int(budget / max(1, stated, measured))))

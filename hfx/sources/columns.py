@@ -93,8 +93,13 @@ class _KeptTypes(InferredTypes):
         return replace(self, whole=self.whole.ordered_after(guess.whole))
 
     def warnings(self) -> Iterator[tuple[str, str]]:
-        starts = tuple(name + step for name in self.columns for step in ".[")
-        return (each for each in self.whole.warnings() if f"{each[0]}.".startswith(starts))
+        return filter(self._is_kept, self.whole.warnings())
+
+    def notes(self) -> Iterator[tuple[str, str]]:
+        return filter(self._is_kept, self.whole.notes())
+
+    def _is_kept(self, remark: tuple[str, str]) -> bool:
+        return f"{remark[0]}.".startswith(tuple(name + to for name in self.columns for to in ".["))
 
     def to_json(self) -> Any:
         return self.whole.to_json()

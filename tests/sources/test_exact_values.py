@@ -112,3 +112,11 @@ def test_json_keeps_all_digits(tmp_path, source):
 def test_bytes_in_parquet_become_media(tmp_path):
     stored = write("parquet", [[b"pixels"]], tmp_path, Features(x=Image(decode=False)))
     assert stored == [{"bytes": b"pixels", "path": None}]
+
+
+@pytest.mark.parametrize("features", [None, Features(x=Value("int8"))])
+def test_parquet_columns_that_are_left_out_need_no_common_type(tmp_path, out, features):
+    for number, other in enumerate([1, "a"]):
+        pq.write_table(pa.table({"other": [other], "x": [number]}), tmp_path / f"{number}.parquet")
+    hfx.convert(tmp_path / "*.parquet", out, columns=["x"], features=features)
+    assert load_dataset(str(out), split="train").to_dict() == {"x": [0, 1]}

@@ -42,7 +42,7 @@ class ArrowPart(Part):
         self.identity = None if self.schema.has_media else file.identity
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
-        media = MediaFiles(self._file.folder)
+        media = MediaFiles.beside(self._file)
         return media.embedded(self._batches(context), context.schema, context)
 
     def _batches(self, context: ReadContext) -> Iterator[Batch]:

@@ -55,7 +55,7 @@ class CsvPart(Part):
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
         batches = self._batches(context) if self.header.names else ()
-        return MediaFiles(self._file.folder).embedded(batches, self.schema or Schema({}), context)
+        return MediaFiles.beside(self._file).embedded(batches, self.schema or Schema({}), context)
 
     def _batches(self, context: ReadContext) -> Iterator[Batch]:
         types, line = cast("CsvTypes | None", context.types), self.header.line

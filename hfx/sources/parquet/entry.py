@@ -17,6 +17,7 @@ from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.read import open_parquet
 from hfx.sources.base import Source, Split, about_of
+from hfx.sources.columns import kept
 from hfx.sources.entry import Description, Format, Groups, Input, Request
 from hfx.sources.parquet.part import ParquetPart
 from hfx.sources.parquet.stored import shards_of, with_belongings
@@ -26,7 +27,10 @@ _LARGE_ROW_GROUP = 286 << 20  # The most that the Hub's viewer reads.
 
 def _source(groups: Groups, request: Request) -> Source:
     return Source(
-        [_split(key, inputs, request.schema or _stated(inputs)) for key, inputs in groups.items()]
+        [
+            _split(key, inputs, request.schema or _stated(inputs), request.columns)
+            for key, inputs in groups.items()
+        ]
     )
 
 
@@ -36,23 +40,26 @@ def _stated(inputs: Sequence[Input]) -> Schema | None:
     return Schema(first) if first and all(each == first for each in others) else None
 
 
-def _split(key: Key, inputs: Sequence[Input], given: Schema | None) -> Split:
+def _split(
+    key: Key, inputs: Sequence[Input], given: Schema | None, columns: Sequence[str] | None
+) -> Split:
     parts = map_io(lambda each: ParquetPart(each.files[0], each.name, each.partitions), inputs)
     for part in parts:
-        if given and (extra := part.schema.spec.keys() - given.spec.keys()):
+        if given and (extra := kept(part.schema.spec, columns).keys() - given.spec.keys()):
             raise HfxError(
                 f"{part.files[0]} has the column {min(extra)!r}, which the features lack."
             )
-    return Split(*key, parts, given or _shared_schema(parts))
+    return Split(*key, parts, given or _shared_schema(parts, columns))
 
 
-def _shared_schema(parts: Sequence[ParquetPart]) -> Schema:
+def _shared_schema(parts: Sequence[ParquetPart], columns: Sequence[str] | None) -> Schema:
     """A column without values has no say where another has some: pandas calls it float64."""
     parts = [part for part in parts if part.rows] or parts[:1]
     filled = {name for part in parts for name in part.schema.spec.keys() - part.blank_columns}
     spec: Spec = {}
     for part in parts:
         mute = part.blank_columns & (filled | spec.keys()) & part.schema.spec.keys()
+        mute |= part.schema.spec.keys() - kept(part.schema.spec, columns).keys()
         try:
             spec = widen(spec, part.schema.spec | dict.fromkeys(mute, NULL))
         except ConflictError as conflict:
@@ -76,7 +83,8 @@ def _from_card(snapshot: Snapshot, request: Request) -> Source | None:
         files = shards_of(snapshot, record)
         shards = [Input(PARQUET.name, folder, file.name, [file], file.name) for file in files]
         stated = snapshot.card_features(record.card_config) if shards else record.features
-        split = _split(key, shards, request.schema or (None if stated is None else Schema(stated)))
+        given = request.schema or (None if stated is None else Schema(stated))
+        split = _split(key, shards, given, request.columns)
         whole = InputFiles(f"{posixpath.basename(folder.address)}/", folder.address, files)
         split = replace(with_belongings(split, snapshot, record), inputs=[whole])
         if request.schema or request.columns:

@@ -54,7 +54,7 @@ class ParquetPart(Part):
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
         media = MediaFiles.beside(self.files[0])
-        return media.embedded(self._batches(context.batch_bytes), context.schema, context)
+        return media.embedded(self._batches(context), context.schema, context)
 
     @property
     def _first_group(self) -> int:
@@ -70,11 +70,13 @@ class ParquetPart(Part):
         low, high = np.interp([start, stop], self._starts, self._weights)
         return int(high) - int(low)
 
-    def _batches(self, budget: int) -> Iterator[Batch]:
+    def _batches(self, context: ReadContext) -> Iterator[Batch]:
         with open_parquet(self.files[0]) as parquet:
+            there = set(parquet.schema_arrow.names)
+            wanted = [name for name in context.columns or () if name in there] or None
             for index in range(self._first_group, parquet.num_row_groups):
                 row = self._starts[index]
-                for table in read_group(parquet, index, budget):
+                for table in read_group(parquet, index, context.batch_bytes, wanted):
                     for key, given in self.constants.items():
                         table = table.append_column(key, pa.repeat(given, table.num_rows))
                     low, high = max(row, self._start), min(row + table.num_rows, self._stop)

@@ -32,7 +32,7 @@ def read_schema(file: File) -> pa.Schema:
 
 
 def parts_of(data: Sequence[File], indices: Sequence[File], schema: Schema) -> list[Part]:
-    media = MediaFiles(data[0].folder)
+    media = MediaFiles.beside(data[0])
     if not isinstance(data[0].folder, OnDisk):
         if indices:
             return [_FetchedPart(data, indices, schema, media)]
