@@ -1,16 +1,13 @@
 """Run the steps of one export: plan, write, verify, commit."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from hfx.common.errors import (
-    BadLineError,
-    DiskFullError,
     HfxError,
-    OutageError,
     StartAgainError,
     SupersededError,
 )
@@ -34,13 +31,12 @@ from hfx.pipeline.rerun import Rerun, repeated_append
 from hfx.pipeline.runner import Runner
 from hfx.pipeline.splits import SplitWriter
 from hfx.pipeline.tasks import ExportContext
+from hfx.pipeline.undo import undone_on_failure
 from hfx.sources.base import Source
 from hfx.sources.parquet.stored import rewritten
 from hfx.stores.base import File, FileInfo, OnDisk, OnHub, Removal, Repository, Store
 
-# After an error, this much finished work is kept for the next run rather than rolled back.
-_WORTH_KEEPING = 1 << 30
-UNCHANGED = "The destination already holds these rows, so nothing was changed."
+_UNCHANGED = "The destination already holds these rows, so nothing was changed."
 _REPEATED = "An interrupted call had already appended these rows, so none were added."
 
 
@@ -128,7 +124,7 @@ class _Export:
         export, transaction, writer = self._export, self._transaction, self.writer
         begin = partial(transaction.begin, writer.namer.prefixes, may_wait)
         rerun = Rerun(self._source, self._snapshot, export, self._options)
-        with self._undone_on_failure(None):
+        with undone_on_failure(transaction, self._runner):
             # A repository would keep the intent's commit, even if the rows prove to be the same.
             if rerun.is_possible and isinstance(export.store, Repository) and not export.detached:
                 transaction.require_write_access()
@@ -136,13 +132,13 @@ class _Export:
                 begin()
             journal = Journal(self._snapshot, export)
         journal.before_publishing, journal.held_back = begin, rerun.checksums
-        with self._undone_on_failure(journal):
+        with undone_on_failure(transaction, self._runner, journal):
             self._require_shared_destination()
             verify = self._options.verify or bool(self._retired)
             states = writer.write(journal, verify)
             self._written = [writer.finished(at, each, journal) for at, each in enumerate(states)]
             if self._is_stored_in(self._snapshot):
-                outcome = self._withdrawn(UNCHANGED)
+                outcome = self._withdrawn(_UNCHANGED)
             else:
                 begin()
                 journal.publish()
@@ -204,9 +200,9 @@ class _Export:
         return rerun.has_same_values([state.expected for state in self.writer.states])
 
     def _unchanged(self, snapshot: Snapshot) -> Outcome:
-        log.info(UNCHANGED)
+        log.info(_UNCHANGED)
         sweep(snapshot, self._scope)
-        return Outcome((), Committed(snapshot.splits, notes=[UNCHANGED]))
+        return Outcome((), Committed(snapshot.splits, notes=[_UNCHANGED]))
 
     def _withdrawn(self, note: str, *also: Intent) -> Outcome:
         self._transaction.withdraw(also)
@@ -220,25 +216,6 @@ class _Export:
             file = File(store, intent, store.info(intent) or FileInfo(0, "", ""))
             self._runner.require_visible([file], "destination")
 
-    @contextmanager
-    def _undone_on_failure(self, journal: Journal | None) -> Iterator[None]:
-        """Roll back, unless running again can use what is finished, or a task may still write."""
-        try:
-            yield
-        except BaseException as error:
-            lost = self._transaction.lost_race() if isinstance(error, HfxError) else None
-            is_kept = not lost and _is_worth_keeping(
-                journal.finished_bytes if journal else 0, error
-            )
-            if self._runner.is_quiet and not is_kept:
-                with suppress(HfxError):
-                    self._transaction.withdraw()
-                    if journal:
-                        journal.clear(self._transaction.ended, consulted=False)
-            if lost and not isinstance(error, StartAgainError):
-                raise lost from None
-            raise
-
 
 def _private_enough(snapshot: Snapshot, source: Source, retired: Sequence[Removal]) -> Store:
     """New files are no more open than those they join or replace, or else than their source."""
@@ -248,11 +225,3 @@ def _private_enough(snapshot: Snapshot, source: Source, retired: Sequence[Remova
     paths = [*(removal.path for removal in retired), *shards]
     files = [snapshot.file(path) for path in paths if path in snapshot.files]
     return store.as_private_as(files or source.inputs)
-
-
-def _is_worth_keeping(finished_bytes: int, error: BaseException) -> bool:
-    if isinstance(error, BadLineError) or not isinstance(error, Exception):  # Or an interrupt.
-        return finished_bytes > 0
-    is_large = finished_bytes >= _WORTH_KEEPING
-    is_useless = isinstance(error, DiskFullError | StartAgainError)
-    return (is_large and not is_useless) or isinstance(error, OutageError)

@@ -104,8 +104,7 @@ class HubStore(HubReader):
     def _upload(self, path: Path, name: str) -> UploadReceipt:
         with self._explained(name):
             operation = CommitOperationAdd(name, path)
-        where = {"revision": self.revision, "create_pr": self._needs_pull_request}
-        self._preupload(self._api.preupload_lfs_files, additions=[operation], **where)
+        self._preupload(operation)
         self._refuse_ignored(operation)
         if not compat.is_large(operation):  # A small text file travels inside its commit.
             return {"content": base64.b64encode(path.read_bytes()).decode()}
