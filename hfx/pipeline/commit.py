@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from threading import Event
 from typing import TypeVar
 
 from hfx.common.errors import (
@@ -78,13 +77,6 @@ class Transaction:
 
         self._in_turn(attempt, None if isinstance(self._store, OnDisk) else self._snapshot)
         self._has_begun = True
-
-    def require_write_access(self) -> None:
-        """Without a commit: a repository is only offered the intent."""
-        export_id = self._intent.id
-        upload = self._store.create(names.intent_of(export_id), names.workspace_of(export_id))
-        upload.write(self._intent.dump())
-        upload.finish(Event())
 
     def commit(self, request: CommitRequest) -> Committed:
         return self._in_turn(lambda snapshot: self._commit(snapshot, request))

@@ -126,9 +126,7 @@ class _Export:
         rerun = Rerun(self._source, self._snapshot, export, self._options)
         with undone_on_failure(transaction, self._runner):
             # A repository would keep the intent's commit, even if the rows prove to be the same.
-            if rerun.is_possible and isinstance(export.store, Repository) and not export.detached:
-                transaction.require_write_access()
-            else:
+            if not (rerun.is_possible and isinstance(export.store, Repository)) or export.detached:
                 begin()
             journal = Journal(self._snapshot, export)
         journal.before_publishing, journal.held_back = begin, rerun.checksums
