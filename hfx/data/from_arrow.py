@@ -7,8 +7,9 @@ import pyarrow as pa
 from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.arrow.reshape import is_list_type
+from hfx.data.arrow.sizes import is_view_type
 from hfx.data.schema import Schema
-from hfx.data.spec import MEDIA, Spec, is_list, is_struct, join, kind, list_of, modernize
+from hfx.data.spec import MEDIA, Spec, is_list, is_struct, join, kind, list_of, modernize, value
 
 
 def schema_of(arrow: pa.Schema, described: Spec | None = None) -> Schema:
@@ -48,6 +49,8 @@ def spec_of(actual: pa.DataType, described: Spec | None = None, path: str = "") 
         return list_of(item, actual.list_size if pa.types.is_fixed_size_list(actual) else -1)
     if leaf := compat.leaf_spec(actual):
         return leaf
+    if is_view_type(actual):  # Older releases have no views.
+        return value(str(actual).removesuffix("_view"))
     if isinstance(actual, pa.BaseExtensionType):
         return spec_of(actual.storage_type, None, path)
     raise HfxError(f"Column {path!r} has the type {actual}, which `datasets` has no feature for.")

@@ -40,7 +40,7 @@ def kept(spec: Spec, columns: Sequence[str] | None) -> Spec:
 
 def with_columns(source: Source, columns: Columns | None) -> Source:
     """A split may lack a column, as a test set lacks its labels, but some split must have it."""
-    if columns is None:
+    if columns is None or not source.splits:
         return source
     there: dict[str, None] = {}
     for names in _columns_seen(source.splits, columns):
@@ -120,9 +120,7 @@ class _KeptPart(Part):
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
         types = context.types.whole if isinstance(context.types, _KeptTypes) else None
-        own = self._whole.schema.spec if self._whole.schema else {}
-        context = replace(context, schema=Schema(own | context.schema.spec), types=types)
-        for batch in self._whole.batches(replace(context, columns=self._columns)):
+        for batch in self._whole.batches(replace(context, types=types, columns=self._columns)):
             there = batch.table.column_names
             table = batch.table.select([name for name in self._columns if name in there])
             seen = batch.types and _KeptTypes(batch.types, self._columns)

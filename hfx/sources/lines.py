@@ -1,13 +1,14 @@
 """Cut a stream of bytes into blocks of whole lines or records."""
 
 import codecs
+import json
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from hfx.common.errors import HfxError
+from hfx.common.errors import BadLineError, HfxError
 from hfx.data.arrow.reshape import Integers
 from hfx.sources.inflate import ARCHIVE_ERRORS
 from hfx.stores.base import File
@@ -28,6 +29,18 @@ class BrokenFileError(Exception):
 
     def located(self, file: File, next_line: int) -> HfxError:
         return HfxError(f"{file}, line {self.line or next_line + self.further}: {self.reason}.")
+
+
+def rejected(file: File, name: str, line: int, reason: str, text: bytes, skip: bool) -> bytes:
+    """A bad line as the rejects file holds it, if such lines are to be skipped."""
+    if not skip:
+        raise BadLineError(
+            f"{file}, line {line}: {reason}. Fix the line, or set bad lines aside with "
+            "--on-error skip (on_error='skip')."
+        )
+    escaped = text.decode(errors="surrogateescape")
+    record = {"file": name, "line": line, "error": reason, "text": escaped}
+    return json.dumps(record).encode() + b"\n"
 
 
 def places_of(view: memoryview, byte: bytes) -> Integers:

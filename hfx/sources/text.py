@@ -1,7 +1,6 @@
 """Plain text as an entry of the registry: each line is a row."""
 
 import codecs
-import json
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,6 +19,7 @@ from hfx.sources.lines import (
     after_last,
     places_of,
     read_up_to,
+    rejected,
     require_single_bytes,
     whole_lines,
 )
@@ -58,12 +58,7 @@ class TextPart(Part):
             try:
                 texts.append(line.decode())
             except UnicodeDecodeError:
-                if not skip:
-                    cure = ", or set bad lines aside with --on-error skip (on_error='skip')"
-                    raise BrokenFileError(reason + cure, number) from None
-                text = line.decode(errors="surrogateescape")
-                record = {"file": self.name, "line": number, "error": reason, "text": text}
-                rejects.append(json.dumps(record).encode() + b"\n")
+                rejects.append(rejected(self._file, self.name, number, reason, line, skip))
         return pa.array(texts, pa.string()), rejects
 
 

@@ -49,7 +49,7 @@ def test_folders_give_splits_and_labels_as_in_stock(tmp_path, out):
         "image folder",
         f"hfx convert {source} DEST",
     )
-    assert [each["rows"] for each in report["splits"]] == [3, 1]
+    assert [(each["rows"], each["files"]) for each in report["splits"]] == [(3, 3), (1, 1)]
 
 
 def test_a_class_named_train_and_a_test_set_without_labels(tmp_path, out):
@@ -80,13 +80,13 @@ def test_metadata_is_read_exactly(tmp_path, out):
 
 def test_metadata_files_on_s3_share_their_types(s3, out):
     first = jsonl([{"a_file_name": "1.png", "b_file_name": "2.png", "x": 1}])
-    second = jsonl([{"a_file_name": "3.png", "x": 0.5}])
+    second = jsonl([{"a_file_name": "3.png", "b_file_name": "3.png", "x": 0.5}])
     metadata = {"p/metadata.jsonl": first, "q/metadata.jsonl": second}
     s3.write(pictures("p/1.png", "p/2.png", "q/3.png") | metadata)
     hfx.convert(s3.url, out)
     assert loaded(out).to_pylist() == [
         {"a": picture("p/1.png"), "b": picture("p/2.png"), "x": 1.0},
-        {"a": picture("q/3.png"), "b": None, "x": 0.5},
+        {"a": picture("q/3.png"), "b": picture("q/3.png"), "x": 0.5},
     ]
 
 
@@ -94,7 +94,7 @@ def test_metadata_files_on_s3_share_their_types(s3, out):
     ("table", "message"),
     [
         (b"file_name\na.png\ngone.png\n", ", row 2 names gone.png"),
-        (b"file_name,x\na.png,1\n,2\n", ", row 2 names no file"),
+        (b"file_name,x\na.png,1\n,2\n", "(, row 2| has a row that) names no file"),
         (b"file_name,x\na.png\n", ", line 2: it has 1 cell"),
         (b"file_name,image\na.png,1\n", " has a column 'image'"),
         (b"name\na.png\n", " has no column file_name.*--format csv"),
@@ -103,6 +103,16 @@ def test_metadata_files_on_s3_share_their_types(s3, out):
 def test_bad_metadata_is_named(tmp_path, table, message):
     with pytest.raises(hfx.HfxError, match=rf"metadata\.csv{message}"):
         converted(tmp_path, pictures("a.png") | {"metadata.csv": table})
+
+
+def test_appended_files_keep_the_labels_and_metadata_of_their_folder(tmp_path):
+    converted(tmp_path / "a", pictures("cat/1.png", "dog/2.png"))
+    table = converted(tmp_path / "a", pictures("dog/3.png"), append=True)
+    assert table["label"].to_pylist() == [0, 1, 1]
+    rows = b"file_name,n\n1.png,1\n"
+    converted(tmp_path / "b", pictures("1.png") | {"metadata.csv": rows})
+    more = pictures("2.png") | {"metadata.csv": rows + b"2.png,2\n"}
+    assert converted(tmp_path / "b", more, append=True)["n"].to_pylist() == [1, 2]
 
 
 def sound(level):

@@ -86,6 +86,13 @@ def test_columns_of_an_archive_and_a_late_key(tmp_path, out):
     assert converted(tmp_path / "json", files, columns="late").to_pydict() == {"late": [None, "a"]}
 
 
+def test_the_other_columns_of_parquet_need_not_agree(tmp_path):
+    tables = {"x=1/a": {"id": [1], "odd": [2]}, "x=2/b": {"odd": ["a"]}}
+    files = {f"{n}.parquet": parquet_bytes(Dataset.from_dict(each)) for n, each in tables.items()}
+    assert converted(tmp_path, files, columns=["id"]).to_pydict() == {"id": [1, None]}
+    assert converted(tmp_path, {}, columns=["x"]).to_pydict() == {"x": [1, 2]}
+
+
 @pytest.mark.parametrize("columns", [["image"], ["id"]])
 def test_columns_of_an_export_with_media(tmp_path, out, columns):
     row = {"id": 1, "image": {"bytes": png(0), "path": "a.png"}}

@@ -234,6 +234,13 @@ def test_files_with_other_columns(tmp_path, out):
         hfx.convert(written(source, {"3.csv": b"x,y\n5,6\n"}), out)
 
 
+def test_a_column_of_text_stays_text_in_an_append(tmp_path):
+    converted(tmp_path, {"1.csv": b"zip,n\n00601,1\n"})
+    for more in ({"2.csv": b"zip,n,x\n10001,2,a\n"}, {}):
+        table = converted(tmp_path, more, append=True, columns=["zip", "n"])
+        assert table.to_pydict() == {"zip": ["00601", "10001"], "n": [1, 2]}
+
+
 def test_features_say_what_the_text_means(tmp_path, out):
     features = Features(
         zip=Value("int32"),

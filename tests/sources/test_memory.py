@@ -20,7 +20,7 @@ MAKERS = {
     "reader": TABLE.to_reader,
     "pandas": lambda: pd.DataFrame(ROWS),
     "Polars": lambda: pl.DataFrame(ROWS),
-    "DuckDB": lambda: duckdb.connect().from_arrow(TABLE),
+    "DuckDB": lambda: duckdb.from_arrow(TABLE),
     "list": lambda: ROWS,
     "generator": lambda: (row for row in ROWS),
     "Dataset": lambda: Dataset(TABLE),

@@ -25,14 +25,13 @@ _SAMPLED_FILES = 3
 
 def convertible(found: Found, source: Source, snapshot: Snapshot, quoted: str) -> Report:
     formats = {each.format or "" for each in found.inputs}
-    stored = {each.name: sum(file.info.size for file in each.files) for each in found.inputs}
     bad_lines: list[bytes] = []
     splits = [
         SplitReport(
             label(split.key),
             split.rows,
-            len(split.parts),
-            sum(stored.get(part.name, 0) for part in split.parts),
+            len(split.inputs),
+            sum(file.info.size for each in split.inputs for file in each.files),
             described(_sampled_schema(split, bad_lines).spec),
         )
         for split in source.splits

@@ -49,7 +49,7 @@ class ArrowPart(Part):
         with _opened(self._file) as (_, batches):
             for whole, weight in batches:
                 require_valid(batch := whole.select(self._places), self._file)
-                yield from bounded(pa.Table.from_batches([batch]), weight, context.batch_bytes)
+                yield from bounded(pa.Table.from_batches([batch]), context.batch_bytes, weight)
 
 
 @contextmanager

@@ -40,12 +40,13 @@ def widest(schemas: Iterable[tuple[object, Schema]]) -> Schema:
     return Schema(spec)
 
 
-def bounded(table: pa.Table, weight: int, budget: int) -> Iterator[Batch]:
-    """A producer may put all its rows into one batch."""
-    count = len(table)
-    for start, stop in spans(row_sizes(table), budget) if table.nbytes > budget else [(0, count)]:
-        share = weight * stop // count - weight * start // count if count else weight
-        yield Batch(table[start:stop], share)
+def bounded(table: pa.Table, budget: int, weight: int | None = None) -> Iterator[Batch]:
+    """A producer may put all its rows into one batch. By default, rows weigh their bytes."""
+    sizes = row_sizes(table)  # Older releases of Arrow cannot measure views.
+    total = max(1, int(sizes.sum()))
+    for start, stop in spans(sizes, budget):
+        size = int(sizes[start:stop].sum())
+        yield Batch(table[start:stop], size if weight is None else size * weight // total)
 
 
 def held_part(table: pa.Table, schema: Schema, media: MediaFiles) -> Part:

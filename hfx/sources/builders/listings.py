@@ -72,6 +72,8 @@ def by_metadata(
             spec, rows = folder_rows(builder, [file.name], table.select(naming))
         except ValueError as error:
             raise HfxError(f"{file}: {error}") from error
+        except TypeError as error:  # Older builders take no null for a name.
+            raise HfxError(f"{file} has a row that names no file. Give it a name.") from error
         files = [_files(row, spec, f"{file}, row {at}", media) for at, row in enumerate(rows, 1)]
         in_folder = methodcaller("removeprefix", file.name.removesuffix(file.path))
         rows = [with_media(row, spec, in_folder) for row in rows]

@@ -124,8 +124,10 @@ def _read_as(cells: pa.ChunkedArray, name: str, schema: Schema) -> pa.ChunkedArr
         return pa.nulls(len(cells))
     try:
         if kind(spec) == "ClassLabel":
-            named = pc.index_in(cells, pa.array(spec["names"], pa.string())).cast(pa.int64())
-            return pc.coalesce(named, pc.if_else(named.is_null(), cells, None).cast(pa.int64()))
+            codes = {label: str(code) for code, label in enumerate(spec["names"])}
+            texts = pc.unique(cells)
+            numbers = pa.array([codes.get(text, text) for text in texts.to_pylist()], pa.string())
+            return numbers.cast(pa.int64()).take(pc.index_in(cells, texts))
         if kind(spec) != "Value":
             return cells
         if not pa.types.is_floating(target := schema.arrow.field(name).type):

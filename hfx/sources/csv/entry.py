@@ -7,6 +7,7 @@ from functools import partial, reduce
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.common.threads import map_io
+from hfx.data.spec import value
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Source, Split
 from hfx.sources.csv.part import CsvPart
@@ -15,6 +16,7 @@ from hfx.sources.entry import Description, Format, Groups, Input, Rank, Request
 from hfx.sources.inflate import COMPRESSED
 
 _USUAL = {"csv": ",", "tsv": "\t"}
+_TEXT = (value("string"), value("large_string"))
 
 
 def _source(groups: Groups, request: Request) -> Source:
@@ -32,8 +34,16 @@ def _source(groups: Groups, request: Request) -> Source:
         notes += [*_differences(headed)][:1]
         warnings += [warning for part in headed for warning in _doubts(part)][:1]
         types = reduce(CsvTypes.merge, (part.unread_types for part in parts))
+        types = types.with_text(_stored_as_text(request.appended_to, key[0]))
         splits.append(Split(*key, parts, request.schema, None if request.schema else types))
     return Source(splits, notes=notes, warnings=warnings)
+
+
+def _stored_as_text(export: Snapshot | None, config: str) -> Iterator[str]:
+    """Where earlier rows had the code 00601, an appended 10001 is no number either."""
+    for split in export.splits if export else ():
+        features = export.features_of(split) if export and split.config == config else {}
+        yield from (name for name, spec in features.items() if spec in _TEXT)
 
 
 def _require_features(part: CsvPart, request: Request) -> None:

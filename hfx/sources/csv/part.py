@@ -1,6 +1,5 @@
 """One CSV or TSV file as a part."""
 
-import json
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -8,7 +7,6 @@ from typing import NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
-from hfx.common.errors import HfxError
 from hfx.data.schema import Schema
 from hfx.sources.base import Batch, Part, ReadContext
 from hfx.sources.csv.cells import Block, cells_of, filled_rows, fitting, sorted_out
@@ -16,7 +14,14 @@ from hfx.sources.csv.header import read_header
 from hfx.sources.csv.records import Quotes, Record, end_of_records, quotes_in
 from hfx.sources.csv.types import PADDING, UNSEEN, CsvTypes
 from hfx.sources.inflate import inflated
-from hfx.sources.lines import BrokenFileError, count_of, places_of, read_up_to, whole_lines
+from hfx.sources.lines import (
+    BrokenFileError,
+    count_of,
+    places_of,
+    read_up_to,
+    rejected,
+    whole_lines,
+)
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 
@@ -59,6 +64,7 @@ class CsvPart(Part):
 
     def _batches(self, context: ReadContext) -> Iterator[Batch]:
         types, line = cast("CsvTypes | None", context.types), self.header.line
+        skip = context.skip_bad_lines
 
         def parsed(block: Block | BrokenFileError) -> _Parsed | BrokenFileError:
             return self._parse(block, types, context) if isinstance(block, Block) else block
@@ -66,7 +72,10 @@ class CsvPart(Part):
         for each in context.pool.map(parsed, self._blocks(context.batch_bytes)):
             if isinstance(each, BrokenFileError):
                 raise each.located(self._file, line)
-            rejects = [self._rejected(bad, line + within, context) for within, bad in each.bad]
+            rejects = [
+                rejected(self._file, self.name, line + within, bad.fault or "", bad.text, skip)
+                for within, bad in each.bad
+            ]
             table, line = each.table, line + each.lines
             if types and each.types and (types := types.merge(each.types)) != each.types:
                 table = types.typed(each.cells)  # A block ahead of it has shown more.
@@ -147,13 +156,3 @@ class CsvPart(Part):
             else:
                 tables.append(each)
         return pa.concat_tables(tables), misfits
-
-    def _rejected(self, bad: Record, line: int, context: ReadContext) -> bytes:
-        if not context.skip_bad_lines:
-            raise HfxError(
-                f"{self._file}, line {line}: {bad.fault}. Fix that, or set bad lines aside with "
-                "--on-error skip (on_error='skip')."
-            )
-        text = bad.text.decode(errors="surrogateescape")
-        record = {"file": self.name, "line": line, "error": bad.fault, "text": text}
-        return json.dumps(record).encode() + b"\n"

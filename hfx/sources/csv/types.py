@@ -3,7 +3,7 @@
 Each cell is judged alone, so the result does not depend on how the rows are cut into blocks.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -49,6 +49,9 @@ class CsvTypes(InferredTypes):
         ours = self.readings
         shared = {name: each & ours.get(name, each) for name, each in other.readings.items()}
         return self if shared.items() <= ours.items() else CsvTypes({**ours, **shared})
+
+    def with_text(self, names: Iterable[str]) -> "CsvTypes":
+        return self.merge(CsvTypes({name: frozenset() for name in names if name in self.readings}))
 
     def after(self, cells: pa.Table) -> "CsvTypes":
         columns = zip(cells.column_names, cells.columns, strict=True)

@@ -1,12 +1,11 @@
 """One JSON file as a part."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import cast
 
 import pyarrow as pa
 
-from hfx.common.errors import BadLineError, HfxError
+from hfx.common.errors import HfxError
 from hfx.data.arrow.huge import in_turn
 from hfx.data.schema import Schema
 from hfx.sources.base import Batch, Part, ReadContext
@@ -15,7 +14,7 @@ from hfx.sources.json.build import without_columns
 from hfx.sources.json.exact import BadLine
 from hfx.sources.json.parse import Parsed, parse_block
 from hfx.sources.json.types import JsonTypes
-from hfx.sources.lines import BrokenFileError
+from hfx.sources.lines import BrokenFileError, rejected
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 
@@ -87,14 +86,8 @@ class JsonPart(Part):
             yield error
 
     def _rejected(self, bad: BadLine, line: int, context: ReadContext) -> bytes:
-        if not context.skip_bad_lines:
-            raise BadLineError(
-                f"{self._file}, line {line}: {bad.reason}. Fix the line, or set bad lines aside "
-                "with --on-error skip (on_error='skip')."
-            )
-        text = bad.text.removesuffix(b"\r").decode(errors="surrogateescape")
-        record = {"file": self.name, "line": line, "error": bad.reason, "text": text}
-        return json.dumps(record).encode() + b"\n"
+        text = bad.text.removesuffix(b"\r")
+        return rejected(self._file, self.name, line, bad.reason, text, context.skip_bad_lines)
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:

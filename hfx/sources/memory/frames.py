@@ -8,7 +8,6 @@ from typing import Any
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
-from hfx.data.from_arrow import schema_of
 from hfx.sources.arrow.tables import bounded, features_of, held_part
 from hfx.sources.base import Batch, Part, ReadContext
 from hfx.sources.columns import Columns
@@ -25,9 +24,9 @@ def frame_part(data: Any, columns: Columns | None, seen: set[str]) -> Part:
         return _ArrowStream(data, columns, seen)
     seen.update(data.column_names)
     table = data.select(_places(data.schema, columns))
-    if (schema := features_of(table.schema)) != schema_of(table.schema):
+    if any("_view" in str(each) for each in table.schema.types):
         return _ArrowStream(table, None, seen)  # Views cannot be measured in slices.
-    return held_part(table, schema, MediaFiles())
+    return held_part(table, features_of(table.schema), MediaFiles())
 
 
 def _from_pandas(frame: Any, columns: Columns | None, seen: set[str]) -> pa.Table:
@@ -63,8 +62,7 @@ class _ArrowStream(Part):
             (schema := features_of(fields)).require_storable()
             yield Batch(schema.arrow.empty_table(), 0, StreamTypes(schema))
             for batch in reader:
-                table = pa.table(batch.select(places))
-                pieces = bounded(table, table.nbytes, context.batch_bytes)
+                pieces = bounded(pa.table(batch.select(places)), context.batch_bytes)
                 yield from MediaFiles().embedded(pieces, schema, context)
 
 
