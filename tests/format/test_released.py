@@ -18,7 +18,7 @@ from datasets import (
 
 import hfx
 from hfx import episodes
-from tests.support.checks import FIXTURES, assert_no_leftovers, png
+from tests.support.checks import FIXTURES, assert_no_leftovers, manifest, png, span
 
 OLD_READERS = list(filter(None, os.environ.get("HFX_TEST_OLD_READERS", "").split(os.pathsep)))
 KINDS = ["saved", "migrated", "corpus", "episodes"]
@@ -39,6 +39,22 @@ def test_an_export_of_format_1_loads_verifies_and_takes_an_append(local, kind):
     assert_no_leftovers(local)
     if kind == "episodes":
         assert episodes.metadata(local.url)[0]["minari"]["dataset_id"] == "nested-v0"
+
+
+@pytest.mark.parametrize("kind", ["save", "append", "migration"])
+def test_an_export_that_the_first_release_left_unfinished_is_finished(local, kind):
+    """It was killed among its shards, or for the last two, just after its commit."""
+    shutil.copytree(FIXTURES / "unfinished-1" / kind, local.url)
+    for removal in manifest(local.url)["migrated"]:
+        if removal["path"] in local.names():  # Git keeps no modification times.
+            os.utime(local.root / removal["path"], ns=(0, int(removal["stamp"].split("-")[1])))
+    if kind == "migration":
+        hfx.migrate(local.url)
+    else:
+        data = Dataset.from_dict({"id": range(3 * (kind == "append"), 9)})
+        hfx.save(data, local.url, append=kind == "append", num_shards=3)
+    assert local.rows() == {"train": span(0, 9)}
+    assert_no_leftovers(local)
 
 
 PRINT_ALL = """
