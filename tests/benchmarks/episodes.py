@@ -1,6 +1,6 @@
 """Episodes with cameras: converting them, their size, and reading them beside h5py.
 
-Each workload has half of `--mb`. Every figure is the median of the paired runs, with their range.
+A workload has a quarter of `--mb`. A figure is the median of the paired runs, with their range.
 Converting runs in a fresh process. In a run of reading, each reader gets the same random episodes
 or windows in turn, on one thread, from the page cache, with its files held open. "Decompressing
 alone" is zstd on the export's own pages of the same frames, already in memory.
@@ -33,8 +33,8 @@ def run(arguments):
     scratch = arguments.data / "scratch"
     converting, sizes, reading = [], [], []
     for name, write in (("robot", workloads.robot), ("aloha", workloads.aloha)):
-        source = workloads.ensure(arguments.data / name, write, arguments.mb / 2)
-        plain = workloads.ensure(arguments.data / f"{name}-plain", write, arguments.mb / 2, None)
+        source = workloads.ensure(arguments.data / name, write, arguments.mb / 4)
+        plain = workloads.ensure(arguments.data / f"{name}-plain", write, arguments.mb / 4, None)
         converting += _converting(name, arguments, scratch)
         folders = {GZIP: source, PLAIN: plain, HFX: scratch / "out"}
         size = {label: _size(folder) for label, folder in folders.items()}
@@ -45,7 +45,7 @@ def run(arguments):
     print_table(["Size, MB", "HDF5, uncompressed", "HDF5, gzip", "hfx", "hfx over gzip"], sizes)
     print_table(["Convert", "Release", "Seconds", "Time over hfx's", "Peak MB"], converting)
     header = ["Zarr 3 array in one shard, MB", "Convert, s", "Bytes read over its size"]
-    print_table(header, [_sharded(arguments, share, scratch) for share in (0.005, 0.05)])
+    print_table(header, [_sharded(arguments, share, scratch) for share in (0.002, 0.02)])
     shutil.rmtree(scratch)
 
 

@@ -1,6 +1,7 @@
 """Zarr stores of version 2 or 3, as a folder or a zip file."""
 
 import json
+import math
 import posixpath
 import zipfile
 from collections.abc import Callable, Iterator, MutableMapping
@@ -19,7 +20,7 @@ NODE_FILES = ("zarr.json", ".zgroup", ".zarray")
 _NOT_CHUNKS = (*NODE_FILES, ".zattrs")
 _TEXT_CODECS = {"vlen-utf8": "string", "vlen-bytes": "binary"}
 
-_SHARD_READ_BYTES = 4 << 20
+_INDEX_ENTRY = 16  # The bytes that a shard's index has for each chunk.
 _SHARDS_HELD = 2
 
 Read = Callable[[str], bytes | None]
@@ -111,10 +112,7 @@ class _ZarrTree(FlatTree):
         # Episodes are often shorter than a chunk, which would be inflated once for each.
         start, held = self._held.get(path, (0, np.empty(0)))
         if not (start <= rows.start and rows.stop <= start + len(held)) or not len(held):
-            step = array.chunks[0]
-            if getattr(array, "shards", None):  # Each read fetches a shard's index again.
-                step *= max(1, _SHARD_READ_BYTES * array.shape[0] // max(1, step * array.nbytes))
-            start = rows.start
+            start, step = rows.start, _rows_at_once(array)
             held = np.asarray(array[start : min(-(-rows.stop // step) * step, array.shape[0])])
             self._held = {**dict(list(self._held.items())[-64:]), path: (start, held)}
         return held[rows.start - start : rows.stop - start]
@@ -161,6 +159,16 @@ class _ZarrTree(FlatTree):
             )
         store = self._zarr.storage.MemoryStore(keys, read_only=True)
         return self._zarr.open_array(store, mode="r", path=key)
+
+
+def _rows_at_once(array: Any) -> int:
+    """Whole chunks. Each read fetches a shard's index again, so it takes far more than that."""
+    rows: int = array.chunks[0]
+    if not getattr(array, "shards", None):
+        return rows
+    index_bytes = _INDEX_ENTRY * math.prod(array.shards) // math.prod(array.chunks)
+    step_bytes: int = rows * array.nbytes // max(1, array.shape[0])
+    return rows * max(1, 8 * int(index_bytes) // max(1, step_bytes))
 
 
 def _whole_blosc(read: Read, key: str) -> bytes | None:
