@@ -7,7 +7,6 @@ pyarrow.
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -111,21 +110,6 @@ class IntegerDecoder:
             else:
                 room[:] = piece
 
-    def take(self, wanted: Sequence[tuple[DecodedPage, Iterable[int]]]) -> pa.Array | None:
-        """Some rows of each page, counted from its first. None if one array cannot hold them."""
-        pieces: list[Vector] = []
-        offsets = [0]
-        for page, rows in wanted:
-            edges = page.edges.tolist()
-            for row in rows:
-                pieces += page.between(edges[row], edges[row + 1])
-                offsets.append(offsets[-1] + edges[row + 1] - edges[row])
-        if offsets[-1] > _MOST_VALUES:
-            return None
-        self.fill(values := np.empty(offsets[-1], self.dtype), pieces)
-        edges = np.array(offsets) // math.prod(self.item_shape)
-        return _lists(self.type, edges, self.item_shape, values)
-
     def _edges(self, repeated: list[memoryview], values: int) -> Integers | None:
         """Where the rows begin, if the levels are those of items that have the type's shape."""
         packed = bytearray().join(repeated)
@@ -137,12 +121,35 @@ class IntegerDecoder:
         return is_first.nonzero()[0] if is_first[0] else None
 
 
+def take(wanted: Sequence[tuple[IntegerDecoder, DecodedPage, Sequence[int]]]) -> pa.Array | None:
+    """Ascending rows of each page, counted from its first. None if one array cannot hold them."""
+    spans, offsets = [], [0]
+    for decoder, page, rows in wanted:
+        is_run = rows[-1] - rows[0] + 1 == len(rows)
+        for first, last in [(rows[0], rows[-1])] if is_run else zip(rows, rows, strict=True):
+            start, *stops = page.edges[first : last + 2].tolist()
+            spans.append((decoder, offsets[-1], page.between(start, stops[-1])))
+            shift = offsets[-1] - start
+            offsets += [stop + shift for stop in stops]
+    if offsets[-1] > _MOST_VALUES:
+        return None
+    decoder = wanted[0][0]
+    # Arrow's pool keeps its memory, where numpy's would be faulted in anew for each batch.
+    values = np.frombuffer(pa.allocate_buffer(offsets[-1] * decoder.dtype.itemsize), decoder.dtype)
+    for own, start, indices in spans:
+        own.fill(values[start:], indices)
+    edges = np.array(offsets) // math.prod(decoder.item_shape)
+    return _lists(decoder.type, edges, decoder.item_shape, values)
+
+
 def _opened(data: bytes | memoryview, kind: int, encoding: int) -> tuple[int, memoryview]:
     """The number of values, and the decompressed body. Nothing for any other page."""
-    with suppress(DamageError, OSError, pa.ArrowException):
+    try:
         page = checked_page(data)
         if (page.kind, page.encoding) == (kind, encoding) and page.raw_size > 0:
             return page.values, memoryview(_ZSTD.decompress(page.body, page.raw_size)).cast("B")
+    except (DamageError, OSError, pa.ArrowException):
+        pass
     return 0, memoryview(b"")
 
 

@@ -16,6 +16,7 @@ _VARINT = rb"([\x80-\xff]{0,4}[\x00-\x7f])"
 _HEADER = re.compile(
     rb"\x15%b\x15%b\x15%b(?:\x15%b)?[\x1c\x2c\x3c\x4c\x5c]\x15%b\x15%b" % ((_VARINT,) * 6)
 )
+_SMALL = {bytes([2 * number]): number for number in range(64)}
 
 
 class DamageError(ValueError):
@@ -41,8 +42,9 @@ def checked_page(data: bytes | memoryview) -> StoredPage:
     body = memoryview(data)[len(data) - _number(size) :]
     if crc and _number(crc) & 0xFFFFFFFF != crc32(body):
         raise DamageError("a page does not match its checksum")
-    known = None if _number(kind) == DATA_PAGE_V2 else _number(encoding)
-    return StoredPage(_number(kind), _number(values), known, _number(raw_size), body)
+    number = _number(kind)
+    known = None if number == DATA_PAGE_V2 else _number(encoding)
+    return StoredPage(number, _number(values), known, _number(raw_size), body)
 
 
 def contents_of(data: bytes | memoryview, position: int) -> tuple[int, bool]:
@@ -58,6 +60,8 @@ def _fields(data: bytes | memoryview, position: int) -> tuple[bytes, ...]:
 
 
 def _number(varint: bytes) -> int:
+    if (small := _SMALL.get(varint)) is not None:
+        return small
     zigzag = 0
     for byte in reversed(varint):
         zigzag = zigzag << 7 | byte & 0x7F

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from hfx.parquet.footer import Column
-from hfx.parquet.integer_decoder import IntegerDecoder
+from hfx.parquet.integer_decoder import DecodedPage, IntegerDecoder, take
 from hfx.reader import gather
 from hfx.reader.cache import METADATA
 from hfx.reader.gather import Selection
+
+_PageRows = tuple[IntegerDecoder, DecodedPage, list[int]]
 
 
 class IntegerColumn:
@@ -21,16 +23,15 @@ class IntegerColumn:
         for each, decoder in zip(selections, self._decoders, strict=True):
             each.is_decodable = bool(decoder)
 
-    def decode(self) -> list[pa.Array]:
+    def decode(self) -> pa.Array:
         """Other pages, and damaged ones, are left to pyarrow."""
-        arrays = []
+        wanted: list[_PageRows] = []
         for each, known in zip(self._selections, self._decoders, strict=True):
             decoder = self._decoder(each) if known is None else known
-            if not decoder or (array := _taken(decoder, each)) is None:
-                return [self._decode_slowly()]
-            arrays.append(array)
-        is_small = len(arrays) > 1 and len(arrays[0]) < 8
-        return [pa.concat_arrays(arrays)] if is_small else arrays
+            if not (decoder and (pages := _pages(decoder, each))):
+                return self._decode_slowly()
+            wanted += pages
+        return take(wanted) or self._decode_slowly()
 
     def _decoder(self, selection: Selection) -> IntegerDecoder | None:
         codec, key = selection.pages.chunk.codec, selection.dictionary_key
@@ -48,7 +49,7 @@ class IntegerColumn:
         return gather.decode(self._column.leaves[0], self._selections)
 
 
-def _taken(decoder: IntegerDecoder, selection: Selection) -> pa.Array | None:
+def _pages(decoder: IntegerDecoder, selection: Selection) -> list[_PageRows] | None:
     wanted = []
     (_, offsets, first_rows), rows, done = selection.pages, selection.wanted.rows, 0
     for (first, after), data in zip(selection.runs, selection.data, strict=True):
@@ -59,6 +60,6 @@ def _taken(decoder: IntegerDecoder, selection: Selection) -> pa.Array | None:
             if page is None or page.rows != stop - start:
                 return None
             reached = bisect_left(rows, stop, done)
-            wanted.append((page, [row - start for row in rows[done:reached]]))
+            wanted.append((decoder, page, [row - start for row in rows[done:reached]]))
             done = reached
-    return decoder.take(wanted)
+    return wanted

@@ -146,7 +146,7 @@ def _read(
                 pa.repeat(each.shard.constants.get(member.name), len(each.rows)) for each in wanted
             ]
         elif member.name in integers:
-            chunks = integers.pop(member.name).decode()
+            chunks = [integers.pop(member.name).decode()]
         elif column.numbers[0] in selections:
             leaves = map(gather.decode, column.leaves, map(selections.pop, column.numbers))
             chunks = [joined(list(leaves), column.type)]

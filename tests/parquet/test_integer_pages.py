@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hfx
-from hfx.parquet.integer_decoder import IntegerDecoder
+from hfx.parquet.integer_decoder import IntegerDecoder, take
 from hfx.parquet.integers import integer_pages
 from tests.support.checks import assert_same, shards
 
@@ -42,7 +42,7 @@ def decoded(pages, arrow_type):
     decoder = IntegerDecoder.of(arrow_type, ZSTD, pages[0])
     if not (decoder and all(found := [decoder.decode(page) for page in pages[1:]])):
         return None
-    return pa.chunked_array([decoder.take([(page, range(page.rows)) for page in found])])
+    return pa.chunked_array([take([(decoder, page, range(page.rows)) for page in found])])
 
 
 def tensors(rows, shape, dtype="uint8"):
