@@ -31,6 +31,8 @@ from tests.support import checks, places, servers
 BATCH, BATCHES, WARMING, PASS_BATCH = 32, 100, 20, 1000
 HFX, LANCE, SAVED = "hfx.load_from_disk", "Lance", "load_from_disk"
 PLAIN, STREAMING = "load_dataset", "load_dataset, streaming"
+# Streaming imports torch if it is there.
+IMPORTS = "hfx.api.load_from_disk", "datasets.packaged_modules.parquet.parquet", "torch"
 # By reader, the suffix of the folder that it reads.
 FORMS = {HFX: "-export", LANCE: ".lance", SAVED: "", PLAIN: "-export", STREAMING: "-export"}
 
@@ -99,7 +101,7 @@ def _print_readers(workload, paths, turns):
 
 def _apart(function, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "hfx.api.load_from_disk"])
+    context.set_forkserver_preload([__name__, *IMPORTS])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 
