@@ -11,7 +11,7 @@ from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.arrow.huge import in_turn, is_huge
 from hfx.data.arrow.values import Digest
-from hfx.parquet.integer_decoder import IntegerDecoder
+from hfx.parquet.integer_decoder import IntegerDecoder, take
 from hfx.parquet.read import open_parquet
 from hfx.pipeline.runner import Worker
 from hfx.pipeline.tasks import ExportContext, UploadedFile
@@ -80,7 +80,7 @@ def _integer_row(
     read = partial(file.folder.read_range, file.name)
     decoder = IntegerDecoder.of(arrow_type, _ZSTD, read(start, middle))
     page = decoder and decoder.decode(read(middle, start + chunk.total_compressed_size))
-    return decoder.take([(page, [0])]) if decoder and page and page.rows == 1 else None
+    return take([(decoder, page, [0])]) if decoder and page and page.rows == 1 else None
 
 
 def _end_of(group: pq.RowGroupMetaData) -> int:

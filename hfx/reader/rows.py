@@ -4,7 +4,7 @@ import pickle
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -106,7 +106,9 @@ def _unpickled(folders: list[Store], packed: bytes) -> ShardRows:
 
 
 def _by_span(rows: list[int], step: int) -> list[list[int]]:
-    return [list(run) for _, run in groupby(rows, lambda row: row // step)]
+    starts = range(rows[0], rows[-1] + step + 1, step)
+    edges = dict.fromkeys(bisect_left(rows, start) for start in starts)
+    return [rows[start:stop] for start, stop in pairwise(edges)]
 
 
 def _split(rows: list[int], starts: Sequence[int]) -> Iterator[tuple[int, list[int]]]:

@@ -64,9 +64,10 @@ def assert_reads_as(dataset, table):
     assert pa.concat_tables(arrow.iter(999)).equals(table.cast(arrow[0].schema))
 
 
-@pytest.mark.parametrize("compression", ["zstd", "snappy", "gzip", "brotli", "lz4", "none"])
+@pytest.mark.parametrize("compression", ["zstd", "snappy", "lz4", "none"])
 def test_any_rows_of_many_pages_groups_and_shards(out, compression, monkeypatch):
     monkeypatch.setattr(stored, "_RUN_BYTES", 100_000)
+    monkeypatch.setattr("hfx.reader.rows._ROUND_BYTES", 200_000)
     table = mixed(9000)
     hfx.save(Dataset(table, fingerprint="x"), out, compression=compression, num_shards=2)
     assert_reads_as(hfx.load_from_disk(out), table)

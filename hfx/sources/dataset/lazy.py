@@ -1,10 +1,7 @@
 """Rows of a dataset that `hfx.load_from_disk` opened, and what comes along with them."""
 
-import posixpath
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from hfx.common.text import listed
@@ -15,6 +12,7 @@ from hfx.reader.stored import Rows
 from hfx.reader.table import LazyTable
 from hfx.sources.base import Attachment, Batch, Part, ReadContext
 from hfx.sources.media import MediaFiles
+from hfx.sources.parquet.stored import copy_of
 from hfx.stores.base import File
 
 
@@ -61,8 +59,7 @@ def attachments_of(dataset: Any) -> tuple[list[Attachment], list[str]]:
     splits = [each.split for each in blocks if isinstance(each, LazyTable)]
     found = {tuple(map(str, each.attachments)): each.attachments for each in splits}
     if len(found) == 1:
-        (files,) = found.values()
-        return [Attachment(posixpath.basename(f.name), partial(_copy, f)) for f in files], []
+        return list(map(copy_of, *found.values())), []
     marked = [name for name in dataset.info.download_checksums or () if f"/{PRIVATE}/" in name]
     return [], marked or [name for names in found for name in names]
 
@@ -73,8 +70,3 @@ def loss_warning(split: str, lost: Sequence[str]) -> str:
         f"({listed(lost, 2)}). That follows only rows which are still read from one export: "
         "after filter, select or shuffle, but not after map or with keep_in_memory."
     )
-
-
-def _copy(file: File, to: Any) -> None:
-    with file.open() as stream:
-        shutil.copyfileobj(stream, to, 1 << 24)

@@ -29,10 +29,7 @@ def shards_of(snapshot: Snapshot, record: SplitRecord) -> list[File]:
 
 def with_belongings(split: Split, snapshot: Snapshot, record: SplitRecord) -> Split:
     """The split with all that goes wherever the record's rows go."""
-    attachments = [
-        Attachment(posixpath.basename(each.path), partial(_copy, snapshot.file(each.path)))
-        for each in record.attachments
-    ]
+    attachments = [copy_of(snapshot.file(each.path)) for each in record.attachments]
     return replace(
         split,
         attachments=attachments,
@@ -53,6 +50,10 @@ def rewritten(
         splits.append(with_belongings(split, snapshot, record))
     size = sum(shard.bytes for record in records for shard in record.shards)
     return Source(splits, stored_bytes=size)
+
+
+def copy_of(file: File) -> Attachment:
+    return Attachment(posixpath.basename(file.name), partial(_copy, file))
 
 
 def _copy(file: File, to: Any) -> None:
