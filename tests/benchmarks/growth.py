@@ -64,9 +64,7 @@ CASES = {
     "9,000 top-level keys in each of 100 rows": (many_keys, 9000, {}),
     "9,000 rows with a top-level key of their own": (rare_keys, 9000, {}),
     "Two JSON lines of 200 MB": (text_cells, 200_000_000, {}),
-    "Two binary cells of 200 MB": (binary_cells, 200_000_000, {}),
     "Two binary cells of 200 MB, verified": (binary_cells, 200_000_000, {"verify": True}),
-    "Two uint8 lists of 200 MB": (list_cells, 200_000_000, {}),
     "Two uint8 lists of 200 MB, verified": (list_cells, 200_000_000, {"verify": True}),
     "60 images of 25 MB, by relative path": (media_files, 60, _IMAGES),
 }
@@ -80,6 +78,7 @@ def run(arguments):
             continue
         results = {release: [] for release in releases}
         for share in (0.1, 1):
+            shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             write_input(folder, max(1, round(full_size * share * arguments.mb / 1000)))
             for release, checkout in releases.items():
