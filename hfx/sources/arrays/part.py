@@ -20,7 +20,7 @@ class ArrayPart(Part):
     def __init__(
         self, opener: Opener, form: RowForm, runs: list[Run], name: str, files: Sequence[File]
     ) -> None:
-        self._opener, self._form = opener, form
+        self._opener, self._form, self.schema = opener, form, form.schema
         self.name, self.files = name, files[:1]
         versions = [file.identity for file in files]
         first_id = str(runs[0].episode.attributes.get(ID)) if runs else None
