@@ -26,6 +26,10 @@ def unchanged(table):
     return table
 
 
+def two_of_three(_, numbers):
+    return [number % 3 > 0 for number in numbers]
+
+
 def first(dataset):
     return dataset.column_names[0]
 
@@ -48,7 +52,7 @@ STEPS = {
     "columns": lambda d, r: d.select_columns(r.permutation(d.column_names)[:2].tolist()),
     "remove": lambda d, r: d.remove_columns(d.column_names[1:2]),
     "rename": lambda d, r: d.rename_column(first(d), f"{first(d)}_"),
-    "filter": lambda d, r: in_arrow(d, "filter", lambda _, n: n % 3 > 0, with_indices=True),
+    "filter": lambda d, r: in_arrow(d, "filter", two_of_three, with_indices=True, batched=True),
     "map": lambda d, r: in_arrow(d, "map", unchanged, batched=True, batch_size=3),
     "flatten": lambda d, r: d.flatten(),
     "add_column": lambda d, r: d.add_column(f"new{d.num_columns}", list(range(len(d)))),
