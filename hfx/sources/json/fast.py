@@ -22,6 +22,8 @@ from hfx.sources.json.types import JsonTypes
 _PLAIN_DTYPES = re.compile(r"null|bool|string|float(32|64)|u?int(8|16|32|64)")
 _NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
 _SCANNED_AT_ONCE = 1 << 20
+# Arrow visits every absent key of every row, so beyond this Python is quicker.
+_MOST_CELLS_PER_BYTE = 16
 # The fewest digits of an integer that a float of this width may not hold.
 _LONG_INTEGERS = {
     width: re.compile(rb"[:,\[\s-]\d{%d,}\s*[,\]}]" % digits)
@@ -36,6 +38,8 @@ def parse(data: memoryview, schema: Schema, types: JsonTypes | None) -> pa.Table
     if not _is_plain(schema) or (types and types.recipe != schema.spec):
         return None
     if not (lines := _lines_of_one_object(np.frombuffer(data, np.uint8))):
+        return None
+    if lines * schema.width > _MOST_CELLS_PER_BYTE * len(data):
         return None
     try:
         table = pj.read_json(
