@@ -13,6 +13,7 @@ from hfx.parquet.thrift import I32, I64, LIST, STRUCT, Struct
 
 MAGIC = b"PAR1"
 _OFFSET_GROWTH = 6  # The most bytes that a varint gains when its row group moves within a file.
+_SMALL_PAGE = 256 << 10
 
 # Field numbers from parquet.thrift, by the struct that they belong to.
 FILE_ROWS, FILE_GROUPS = 3, 4
@@ -91,6 +92,8 @@ class Chunk:
         self.struct[_CHUNK_META] = STRUCT, meta
         self.offset_index = OffsetIndex.of(list(places)[first:])
         self.pieces = [piece for page in pages for piece in (page.header, page.body)]
+        if max(sizes) < _SMALL_PAGE:  # Copying them costs less than a system call for each.
+            self.pieces = [b"".join(self.pieces)]
 
     def move_to(self, position: int) -> None:
         distance = position - self.start

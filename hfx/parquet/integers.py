@@ -4,7 +4,7 @@ pyarrow hashes and packs such values one by one, which takes many times as long 
 them. A narrow range needs no hash, and indices of whole bytes need no packing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -92,15 +92,9 @@ def _data_pages(
     (depth, _), width = nesting(column.type), 8 * indices.itemsize
     layout = layout_of(lists, indices, codec)
     edges = np.concatenate([[0], np.cumsum(lists.lengths)])
-    # Levels of one byte each are quicker for many short rows, but double the memory of a long one.
-    is_regular = lists.item_shape or (lists.item_shape == () and len(lists.lengths) == 1)
-    repetition = None if is_regular else levels.repetition(column, depth)
-    for first, after in pairwise(layout.edges):
-        start, stop = int(edges[first]), int(edges[after])
-        if repetition is None:
-            packed = levels.packed_regular(lists.item_shape or (), edges[first : after + 1] - start)
-        else:
-            packed = levels.packed(repetition[start:stop], depth)
+    spans = pairwise(edges[layout.edges].tolist())
+    repetition = _repetition(column, lists, edges, layout.edges)
+    for first, (start, stop), packed in zip(layout.edges, spans, repetition, strict=False):
         repeated = levels.runs(packed.data, depth.bit_length())
         pieces = [
             sum(map(len, repeated)).to_bytes(4, "little"),
@@ -111,6 +105,20 @@ def _data_pages(
         ]
         raw = b"".join(pieces)
         yield _page(_DATA_HEADER, layout.compress(raw), len(raw), stop - start, first)
+
+
+def _repetition(
+    column: pa.ChunkedArray, lists: Unnested, edges: Integers, pages: list[int]
+) -> Iterable[Vector]:
+    """The packed repetition levels of each page."""
+    if (shape := lists.item_shape) == ():
+        return levels.packed_flat(edges, pages)
+    if shape:
+        rows = (edges[first : after + 1] - edges[first] for first, after in pairwise(pages))
+        return (levels.packed_regular(shape, each) for each in rows)
+    depth, _ = nesting(column.type)
+    whole = levels.repetition(column, depth)
+    return (levels.packed(whole[start:stop], depth) for start, stop in pairwise(edges[pages]))
 
 
 def _page(template: bytes, body: pa.Buffer, raw_size: int, values: int, first_row: int) -> Page:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -85,11 +85,22 @@ def packed_regular(item_shape: Shape, edges: Integers) -> Vector:
     width, values = (len(item_shape) + 1).bit_length(), int(edges[-1])
     period, size = _period(item_shape), -(-values // 8) * width
     levels = np.tile(period, -(-size // len(period)))[:size]
-    _flip_firsts(levels, edges, width)
+    _flip_firsts(levels, edges[:-1], width)
     if values % 8:
         last = int.from_bytes(levels[-width:].tobytes(), "little") & (1 << values % 8 * width) - 1
         levels[-width:] = list(last.to_bytes(width, "little"))
     return levels
+
+
+def packed_flat(edges: Integers, pages: list[int]) -> list[Vector]:
+    """What `packed` gives for each page of flat lists, all at once. `pages` are rows' edges."""
+    starts = edges[pages]
+    counts = np.diff(starts)
+    places = np.concatenate([[0], np.cumsum(-(-counts // 8))])
+    levels = np.full(places[-1], 255, np.uint8)
+    _flip_firsts(levels, edges[:-1] + np.repeat(8 * places[:-1] - starts[:-1], np.diff(pages)), 1)
+    levels[places[1:] - 1] &= (255 >> -counts % 8).astype(np.uint8)
+    return [levels[start:stop] for start, stop in pairwise(places.tolist())]
 
 
 def regular_edges(item_shape: Shape, levels: bytearray, values: int) -> Integers | None:
@@ -99,7 +110,7 @@ def regular_edges(item_shape: Shape, levels: bytearray, values: int) -> Integers
     edges = np.append(np.flatnonzero(array[bits >> 3] >> (bits & 7) & 1 == 0) * size, values)
     if values % size or edges[0]:
         return None
-    _flip_firsts(array, edges, width)
+    _flip_firsts(array, edges[:-1], width)
     # Now they should repeat. They are a third as large as the pixels, so this makes no copy.
     period, whole = _period(item_shape).tobytes(), values // 8 * width
     rest = int.from_bytes(levels[whole:], "little")
@@ -126,9 +137,9 @@ def runs(data: memoryview, width: int) -> list[bytes | memoryview]:
     return pieces
 
 
-def _flip_firsts(levels: Vector, edges: Integers, width: int) -> None:
+def _flip_firsts(levels: Vector, firsts: Integers, width: int) -> None:
     """The first item of a row has level 0, where the others have 1."""
-    bits = edges[:-1] * width
+    bits = firsts * width
     np.bitwise_xor.at(levels, bits >> 3, (1 << (bits & 7)).astype(np.uint8))
 
 

@@ -48,7 +48,8 @@ def by_trial(table: pa.Table, widths: Widths, size_of: Callable[..., int]) -> di
     """`size_of(table, **settings)` is what some rows come to when they are encoded."""
     page_bytes, whole = _SMALLEST, table.nbytes
     rows = len(table) * _SAMPLE_BYTES // max(1, whole)
-    if whole >= _WORTH_TRYING and rows > 1:
+    fills_pages = widths.leaf_of_row * len(table) > _SMALLEST
+    if whole >= _WORTH_TRYING and rows > 1 and fills_pages:
         sample = table.slice((len(table) - rows) // 2, rows)
         best = size_of(sample, **widths.settings(2 * _SAMPLE_BYTES))
         lost = size_of(sample, **widths.settings(_SMALLEST)) - best

@@ -17,6 +17,9 @@ from hfx.pipeline.tasks import Mode, Outgrown, Scanned, Task, TaskResult, Upload
 from hfx.sources.base import ReadContext, is_outgrown
 from hfx.sources.rows import Cursor, RowReader, Rows, row_groups
 
+# Each column of each row group costs time and metadata, so very wide rows get larger groups.
+_NARROW, _SMALLEST_CHUNK = 1000, 16 << 10
+
 
 class _OutgrownError(Exception):
     """Unwinds the generators that lie between a task's reader and its shards."""
@@ -66,7 +69,8 @@ def _fill(series: ShardSeries, reader: RowReader, task: Task, worker: Worker) ->
             del rows
 
     try:
-        fresh = _after_reused(row_groups(fitting(), task.group_bytes), task, worker, series)
+        group_bytes = max(task.group_bytes, _SMALLEST_CHUNK * (task.schema.width - _NARROW))
+        fresh = _after_reused(row_groups(fitting(), group_bytes), task, worker, series)
         for rows, group in worker.pool.map(lambda rows: (rows, series.encode(rows)), fresh):
             series.add(rows, group)
             del rows, group  # Or they stay in memory while the next are read.
