@@ -82,7 +82,7 @@ def staged(name: str) -> str:
     """Where a shard waits for its commit, out of the sight of globs. Other files do not wait."""
     if name.startswith(f"{PRIVATE}/") or not (writer := writer_of(name)):
         return name
-    return f"{workspace_of(writer)}/{fingerprint(name)}.staged"
+    return f"{workspace_of(writer)}/{fingerprint(name)}-{token_of(name)}.staged"
 
 
 def number_after(shards: Iterable[str]) -> int:

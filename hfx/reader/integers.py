@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from threading import Lock
 
 import pyarrow as pa
 
@@ -10,6 +11,9 @@ from hfx.parquet.integer_decoder import DecodedPage, IntegerDecoder, take
 from hfx.reader import gather
 from hfx.reader.cache import METADATA
 from hfx.reader.gather import Selection
+
+_LONG_RUN = 8  # Pages.
+_NUMPY = Lock()
 
 _PageRows = tuple[IntegerDecoder, DecodedPage, list[int]]
 
@@ -24,6 +28,16 @@ class IntegerColumn:
             each.is_decodable = bool(decoder)
 
     def decode(self) -> pa.Array:
+        """numpy takes short steps under the GIL, so beside it, long runs are left to pyarrow."""
+        if _NUMPY.acquire(blocking=False):
+            try:
+                return self._decode_quickly()
+            finally:
+                _NUMPY.release()
+        first, after = self._selections[0].runs[0]
+        return self._decode_slowly() if after - first >= _LONG_RUN else self._decode_quickly()
+
+    def _decode_quickly(self) -> pa.Array:
         """Other pages, and damaged ones, are left to pyarrow."""
         wanted: list[_PageRows] = []
         for each, known in zip(self._selections, self._decoders, strict=True):

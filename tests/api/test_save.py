@@ -403,9 +403,9 @@ def test_arguments_that_are_refused(out, arguments, cause):
     assert not out.exists()
 
 
-def test_a_file_or_a_list_is_refused(out):
-    with pytest.raises(hfx.HfxError, match="not list"):
-        hfx.save([{"id": 1}], out)
+def test_a_file_or_a_number_is_refused(out):
+    with pytest.raises(hfx.HfxError, match="not int"):
+        hfx.save(7, out)
     out.write_text("mine")
     with pytest.raises(hfx.HfxError, match="needs a folder"):
         hfx.save(numbered(0, 2), out)

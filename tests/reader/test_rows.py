@@ -20,7 +20,7 @@ from datasets import Dataset
 import hfx
 from hfx.parquet import page_size
 from hfx.reader import cache as caches
-from hfx.reader import groups, stored
+from hfx.reader import groups, integers, stored
 from hfx.reader.shard import Shard
 from tests.support.checks import numbered, shards, span, values
 
@@ -201,3 +201,12 @@ def test_threads_and_processes_share_it(out):
             assert pool.submit(operator.getitem, opened, [599, 0]).result()["id"] == [599, 0]
     odd = opened.filter(lambda row: row["id"] % 2, num_proc=2)
     assert list(odd["id"]) == list(range(1, 600, 2))
+
+
+def test_long_runs_of_tokens_are_the_same_while_another_thread_decodes(out):
+    tokens = [[(row * n) % 5000 for n in range(1000 + row)] for row in range(300)]
+    hfx.save(Dataset.from_dict({"ids": tokens}), out)
+    opened = hfx.load_from_disk(out)
+    assert opened[7]["ids"] == tokens[7]  # Its decoder is kept, and its dictionary is not.
+    with integers._NUMPY:
+        assert opened[20:]["ids"] == tokens[20:]

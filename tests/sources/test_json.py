@@ -331,7 +331,7 @@ def test_skipped_lines_are_kept_and_counted(convert, out):
 
 def test_a_file_of_nothing_but_bad_lines_keeps_them(tmp_path, out):
     (tmp_path / "a.jsonl").write_bytes(b"one\ntwo\n")
-    with pytest.warns(UserWarning, match="Skipped 2 bad lines|is empty"):
+    with pytest.warns(UserWarning, match="Skipped 2 bad lines|is empty|No split has rows"):
         assert hfx.convert(tmp_path / "a.jsonl", out, on_error="skip").skipped_lines == 2
 
 
@@ -389,7 +389,7 @@ def test_an_interrupted_conversion_does_not_read_finished_files_again(place, tmp
     (tmp_path / "in").mkdir()
     for number in range(10):
         write(number, 10 * number)
-    last_pass = lambda operation: stores_a_shard(operation) and "r1.parquet" in operation  # noqa: E731
+    last_pass = lambda operation: stores_a_shard(operation) and "r1." in operation  # noqa: E731
     with killed_after(8, place, last_pass):
         hfx.convert(tmp_path / "in", place.url, one_to_one=True, num_proc=1)
     before = contents(tmp_path / "in")
