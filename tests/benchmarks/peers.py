@@ -71,7 +71,7 @@ def _draw(results, path):
         shown = {
             name: median(run.seconds for run in runs)
             for name, runs in contest.items()
-            if None not in runs
+            if None not in runs and not name.startswith("baseline")
         }
         colours = ["#2f6fde" if name.startswith("hfx") else "#a8adb5" for name in shown]
         axes.bar_label(axes.barh(list(shown), shown.values(), color=colours), fmt="%.1f", padding=2)
