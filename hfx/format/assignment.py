@@ -6,6 +6,7 @@ from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
+from hfx.data.chat import keeping_keys
 from hfx.data.spec import ConflictError, Spec, misfit
 from hfx.data.widening import widen
 from hfx.format import details, inputs, names
@@ -163,7 +164,7 @@ class SplitAssignment:
         if not (kept and own is not None and new_split.patterns and (reason := misfit(own, kept))):
             return kept
         try:
-            wide = widen(kept, own)
+            wide = widen(keeping_keys(kept, own), own)
         except ConflictError as conflict:
             reason = str(conflict)
         else:

@@ -3,6 +3,7 @@
 from datetime import date
 from decimal import Decimal
 
+import datasets
 import pyarrow as pa
 import pytest
 from datasets import Dataset, DatasetDict, load_dataset
@@ -69,6 +70,24 @@ def test_old_shards_are_rewritten_where_stock_needs_it(out):
         hfx.save(column(days[1:], pa.date64()), out, append=True)
     assert not before & set(shards(out))
     assert [row["x"] for row in loaded(out)] == days
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this datasets has no Json")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"chat": [{"role": "user", "content": "hi"}]}, {"chat": [{"role": "user", "name": "n"}]}],
+        [{"tools": [{"arguments": {"city": "Oslo"}}]}, {"tools": [{"arguments": {"a": 1}}]}],
+    ],
+)
+def test_appended_chats_do_not_get_each_others_keys(tmp_path, out, rows):
+    for name, row in zip("ab", rows, strict=True):
+        (tmp_path / f"{name}.jsonl").write_bytes(jsonl([row]))
+    hfx.convert(tmp_path / "a.jsonl", out)
+    with pytest.warns(UserWarning, match="Rewrote the older shards"):
+        hfx.convert(tmp_path / "b.jsonl", out, append=True)
+    hfx.save(Dataset.from_list(rows[:1]), out, append=True)
+    assert list(load_dataset(str(out), split="train")) == [*rows, rows[0]]
 
 
 @pytest.mark.parametrize("large", [2**53 + 1, 2**60])
