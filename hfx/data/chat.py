@@ -38,7 +38,8 @@ def keeping_keys(kept: Spec, new: Spec, in_chat: bool = False) -> Spec:
         return kept
     if in_chat and kept.keys() != new.keys() and is_plain_json(kept) and is_plain_json(new):
         return JSON
+    both = kept | new
     return {
-        name: keeping_keys(spec, new.get(name, spec), in_chat or holds_tools(name))
+        name: keeping_keys(spec, both[name], in_chat or holds_tools(name))
         for name, spec in kept.items()
     }
