@@ -66,7 +66,8 @@ def _draw(results, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
-    figure, grid = plt.subplots(-(-len(results) // 3), 3, figsize=(10, 4.4), layout="constrained")
+    rows = -(-len(results) // 3)
+    figure, grid = plt.subplots(rows, 3, figsize=(10, 2.2 * rows), layout="constrained")
     for axes, (workload, contest) in zip(grid.flat, results.items(), strict=False):
         shown = {
             name: median(run.seconds for run in runs)
