@@ -120,12 +120,23 @@ def stream_tokens(stream: Any) -> dict[str, Any]:
     return dict(stream._token_per_repo_id)
 
 
+def datasets_behind(stream: Any) -> Iterator[Any]:
+    """The datasets that a stream was made of by `to_iterable_dataset`."""
+    for step in _steps(stream._ex_iterable):
+        shards = getattr(step, "kwargs", {}).get("shards")
+        if isinstance(shards, list):
+            yield from (each for each in shards if isinstance(each, datasets.Dataset))
+
+
 def _is_shuffled(rows: Any) -> bool:
-    inner = [
-        *getattr(rows, "ex_iterables", ()),
-        *filter(None, [getattr(rows, "ex_iterable", None)]),
-    ]
-    return isinstance(rows, BufferShuffledExamplesIterable) or any(map(_is_shuffled, inner))
+    return any(isinstance(step, BufferShuffledExamplesIterable) for step in _steps(rows))
+
+
+def _steps(rows: Any) -> Iterator[Any]:
+    yield rows
+    for inner in (*getattr(rows, "ex_iterables", ()), getattr(rows, "ex_iterable", None)):
+        if inner is not None:
+            yield from _steps(inner)
 
 
 def _undecoded(stream: Any) -> Any:

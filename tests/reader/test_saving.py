@@ -46,6 +46,8 @@ def test_where_it_cannot_follow_the_save_warns(converted, out, tmp_path):
         opened.map(lambda row: {"n": 0}, keep_in_memory=True),
         hfx.load_from_disk(converted, keep_in_memory=True),
         datasets.concatenate_datasets([opened, other]),
+        opened.to_iterable_dataset(),
+        opened.to_iterable_dataset(2).shuffle(0).filter(bool),
     ):
         with pytest.warns(UserWarning, match="without the metadata.*metadata.json"):
             hfx.save(changed, out)

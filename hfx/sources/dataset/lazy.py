@@ -4,8 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import datasets
+
 from hfx.common.text import listed
 from hfx.data import compat
+from hfx.data.compat import datasets_behind
 from hfx.data.schema import Schema
 from hfx.format.names import PRIVATE
 from hfx.reader.stored import Rows
@@ -55,18 +58,25 @@ def mark(info: Any, attachments: Sequence[File]) -> None:
 
 def attachments_of(dataset: Any) -> tuple[list[Attachment], list[str]]:
     """The attachments of the split that its rows came from, and those that cannot follow."""
-    blocks = compat.blocks_of(dataset.data) if hasattr(dataset, "data") else []
+    if isinstance(dataset, datasets.IterableDataset):
+        marked = (name for each in datasets_behind(dataset) for name in _marked(each))
+        return [], list(dict.fromkeys(marked))
+    blocks = compat.blocks_of(dataset.data)
     splits = [each.split for each in blocks if isinstance(each, LazyTable)]
     found = {tuple(map(str, each.attachments)): each.attachments for each in splits}
     if len(found) == 1:
         return list(map(copy_of, *found.values())), []
-    marked = [name for name in dataset.info.download_checksums or () if f"/{PRIVATE}/" in name]
-    return [], marked or [name for names in found for name in names]
+    return [], _marked(dataset) or [name for names in found for name in names]
+
+
+def _marked(dataset: Any) -> list[str]:
+    return [name for name in dataset.info.download_checksums or () if f"/{PRIVATE}/" in name]
 
 
 def loss_warning(split: str, lost: Sequence[str]) -> str:
     return (
         f"Split {split!r} is saved without the metadata of the export that it came from "
         f"({listed(lost, 2)}). That follows only rows which are still read from one export: "
-        "after filter, select or shuffle, but not after map or with keep_in_memory."
+        "after filter, select or shuffle, but not after map or to_iterable_dataset, or with "
+        "keep_in_memory."
     )
