@@ -17,10 +17,11 @@ from hfx.parquet.read import open_parquet, read_group
 from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.tasks import UploadedFile
 from hfx.sources.base import Source
+from hfx.sources.inflate import COMPRESSED
 from hfx.sources.registry import format_of
 from hfx.stores.base import File, FileInfo, Store
 
-_COMPRESSED = re.compile(r"(?i)\.(gz|gzip|zstd?|bz2|xz)$")
+_COMPRESSED = re.compile(f"(?i){COMPRESSED}$")
 _LEVELS = (3, 6, 9, 15, 19)
 _SAMPLE_BYTES = 1 << 20
 _MANY_SHARDS, _SMALL_SHARD = 32, 16_000_000

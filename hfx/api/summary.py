@@ -8,6 +8,8 @@ from hfx.api.export import Export, SplitSummary
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.common.text import counted, listed, size
+from hfx.data import chat
+from hfx.data.spec import Spec
 from hfx.format import cleanup, inputs, names
 from hfx.format.assignment import SplitAssignment
 from hfx.format.manifest import SplitRecord
@@ -188,22 +190,27 @@ def _dropped_inputs(source: Source, snapshot: Snapshot) -> Iterator[tuple[Key, l
 
 
 def _type_warnings(states: Sequence[SplitState]) -> Iterator[str]:
-    configs: dict[tuple[str, str], list[str]] = {}
-    inferred = {state.split.config: state.types for state in states if state.types}
-    for config, types in inferred.items():
-        for warning in types.warnings():
-            configs.setdefault(warning, []).append(config)
+    configs: dict[tuple[str, str], dict[str, None]] = {}
+    for state in states:
+        own = state.types.warnings() if state.types else chat.warnings(*_joined(state))
+        for warning in own:
+            configs.setdefault(warning, {})[state.split.config] = None
     for (path, rest), found in configs.items():
-        where = "" if found == [names.DEFAULT_CONFIG] else f" in {listed(found)}"
+        where = "" if [*found] == [names.DEFAULT_CONFIG] else f" in {listed(found)}"
         yield f"Field {path!r}{where} {rest}"
 
 
 def _type_notes(states: Sequence[SplitState]) -> Iterator[str]:
     fields: dict[str, dict[str, None]] = {}
-    for path, text in (note for state in states if state.types for note in state.types.notes()):
-        fields.setdefault(text, {})[repr(path)] = None
+    for state in states:
+        for path, text in state.types.notes() if state.types else chat.notes(*_joined(state)):
+            fields.setdefault(text, {})[repr(path)] = None
     for text, paths in fields.items():
         yield f"Field{'s' * (len(paths) > 1)} {listed(paths)}: {text}"
+
+
+def _joined(state: SplitState) -> tuple[Spec, chat.Varied]:
+    return state.schema.spec if state.schema else {}, state.split.varied
 
 
 def _destination_warnings(snapshot: Snapshot, splits: Sequence[SplitRecord]) -> Iterator[str]:

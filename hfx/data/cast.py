@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfx.common.errors import HfxError
+from hfx.data.arrow.exact import TEXT_TYPES
 from hfx.data.arrow.reshape import (
     CAST_ERRORS,
     conform,
@@ -22,7 +23,6 @@ from hfx.data.arrow.reshape import (
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, describe, has_rules, is_array, is_list, is_struct, join, kind
 
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
@@ -79,7 +79,7 @@ def _encoded(array: pa.Array, spec: Spec, path: str) -> pa.Array:
 def _json(array: pa.Array) -> pa.Array:
     if isinstance(array.type, pa.JsonType):
         return array
-    if array.type not in _TEXT:
+    if array.type not in TEXT_TYPES:
         return pa.array(_json_texts(array), pa.string())
     for text in array.drop_null().to_pylist():
         json.loads(text)
@@ -107,7 +107,7 @@ def _json_texts(array: pa.Array) -> list[str | None]:
 
 def _labels(array: pa.Array, spec: Spec, path: str) -> pa.Array:
     names = spec["names"]
-    if array.type in _TEXT:
+    if array.type in TEXT_TYPES:
         labels = pc.index_in(array.cast(pa.large_string()), pa.array(names, pa.large_string()))
         is_wrong = pc.and_(labels.is_null(), array.is_valid())
     else:

@@ -6,6 +6,7 @@ integers as uint64, far dates in a finer unit), `cast_table` refuses the values 
 
 import pyarrow as pa
 
+from hfx.data.arrow.exact import TEXT_TYPES
 from hfx.data.from_arrow import spec_of
 from hfx.data.schema import MAX_DECIMAL_DIGITS, Schema
 from hfx.data.spec import (
@@ -24,7 +25,6 @@ from hfx.data.spec import (
 )
 
 _UNITS = ("s", "ms", "us", "ns")
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
@@ -82,7 +82,7 @@ def _scalar(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
         return pa.float64()
     if all(types.is_integer(each) or types.is_decimal(each) for each in pair):
         return _decimal(one, other)
-    if all(each in _TEXT for each in pair):
+    if all(each in TEXT_TYPES for each in pair):
         return pa.large_string() if pa.large_string() in pair else pa.string()
     if all(each in _BINARY or types.is_fixed_size_binary(each) for each in pair):
         return pa.large_binary() if pa.large_binary() in pair else pa.binary()

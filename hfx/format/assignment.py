@@ -6,9 +6,8 @@ from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
-from hfx.data.chat import keeping_keys
+from hfx.data.chat import Widener
 from hfx.data.spec import ConflictError, Spec, misfit
-from hfx.data.widening import widen
 from hfx.format import details, inputs, names
 from hfx.format.manifest import SplitRecord, StoredFile
 from hfx.format.names import Key
@@ -164,7 +163,7 @@ class SplitAssignment:
         if not (kept and own is not None and new_split.patterns and (reason := misfit(own, kept))):
             return kept
         try:
-            wide = widen(keeping_keys(kept, own), own)
+            wide = Widener().widen(kept, own)
         except ConflictError as conflict:
             reason = str(conflict)
         else:

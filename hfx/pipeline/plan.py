@@ -21,6 +21,7 @@ from hfx.format.names import ShardNames, harmless_stem
 from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.tasks import ExportContext, Task
 from hfx.sources.base import InferredTypes, Part, ReadContext, Split
+from hfx.sources.inflate import COMPRESSED
 from hfx.sources.rows import RowRanges, RowReader
 
 _SMALLEST_DEFAULT_SHARD = 64_000_000
@@ -255,5 +256,5 @@ def _grouped(parts: Sequence[Part], sizes: Floats, count: int) -> list[list[Part
 
 
 def _stem(name: str) -> str:
-    stem = re.sub(r"(?i)\.\w+(\.(gz|gzip|zstd?|bz2|xz))?$", "", posixpath.basename(name))
+    stem = re.sub(rf"(?i)\.\w+({COMPRESSED})?$", "", posixpath.basename(name))
     return harmless_stem(stem)

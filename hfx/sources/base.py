@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from hfx.common.threads import CorePool
+from hfx.data.chat import Varied
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec
 from hfx.format.card import Card
@@ -154,6 +155,8 @@ class Split:
     inputs: Sequence[InputFiles] = ()
     # The split that it only stores anew.
     rewrites: SplitRecord | None = None
+    # Where its features join those of several files: the objects whose keys differ among them.
+    varied: Varied = frozenset()
 
     @property
     def key(self) -> Key:

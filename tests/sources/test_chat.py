@@ -1,11 +1,16 @@
 """Objects in conversations and tools keep exactly their own keys, from files and from streams."""
 
+import io
 import json
+import tarfile
 from unittest import mock
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from datasets import Features, Value, load_dataset
+from pyarrow import feather
 
 import hfx
 from hfx.sources.json import exact
@@ -61,6 +66,55 @@ def test_keys_that_vary_late_are_kept(convert, out, case, source):
         loaded = load_dataset(str(out), split="train")
     assert [loaded[0], loaded[-1]] == [first, late]
     assert any("stored as Json" in note and "lack that type" in note for note in export.notes)
+
+
+def write_tar(table, path):
+    with tarfile.open(path, "w") as tar:
+        member = tarfile.TarInfo("0.json")
+        member.size = len(text := jsonl(table.to_pylist()))
+        tar.addfile(member, io.BytesIO(text))
+
+
+WRITERS = {"parquet": pq.write_table, "feather": feather.write_feather, "tar": write_tar}
+
+
+@pytest.fixture(params=WRITERS)
+def join_files(request, tmp_path, out):
+    """Converts a file for each record."""
+
+    def run(*records):
+        for number, record in enumerate(records):
+            table = pa.Table.from_pylist([record])
+            WRITERS[request.param](table, tmp_path / f"{number}.{request.param}")
+        export = hfx.convert(tmp_path / f"*.{request.param}", out, verify=True)
+        return export, [row.get("json", row) for row in load_dataset(str(out), split="train")]
+
+    return run
+
+
+@needs_json
+@pytest.mark.parametrize("case", ["arguments", "a key less", "parts", "nested", "tools"])
+def test_files_whose_chats_differ_keep_their_own_keys(join_files, case):
+    records = [*CHATS[case], CHATS[case][0]]
+    if case == "arguments":
+        records[1] = {"m": [call(a=1)]}  # Parquet has no empty struct.
+    export, rows = join_files(*records)
+    assert rows == records
+    assert any("stored as Json" in note for note in export.notes)
+
+
+def test_files_whose_other_objects_differ_get_nulls_and_a_note(join_files):
+    export, rows = join_files({"meta": {"a": 1}}, {"meta": {"b": 2}})
+    assert rows == [{"meta": {"a": 1, "b": None}}, {"meta": {"a": None, "b": 2}}]
+    assert any("meta': some objects lack keys" in note for note in export.notes)
+
+
+def test_without_the_json_feature_files_whose_chats_differ_warn(join_files):
+    with (
+        mock.patch("hfx.data.compat.HAS_JSON_FEATURE", False),
+        pytest.warns(UserWarning, match=r"m\[\]' holds objects of a chat"),
+    ):
+        join_files(*CHATS["a key less"])
 
 
 @needs_json

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
-_BYTES = (*_TEXT, pa.binary(), pa.large_binary(), pa.binary_view())
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+_BYTES = (*TEXT_TYPES, pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def cast_exactly(array: pa.Array, target: pa.DataType) -> pa.Array:
@@ -17,7 +17,7 @@ def cast_exactly(array: pa.Array, target: pa.DataType) -> pa.Array:
     if types.is_float16(source):  # Few kernels take it.
         return cast_exactly(array.cast(pa.float32()), target)
     if types.is_floating(target):
-        if source in _TEXT:
+        if source in TEXT_TYPES:
             return _as_float(array.cast(pa.float64()), target)
         if types.is_floating(source) or types.is_integer(source):
             return _as_float(array, target)
@@ -34,7 +34,7 @@ def _is_checked_by_arrow(source: pa.DataType, target: pa.DataType) -> bool:
     if source in _BYTES:  # Text is parsed. As an integer, "007" would lose its zeros.
         return not types.is_integer(target)
     return bool(
-        target in _TEXT
+        target in TEXT_TYPES
         or all(types.is_integer(each) or types.is_decimal(each) for each in (source, target))
     )
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from hfx.common.threads import map_io
 from hfx.format.snapshot import Snapshot
 from hfx.sources.arrow.part import ArrowPart
-from hfx.sources.arrow.tables import widest
 from hfx.sources.base import Source, Split
 from hfx.sources.columns import require_columns
 from hfx.sources.entry import Description, Format, Groups, Rank, Request
 from hfx.sources.inflate import COMPRESSED
+from hfx.sources.joining import widest
 
 
 def _source(groups: Groups, request: Request) -> Source:
@@ -17,8 +17,11 @@ def _source(groups: Groups, request: Request) -> Source:
     for key, inputs in groups.items():
         parts = map_io(lambda each: ArrowPart(each.files[0], each.name, request.columns), inputs)
         names += [name for part in parts for name in part.all_columns]
-        schema = request.schema or widest((part.files[0], part.schema) for part in parts)
-        splits.append(Split(*key, parts, schema))
+        if request.schema:
+            splits.append(Split(*key, parts, request.schema))
+        else:
+            schema, varied = widest((part.files[0], part.schema.spec) for part in parts)
+            splits.append(Split(*key, parts, schema, varied=varied))
     require_columns(() if request.schema else request.columns or (), names)
     return Source(splits)
 

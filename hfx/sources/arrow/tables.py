@@ -1,16 +1,14 @@
 """Take Arrow data as other libraries hand it over."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from hfx.common.errors import HfxError
 from hfx.data.arrow.sizes import row_sizes, spans
 from hfx.data.from_arrow import schema_of
 from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError, Spec, kind, transform
-from hfx.data.widening import widen
+from hfx.data.spec import Spec, kind, transform
 from hfx.sources.base import Batch, Part
 from hfx.sources.media import MediaFiles
 from hfx.sources.table import SharedTable, TablePart
@@ -24,20 +22,6 @@ def features_of(arrow: pa.Schema) -> Schema:
         return {**node, "dtype": node["dtype"].removesuffix("_view")} if is_value else node
 
     return Schema(transform(schema_of(arrow).spec, plain))
-
-
-def widest(schemas: Iterable[tuple[object, Schema]]) -> Schema:
-    """The features that hold all these, each given with the file that has it."""
-    spec: Spec = {}
-    for file, schema in schemas:
-        try:
-            spec = widen(spec, schema.spec)
-        except ConflictError as conflict:
-            raise HfxError(
-                f"In {file}, {conflict} as in the files before it. Make them one type, or leave "
-                "that file out."
-            ) from None
-    return Schema(spec)
 
 
 def bounded(table: pa.Table, budget: int, weight: int | None = None) -> Iterator[Batch]:

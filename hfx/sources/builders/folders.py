@@ -14,11 +14,12 @@ from hfx.data import compat
 from hfx.data.cast import cast_table
 from hfx.data.schema import Schema
 from hfx.format.names import Key
-from hfx.sources.arrow.tables import held_part, widest
+from hfx.sources.arrow.tables import held_part
 from hfx.sources.base import Part, Source, Split
 from hfx.sources.builders.compat import FOLDER_BUILDERS
 from hfx.sources.builders.listings import Listing, by_folders, by_metadata
 from hfx.sources.entry import Description, Format, Groups, Input, Rank, Request
+from hfx.sources.joining import widest
 from hfx.sources.media import MediaFiles
 
 
@@ -33,14 +34,15 @@ def _source(groups: Groups, request: Request, builder: str) -> Source:
         listings += by_folders(builder, unlisted, has_labels=False)
     else:
         listings = list(by_folders(builder, list(media.values()), has_labels=True))
-    schema = widest((listing.folder, listing.schema) for listing in listings)
+    schema, varied = widest((listing.folder, listing.schema.spec) for listing in listings)
     parts: dict[Key, list[Part]] = {key: [] for key in groups}
     for listing in listings:
         for key, part in _parts(listing, schema, keys):
             parts[key].append(part)
     if "label" not in schema.spec and not metadata:
         warnings += [*_lost_labels(groups)][:1]
-    return Source([Split(*key, each, schema) for key, each in parts.items()], warnings=warnings)
+    splits = [Split(*key, each, schema, varied=varied) for key, each in parts.items()]
+    return Source(splits, warnings=warnings)
 
 
 def _unlisted(listings: Sequence[Listing], groups: Groups, warnings: list[str]) -> list[Input]:

@@ -4,18 +4,17 @@ import io
 import posixpath
 import tarfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError, Spec, is_list, is_struct
-from hfx.data.widening import widen
 from hfx.sources.base import Batch, InferredTypes, Part, ReadContext, Source, Split
 from hfx.sources.builders.compat import MEDIA_BY_EXTENSION, samples
-from hfx.sources.dataset.stream import StreamPart
+from hfx.sources.dataset.stream import StreamPart, StreamTypes
 from hfx.sources.entry import Description, Format, Groups, Input, Rank, Request
 from hfx.sources.inflate import ARCHIVE_ERRORS, COMPRESSED, inflated
 from hfx.sources.memory.compat import stream_of
@@ -26,14 +25,12 @@ _STEP = 64 << 10
 
 
 @dataclass(frozen=True)
-class _SampleTypes(InferredTypes):
+class _SampleTypes(StreamTypes):
     """The features of all samples so far, where stock takes those of the first five."""
 
-    schema: Schema
-
-    def merge(self, other: InferredTypes) -> "_SampleTypes":
+    def merge(self, other: StreamTypes) -> StreamTypes:
         try:
-            return _SampleTypes(Schema(widen(self.recipe, other.recipe)))
+            return super().merge(other)
         except ConflictError as conflict:
             raise HfxError(
                 f"Among the samples, {conflict} as before. Make the values one type, or leave "
@@ -41,7 +38,7 @@ class _SampleTypes(InferredTypes):
             ) from None
 
     def ordered_after(self, guess: InferredTypes) -> "_SampleTypes":
-        return _SampleTypes(Schema(_ordered(self.recipe, guess.recipe)))
+        return replace(self, schema=Schema(_ordered(self.recipe, guess.recipe)))
 
 
 class _ArchivePart(Part):
@@ -58,9 +55,9 @@ class _ArchivePart(Part):
             rows = (_row(each, context.columns) for each in samples(self.name, archive.members()))
             try:
                 for batch in StreamPart(stream_of(rows), None).batches(context):
-                    seen = batch.types.recipe if batch.types else {}
-                    spec = {name: _media(name) or each for name, each in seen.items()}
-                    types = types.merge(_SampleTypes(Schema(spec)))
+                    seen = cast(StreamTypes, batch.types)
+                    spec = {name: _media(name) or each for name, each in seen.recipe.items()}
+                    types = types.merge(_SampleTypes(Schema(spec), seen.varied))
                     yield Batch(batch.table, raw.used - used, types)
                     used = raw.used
             except (tarfile.TarError, *ARCHIVE_ERRORS) as error:

@@ -13,18 +13,13 @@ from hfx.common.errors import HfxError
 from hfx.data import chat, compat
 from hfx.data.from_arrow import spec_of
 from hfx.data.spec import (
-    JSON,
     NULL,
     ConflictError,
     Spec,
-    is_plain_json,
-    is_struct,
     join,
-    kind,
     list_of,
     value,
 )
-from hfx.data.widening import widen
 
 _SCALARS = {str, int, float, bool, bytes, type(None)}
 _UNSIGNED = "uint64"
@@ -72,12 +67,8 @@ class ExampleWalk:
         return (given, own.__name__) if type(plain) is own else self.of(plain)
 
 
-class ExampleTypes:
-    """Widens types as `widen` does, but keeps the objects of chats as Json if their keys vary."""
-
-    def __init__(self) -> None:
-        # The other objects whose keys vary, each with whether it is in a chat.
-        self.varied: set[tuple[str, bool]] = set()
+class ExampleTypes(chat.Widener):
+    """The types of examples, whose lists may hold objects of several forms."""
 
     def of(self, example: Example, row: int) -> Spec:
         try:
@@ -90,41 +81,12 @@ class ExampleTypes:
                 "Give the stream features=."
             ) from None
 
-    def widen(self, one: Spec, other: Spec, path: str = "", in_chat: bool = False) -> Spec:
-        if one == other:
-            return one
-        if kind(one) == kind(other) == "List":
-            items = one["feature"], other["feature"]
-            in_chat = in_chat or any(is_struct(each) and chat.is_message(each) for each in items)
-            return list_of(self.widen(*items, f"{path}[]", in_chat))
-        if not (is_struct(one) and is_struct(other)):
-            return widen(one, other, path)
-        can_be_json = in_chat and compat.HAS_JSON_FEATURE and all(map(is_plain_json, (one, other)))
-        if path and one.keys() != other.keys():
-            if can_be_json:
-                return JSON
-            self.varied.add((path, in_chat))
-        try:
-            return {
-                name: self.widen(
-                    one.get(name, NULL),
-                    other.get(name, NULL),
-                    join(path, name),
-                    in_chat or chat.holds_tools(name),
-                )
-                for name in one | other
-            }
-        except ConflictError:
-            if can_be_json:
-                return JSON
-            raise
-
     def _spec(self, given: Any, path: str, in_chat: bool) -> Spec:
         if isinstance(given, Mapping):
             if not all(isinstance(name, str) for name in given):
                 raise _UnknownError(path, "its keys are not strings")
             if in_chat and not given and compat.HAS_JSON_FEATURE:
-                return JSON
+                return self.as_json(path)
             return {
                 name: self._spec(child, join(path, name), in_chat or chat.holds_tools(name))
                 for name, child in given.items()

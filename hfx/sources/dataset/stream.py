@@ -1,7 +1,7 @@
 """An `IterableDataset`: read once, as it comes, with or without known features."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,8 +11,7 @@ from hfx.data import chat, compat
 from hfx.data.cast import cast_table
 from hfx.data.from_arrow import schema_of
 from hfx.data.schema import Schema
-from hfx.data.spec import JSON, MEDIA, ConflictError, kind, walk
-from hfx.data.widening import widen
+from hfx.data.spec import MEDIA, ConflictError, kind
 from hfx.sources.base import Batch, InferredTypes, Part, ReadContext
 from hfx.sources.dataset.columns import array_of
 from hfx.sources.dataset.examples import MISFITS, Example, ExampleTypes, ExampleWalk, conflict_error
@@ -21,10 +20,6 @@ from hfx.sources.media import MediaFiles
 _BATCH_ROWS = 1000
 _ARROW_BATCH_ROWS = 256
 _REMEMBERED_FORMS = 10_000
-_CHAT_WITH_NULLS = (
-    "holds objects of a chat whose keys vary, and they come back with null for those that they "
-    "lack. Json would keep them, but it needs a recent release of datasets and plain values."
-)
 
 
 @dataclass(frozen=True)
@@ -32,29 +27,18 @@ class StreamTypes(InferredTypes):
     """The features of a stream's rows so far."""
 
     schema: Schema
-    # The objects that lack keys which others have, each with whether it is in a chat.
-    varied: frozenset[tuple[str, bool]] = frozenset()
+    varied: chat.Varied = frozenset()
 
     def merge(self, other: "StreamTypes") -> "StreamTypes":
-        types = ExampleTypes()
-        spec = types.widen(self.recipe, other.recipe)
-        return StreamTypes(Schema(spec), self.varied | other.varied | types.varied)
+        widener = chat.Widener()
+        schema = Schema(widener.widen(self.recipe, other.recipe))
+        return replace(self, schema=schema, varied=self.varied | other.varied | widener.varied)
 
     def warnings(self) -> Iterator[tuple[str, str]]:
-        return ((path, _CHAT_WITH_NULLS) for path in self._varied(in_chat=True))
+        return chat.warnings(self.recipe, self.varied)
 
     def notes(self) -> Iterator[tuple[str, str]]:
-        yield from ((path, chat.ABSENT_IS_NULL) for path in self._varied(in_chat=False))
-        for path, node in walk(self.recipe):
-            if node == JSON:
-                yield from ((path, chat.AS_JSON), (path, chat.ROUNDED_FLOATS))
-
-    def _varied(self, in_chat: bool) -> list[str]:
-        return [
-            path
-            for path, node in walk(self.recipe)
-            if node != JSON and (path, in_chat) in self.varied
-        ]
+        return chat.notes(self.recipe, self.varied)
 
 
 class StreamPart(Part):
@@ -83,8 +67,8 @@ class StreamPart(Part):
         for table in tables:
             own = None if self.schema else schema_of(table.schema)
             try:
-                if own:  # Arrow has no absent keys, so there are none to keep.
-                    self._types = StreamTypes(Schema(widen(self._types.recipe, own.spec)))
+                if own:
+                    self._types = self._types.merge(StreamTypes(own))
                 typed = cast_table(_with_media_cast(table, self._current), self._current, own)
             except ConflictError as conflict:
                 raise conflict_error(conflict, self._row) from None
@@ -117,7 +101,7 @@ class StreamPart(Part):
         types = ExampleTypes()
         own = Schema(types.of(example, row))
         try:
-            self._types = self._types.merge(StreamTypes(own, frozenset(types.varied)))
+            self._types = self._types.merge(StreamTypes(own, types.varied))
         except ConflictError as conflict:
             raise conflict_error(conflict, row) from None
 

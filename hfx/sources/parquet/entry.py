@@ -9,8 +9,7 @@ from hfx.common.text import listed
 from hfx.common.threads import map_io
 from hfx.data import compat
 from hfx.data.schema import Schema
-from hfx.data.spec import NULL, ConflictError, Spec
-from hfx.data.widening import widen
+from hfx.data.spec import NULL, Spec
 from hfx.format import details
 from hfx.format.inputs import InputFiles
 from hfx.format.names import Key
@@ -19,8 +18,10 @@ from hfx.parquet.read import open_parquet
 from hfx.sources.base import Source, Split, about_of
 from hfx.sources.columns import kept
 from hfx.sources.entry import Description, Format, Groups, Input, Request
+from hfx.sources.joining import widest
 from hfx.sources.parquet.part import ParquetPart
 from hfx.sources.parquet.stored import shards_of, with_belongings
+from hfx.stores.base import File
 
 _LARGE_ROW_GROUP = 286 << 20  # The most that the Hub's viewer reads.
 
@@ -49,25 +50,23 @@ def _split(
             raise HfxError(
                 f"{part.files[0]} has the column {min(extra)!r}, which the features lack."
             )
-    return Split(*key, parts, given or _shared_schema(parts, columns))
+    if given:
+        return Split(*key, parts, given)
+    schema, varied = widest(_own_specs(parts, columns), "Pass features=, or convert it on its own")
+    return Split(*key, parts, schema, varied=varied)
 
 
-def _shared_schema(parts: Sequence[ParquetPart], columns: Sequence[str] | None) -> Schema:
+def _own_specs(
+    parts: Sequence[ParquetPart], columns: Sequence[str] | None
+) -> Iterator[tuple[File, Spec]]:
     """A column without values has no say where another has some: pandas calls it float64."""
     parts = [part for part in parts if part.rows] or parts[:1]
-    filled = {name for part in parts for name in part.schema.spec.keys() - part.blank_columns}
-    spec: Spec = {}
+    known = {name for part in parts for name in part.schema.spec.keys() - part.blank_columns}
     for part in parts:
-        mute = part.blank_columns & (filled | spec.keys()) & part.schema.spec.keys()
-        mute |= part.schema.spec.keys() - kept(part.schema.spec, columns).keys()
-        try:
-            spec = widen(spec, part.schema.spec | dict.fromkeys(mute, NULL))
-        except ConflictError as conflict:
-            raise HfxError(
-                f"In {part.files[0]}, {conflict} as in the files before it. Pass features=, or "
-                "convert it on its own."
-            ) from None
-    return Schema(spec)
+        own = part.schema.spec
+        mute = part.blank_columns & known & own.keys() | own.keys() - kept(own, columns).keys()
+        known |= own.keys()
+        yield part.files[0], own | dict.fromkeys(mute, NULL)
 
 
 def _from_card(snapshot: Snapshot, request: Request) -> Source | None:
