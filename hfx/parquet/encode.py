@@ -35,10 +35,7 @@ class _Leaf(NamedTuple):
     values: pa.Array
     repeated: bool
     media: bool
-
-    @property
-    def value_size(self) -> float:
-        return float(self.values.nbytes / max(1, len(self.values)))
+    value_size: float
 
 
 @dataclass(frozen=True)
@@ -141,14 +138,14 @@ def _leaves(array: pa.Array, spec: Spec, path: str, repeated: bool, media: bool)
         item = spec["feature"] if is_list(spec) else {}
         yield from _leaves(items_of(array), item, f"{path}.list.element", True, media)
     else:
-        yield _Leaf(path, array, repeated, media)
+        yield _Leaf(path, array, repeated, media, array.nbytes / max(1, len(array)))
 
 
 def _dictionary_pays(leaf: _Leaf) -> bool:
     """Whether the values repeat. Floats never get one: it could merge NaNs that differ."""
     arrow_type = leaf.values.type
     is_hashable = pa.types.is_integer(arrow_type) or is_bytes_type(arrow_type)
-    if leaf.media or len(leaf.values) < 2 or not is_hashable:
+    if leaf.media or len(leaf.values) - leaf.values.null_count < 2 or not is_hashable:
         return False
     probe = leaf.values.slice(0, max(16, int(_PROBE_BYTES / max(1, leaf.value_size))))
     distinct = int(pc.count_distinct(probe).as_py())

@@ -1,19 +1,20 @@
 """A row group that belongs to no file yet: pages, and metadata whose offsets can be moved."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 
 from hfx.parquet import thrift
-from hfx.parquet.index import OffsetIndex
+from hfx.parquet.index import OffsetIndex, most_pages, moved
 from hfx.parquet.thrift import I32, I64, LIST, STRUCT, Struct
 
 MAGIC = b"PAR1"
 _OFFSET_GROWTH = 6  # The most bytes that a varint gains when its row group moves within a file.
 _SMALL_PAGE = 256 << 10
+_META_DEPTH = 4  # File, row group, chunk, its metadata. Nothing further down holds an offset.
 
 # Field numbers from parquet.thrift, by the struct that they belong to.
 FILE_ROWS, FILE_GROUPS = 3, 4
@@ -44,7 +45,7 @@ class Chunk:
 
     struct: Struct
     pieces: list[Bytes]
-    offset_index: OffsetIndex
+    offset_index: bytes
     column_index: bytes = b""
 
     @classmethod
@@ -53,7 +54,7 @@ class Chunk:
             """An index is given by two fields: its offset, then its length."""
             return bytes(file.slice(struct[field][1], struct[field + 1][1]))
 
-        chunk = cls(struct, [], OffsetIndex.load(index(OFFSET_INDEX)))
+        chunk = cls(struct, [], index(OFFSET_INDEX))
         chunk.pieces.append(file.slice(chunk.start, chunk.size))
         if COLUMN_INDEX in struct:
             chunk.column_index = index(COLUMN_INDEX)
@@ -90,7 +91,7 @@ class Chunk:
             meta[_META_DICTIONARY_OFFSET] = I64, starts[0]
         places = zip(starts, sizes, (page.first_row for page in pages), strict=False)
         self.struct[_CHUNK_META] = STRUCT, meta
-        self.offset_index = OffsetIndex.of(list(places)[first:])
+        self.offset_index = OffsetIndex.of(list(places)[first:]).dump()
         self.pieces = [piece for page in pages for piece in (page.header, page.body)]
         if max(sizes) < _SMALL_PAGE:  # Copying them costs less than a system call for each.
             self.pieces = [b"".join(self.pieces)]
@@ -100,7 +101,7 @@ class Chunk:
         _shift(self.struct, _CHUNK_OFFSET, distance)
         _shift(self._meta, _META_DATA_OFFSET, distance)
         _shift(self._meta, _META_DICTIONARY_OFFSET, distance)
-        self.offset_index = replace(self.offset_index, offsets=self.offset_index.offsets + distance)
+        self.offset_index = moved(self.offset_index, distance)
 
     @property
     def _meta(self) -> Struct:
@@ -113,7 +114,7 @@ class RowGroup:
 
     def __init__(self, file: pa.Buffer, refills: Mapping[int, Sequence[Page]]) -> None:
         footer_size = int.from_bytes(bytes(file[-8:-4]), "little")
-        self.footer = thrift.load(bytes(file[-8 - footer_size : -8]))
+        self.footer = thrift.load(bytes(file[-8 - footer_size : -8]), _META_DEPTH)
         self.rows: int = self.footer[FILE_ROWS][1]
         (self.meta,) = _items(self.footer, FILE_GROUPS)
         self.footer[FILE_GROUPS] = LIST, (STRUCT, [])
@@ -125,9 +126,9 @@ class RowGroup:
         self.meta[_GROUP_SIZE] = I64, self.page_bytes
         self.meta[_GROUP_RAW_SIZE] = I64, sum(chunk.raw_size for chunk in self.chunks)
 
-        indexes = sum(len(c.offset_index.dump()) + len(c.column_index) for c in self.chunks)
+        indexes = sum(len(c.offset_index) + len(c.column_index) for c in self.chunks)
         self.metadata_bytes = len(thrift.dump(self.meta)) + indexes
-        offsets = 1 + sum(6 + len(chunk.offset_index.offsets) for chunk in self.chunks)
+        offsets = 1 + sum(6 + most_pages(chunk.offset_index) for chunk in self.chunks)
         # At most what the group adds to any file, and what a file needs besides its groups.
         self.size = self.page_bytes + self.metadata_bytes + _OFFSET_GROWTH * offsets
         self.frame_size = len(thrift.dump(self.footer)) + 12 + 2 * _OFFSET_GROWTH

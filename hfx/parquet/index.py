@@ -5,7 +5,7 @@ plain run of varints: a mark before each of three fields, and a zero.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from hfx.parquet import thrift
 _LIST_FIELD = 16 + thrift.LIST
 _MARKS = [16 + thrift.I64, 16 + thrift.I32, 16 + thrift.I64, 0]
 _VARINTS_A_PAGE = 7
+_SHORT_INDEX = 128  # Bytes. Up to here, plain Python is quicker than numpy.
 _LONG_LIST = 15
 
 
@@ -59,6 +60,21 @@ class OffsetIndex:
         head = bytes([_LIST_FIELD, min(count, _LONG_LIST) * 16 + thrift.STRUCT])
         length = thrift.varint(count) if count >= _LONG_LIST else b""
         return head + length + _varints(fields.ravel()) + self.rest
+
+
+def most_pages(index: bytes) -> int:
+    return len(index) // _VARINTS_A_PAGE
+
+
+def moved(index: bytes, distance: int) -> bytes:
+    """The index of the same pages, `distance` bytes further on."""
+    if len(index) > _SHORT_INDEX:
+        pages = OffsetIndex.load(index)
+        return replace(pages, offsets=pages.offsets + distance).dump()
+    struct = thrift.load(index)
+    for page in struct[1][1][1]:
+        page[1] = thrift.I64, page[1][1] + distance
+    return thrift.dump(struct)
 
 
 def _numbers(raw: "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]", ends: Integers) -> Integers:

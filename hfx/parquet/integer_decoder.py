@@ -116,9 +116,10 @@ class IntegerDecoder:
         if self.item_shape:
             return levels.regular_edges(self.item_shape, packed, values)
         flipped = ~np.frombuffer(packed, np.uint8)
-        is_first = np.unpackbits(flipped, count=values + 1, bitorder="little").view(bool)
-        is_first[values] = True
-        return is_first.nonzero()[0] if is_first[0] else None
+        marked = np.flatnonzero(flipped)  # Rows are few beside values, so unpack only their bytes.
+        bits = np.flatnonzero(np.unpackbits(flipped[marked], bitorder="little"))
+        firsts = 8 * marked[bits >> 3] + (bits & 7)
+        return np.append(firsts[firsts < values], values) if flipped[0] & 1 else None
 
 
 def take(wanted: Sequence[tuple[IntegerDecoder, DecodedPage, Sequence[int]]]) -> pa.Array | None:

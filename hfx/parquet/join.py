@@ -39,7 +39,7 @@ class JoinedFile:
             if chunk.column_index:
                 place(chunk.struct, fields.COLUMN_INDEX, chunk.column_index)
         for chunk in chunks:
-            place(chunk.struct, fields.OFFSET_INDEX, chunk.offset_index.dump())
+            place(chunk.struct, fields.OFFSET_INDEX, chunk.offset_index)
         footer = thrift.dump(
             {
                 **self._groups[0].footer,

@@ -8,71 +8,76 @@ from typing import Any
 
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT, UUID = range(1, 14)
 _FIXED_WIDTHS = {TRUE: 1, FALSE: 1, BYTE: 1, DOUBLE: 8, UUID: 16}
+_ONE_BYTE = [bytes([number]) for number in range(0x80)]
 
 # Field number to type and value. The value of a list is the type of its items, and the items.
 Struct = dict[int, tuple[int, Any]]
 
 
-def load(data: bytes) -> Struct:
-    return _Reader(data).struct()
+class Encoded(bytes):
+    """A list or struct as it was read. It takes little memory, and no time to write."""
+
+
+def load(data: bytes, depth: int = 0) -> Struct:
+    """With a `depth`, the lists and structs inside that many structs stay `Encoded`."""
+    return _struct(data, 0, depth)[0]
 
 
 def dump(struct: Struct) -> bytes:
     out = bytearray()
-    _write(out, STRUCT, struct)
+    _write_fields(out, struct)
     return bytes(out)
 
 
-class _Reader:
-    """A position in Thrift data."""
+def _struct(data: bytes, at: int, depth: int) -> tuple[Struct, int]:
+    """Like `_value`, it also returns the position after what it has read."""
+    fields: Struct = {}
+    number = 0
+    while header := data[at]:
+        kind = header & 15
+        number, at = (number + (header >> 4), at + 1) if header > 15 else _value(data, at + 1, I16)
+        if kind <= FALSE:  # The header of a boolean field holds its value.
+            value = None
+        else:
+            start = at
+            value, at = _value(data, at, kind, depth - 1)
+            if depth == 1 and kind in (LIST, STRUCT):
+                value = Encoded(data[start:at])
+        fields[number] = kind, value
+    return fields, at + 1
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self._position = 0
 
-    def struct(self) -> Struct:
-        fields: Struct = {}
-        number = 0
-        while header := self._take(1)[0]:
-            step, kind = divmod(header, 16)
-            number = number + step if step else self._value(I16)
-            # The header of a boolean field holds its value.
-            fields[number] = (kind, None if kind in (TRUE, FALSE) else self._value(kind))
-        return fields
+def _value(data: bytes, at: int, kind: int, depth: int = 0) -> tuple[Any, int]:
+    if I16 <= kind <= I64:
+        zigzag, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+        return (zigzag >> 1) ^ -(zigzag & 1), at
+    if kind == STRUCT:
+        return _struct(data, at, depth)
+    if kind in (LIST, SET):
+        count, item = divmod(data[at], 16)
+        count, at = _varint(data, at + 1) if count == 15 else (count, at + 1)
+        items = []
+        for _ in range(count):
+            value, at = _value(data, at, item, depth)
+            items.append(value)
+        return (item, items), at
+    size, at = _varint(data, at) if kind == BINARY else (_FIXED_WIDTHS[kind], at)
+    return data[at : at + size], at + size
 
-    def _value(self, kind: int) -> Any:
-        if kind in (I16, I32, I64):
-            zigzag = self._varint()
-            return (zigzag >> 1) ^ -(zigzag & 1)
-        if kind == BINARY:
-            return self._take(self._varint())
-        if kind == STRUCT:
-            return self.struct()
-        if kind in (LIST, SET):
-            count, item = divmod(self._take(1)[0], 16)
-            return item, [
-                self._value(item) for _ in range(self._varint() if count == 15 else count)
-            ]
-        return self._take(_FIXED_WIDTHS[kind])
 
-    def _varint(self) -> int:
-        number = shift = 0
-        while True:
-            byte = self._data[self._position]
-            self._position += 1
-            number |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return number
-            shift += 7
-
-    def _take(self, count: int) -> bytes:
-        self._position += count
-        return self._data[self._position - count : self._position]
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    number = shift = 0
+    while (byte := data[at]) >= 0x80:
+        number |= (byte & 0x7F) << shift
+        at, shift = at + 1, shift + 7
+    return number | byte << shift, at + 1
 
 
 def _write(out: bytearray, kind: int, value: Any) -> None:
-    if kind in (I16, I32, I64):
+    if I16 <= kind <= I64:
         out += varint((value << 1) ^ (value >> 63))
+    elif type(value) is Encoded:
+        out += value
     elif kind == BINARY:
         out += varint(len(value))
         out += value
@@ -104,6 +109,8 @@ def _write_fields(out: bytearray, struct: Struct) -> None:
 
 
 def varint(number: int) -> bytes:
+    if number < 0x80:
+        return _ONE_BYTE[number]
     out = bytearray()
     while number >= 0x80:
         out.append(number & 0x7F | 0x80)

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -115,9 +116,11 @@ def _sparse_children(
     for row, given in enumerate(values):
         for name in given or ():
             rows[name].append(row)
-    children = []
+    children, absent = [], cache(partial(pa.nulls, len(values)))
     for member in target:
-        name, own = member.name, rows[member.name]
+        if not (own := rows[name := member.name]):
+            children.append(absent(member.type))
+            continue
         present = [*(values[row][name] for row in own), None]
         places = np.full(len(values), len(own))
         places[own] = range(len(own))
