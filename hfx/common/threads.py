@@ -70,8 +70,13 @@ class CorePool:
             finally:
                 self._count(-1)
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Like the built-in, but works a few items ahead while there are idle cores.
+    def map(
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        is_huge: Callable[[Item], bool] = lambda item: False,
+    ) -> Iterator[Result]:
+        """Like the built-in, but works a few items ahead while cores are idle and none is huge.
 
         Even with none idle, a helper does the work: Arrow sets up scratch memory for each thread
         that needs it, and there are half as many helpers as tasks. So `function` must not map.
@@ -84,8 +89,9 @@ class CorePool:
                     ahead.append(self._helpers.submit(function, item))
                 else:
                     yield function(item)
+                must_wait = is_huge(item)
                 del item
-                while ahead and (len(ahead) > self._depth() or ahead[0].done()):
+                while ahead and (must_wait or len(ahead) > self._depth() or ahead[0].done()):
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from hfx.common.options import Codec
 from hfx.data.arrow.huge import is_huge
-from hfx.data.arrow.sizes import is_bytes_type
+from hfx.data.arrow.sizes import is_bytes_type, offsets_of
 from hfx.data.spec import MEDIA, Spec, kind
 from hfx.parquet import thrift
 from hfx.parquet.group import PLAIN, RLE, Page
@@ -27,16 +27,21 @@ def huge_page(column: pa.ChunkedArray, spec: Spec, codec: Codec) -> tuple[Page, 
     is_media = kind(spec) in MEDIA
     if len(column) != 1 or not (is_media or (is_bytes_type(column.type) and codec.name == "zstd")):
         return None
-    cell = column[0]["bytes"] if is_media and column[0].is_valid else column[0]
-    if not (cell.is_valid and is_huge(len(data := cell.as_buffer())) and len(data) < _LARGEST):
+    row = max(column.chunks, key=len)
+    cell, *others = row.flatten() if is_media else [row]
+    if cell.null_count:
         return None
+    first, end = offsets_of(cell).tolist()  # A scalar would be a copy.
+    if not (is_huge(end - first) and end - first < _LARGEST):
+        return None
+    data = cell.buffers()[2][first:end]
     # The size of the levels, a run of one level that says "not null", and the size of the value.
     start = bytes([2, 0, 0, 0, 2, 1 + is_media]) + len(data).to_bytes(4, "little")
     before, body = (start, data) if is_media else (b"", _compressed(start, data, codec.level))
     raw_size, checksum = len(start) + len(data), crc32(body, crc32(before))
     numbers = DATA_PAGE, raw_size, len(before) + len(body), (checksum ^ 1 << 31) - (1 << 31)
     header = _struct(numbers) | {5: (STRUCT, _struct((1, PLAIN, RLE, RLE)))}
-    emptied = {"bytes": b"", "path": column[0]["path"].as_py()} if is_media else b""
+    emptied = {"bytes": b"", "path": others[0][0].as_py()} if is_media else b""
     page = Page(thrift.dump(header) + before, body, raw_size - len(before), 1, 0)
     return page, pa.array([emptied], column.type)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from hfx.common.errors import explained
+from hfx.data.arrow.huge import is_huge
 from hfx.data.arrow.values import Digest
 from hfx.pipeline.outgoing import RejectsFile, renamed
 from hfx.pipeline.readback import digest_of
@@ -71,7 +72,8 @@ def _fill(series: ShardSeries, reader: RowReader, task: Task, worker: Worker) ->
     try:
         group_bytes = max(task.group_bytes, _SMALLEST_CHUNK * (task.schema.width - _NARROW))
         fresh = _after_reused(row_groups(fitting(), group_bytes), task, worker, series)
-        for rows, group in worker.pool.map(lambda rows: (rows, series.encode(rows)), fresh):
+        encoded = worker.pool.map(lambda rows: (rows, series.encode(rows)), fresh, _is_huge_row)
+        for rows, group in encoded:
             series.add(rows, group)
             del rows, group  # Or they stay in memory while the next are read.
     except _OutgrownError:
@@ -80,6 +82,10 @@ def _fill(series: ShardSeries, reader: RowReader, task: Task, worker: Worker) ->
         worker.pool.stop.set()
         raise
     return True
+
+
+def _is_huge_row(rows: Rows) -> bool:
+    return rows.length == 1 and is_huge(rows.table.nbytes)
 
 
 def _reuse_all(task: Task, earlier: Written, worker: Worker) -> Written:

@@ -60,15 +60,19 @@ def after_last(view: memoryview, ending: bytes = b"\n") -> int:
 
 
 def whole_lines(
-    carried: bytes, read: ReadInto, size: int, end_of: Callable[[memoryview], int] = after_last
+    head: bytes, read: ReadInto, size: int, end_of: Callable[[memoryview], int] = after_last
 ) -> Iterator[memoryview]:
     """Blocks of about `size` bytes. `end_of` tells where the last whole line in a view ends."""
+    carried = memoryview(head)
     while True:
-        # Arrow's pool hands back used memory, which is neither cleared nor faulted in again.
         capacity = min(max(size, 2 * len(carried)), MAX_LINE_BYTES + 2)
-        view = memoryview(pa.allocate_buffer(capacity)).cast("B")
-        view[: len(carried)] = carried
-        filled = _fill(read, view, len(carried))
+        # Arrow's pool hands back used memory, which is neither cleared nor faulted in again. But
+        # it would also keep each buffer that a long line has outgrown.
+        pool = pa.system_memory_pool() if capacity > size else None
+        view = memoryview(pa.allocate_buffer(capacity, pool)).cast("B")
+        view[: len(carried)], filled = carried, len(carried)
+        del carried
+        filled = _fill(read, view, filled)
         if filled < capacity:
             if filled:
                 yield view[:filled]
@@ -76,7 +80,7 @@ def whole_lines(
         end = end_of(view)
         if not end and filled > MAX_LINE_BYTES:
             raise BrokenFileError(f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MB")
-        carried = bytes(view[end:])
+        carried = view[end:]
         if end:
             yield view[:end]
 

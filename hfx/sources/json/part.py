@@ -6,7 +6,7 @@ from typing import cast
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
-from hfx.data.arrow.huge import in_turn
+from hfx.data.arrow.huge import in_turn, is_huge
 from hfx.data.schema import Schema
 from hfx.sources.base import Batch, Part, ReadContext
 from hfx.sources.json.blocks import TEXT_COLUMN, Block, blocks
@@ -44,7 +44,7 @@ class JsonPart(Part):
                 return block
             return block._replace(data=memoryview(b"")), parse(block.data)
 
-        for each in context.pool.map(parsed, self._blocks(context.batch_bytes)):
+        for each in context.pool.map(parsed, self._blocks(context.batch_bytes), _is_huge):
             if isinstance(each, BrokenFileError):
                 raise self._broken(each, each.line or line + each.further)
             (block, result), first = each, line
@@ -88,6 +88,10 @@ class JsonPart(Part):
     def _rejected(self, bad: BadLine, line: int, context: ReadContext) -> bytes:
         text = bad.text.removesuffix(b"\r")
         return rejected(self._file, self.name, line, bad.reason, text, context.skip_bad_lines)
+
+
+def _is_huge(block: Block | BrokenFileError) -> bool:
+    return isinstance(block, Block) and is_huge(len(block.data))
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
