@@ -120,3 +120,13 @@ def test_parquet_columns_that_are_left_out_need_no_common_type(tmp_path, out, fe
         pq.write_table(pa.table({"other": [other], "x": [number]}), tmp_path / f"{number}.parquet")
     hfx.convert(tmp_path / "*.parquet", out, columns=["x"], features=features)
     assert load_dataset(str(out), split="train").to_dict() == {"x": [0, 1]}
+
+
+def test_json_keys_that_are_left_out_need_no_feature(tmp_path, out):
+    source, features = tmp_path / "a.jsonl", Features(x={"a": Value("int8")})
+    source.write_text('{"x": {"a": 1}, "other": 1}\n{"other": "b"}')
+    hfx.convert(source, out, columns=["x"], features=features)
+    assert load_dataset(str(out), split="train").to_dict() == {"x": [{"a": 1}, None]}
+    source.write_text('{"x": {"a": 1, "b": 2}, "other": 1}')
+    with pytest.raises(hfx.HfxError, match=r"'x\.b' is not in the features"):
+        hfx.convert(source, out, columns=["x"], features=features)

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec
+from hfx.sources.columns import kept
 from hfx.sources.json import exact, fast
 from hfx.sources.json.build import MisfitError, build_table
 from hfx.sources.json.exact import BadLine
@@ -45,9 +46,16 @@ class Parsed:
 
 
 def parse_block(
-    data: memoryview, types: JsonTypes | None, given: Schema | None, stop_at_bad: bool = False
+    data: memoryview,
+    types: JsonTypes | None,
+    given: Schema | None,
+    stop_at_bad: bool = False,
+    columns: Sequence[str] | None = None,
 ) -> Parsed:
-    """Parse with the `given` schema, or else with `types`, widened until all records fit."""
+    """Parse with the `given` schema, or else with `types`, widened until all records fit.
+
+    Where only some `columns` are wanted, the schema need not have a place for the others.
+    """
     while True:
         schema = types.schema if types else given
         assert schema
@@ -56,7 +64,7 @@ def parse_block(
         if (table := fast.parse(head, schema, types)) is not None:
             return replace(result, tables=[table], lines=len(table))
         for piece in _pieces(head):
-            if not _parse_piece(piece, result, given):
+            if not _parse_piece(piece, result, given, columns):
                 break
             if result.bad and stop_at_bad:
                 return result
@@ -91,7 +99,9 @@ def _pieces(data: memoryview) -> Iterator[Sequence[exact.Line]]:
         start += size
 
 
-def _parse_piece(lines: Sequence[exact.Line], result: Parsed, given: Schema | None) -> bool:
+def _parse_piece(
+    lines: Sequence[exact.Line], result: Parsed, given: Schema | None, columns: Sequence[str] | None
+) -> bool:
     """False if it has shown so many keys that the block must be cut shorter."""
     first, result.lines = result.lines, result.lines + len(lines)
     types = result.types
@@ -109,6 +119,8 @@ def _parse_piece(lines: Sequence[exact.Line], result: Parsed, given: Schema | No
             return False
         table = build_table(records.values, types.recipe, types.schema)
     else:
+        if columns:
+            records.values = [kept(record, columns) for record in records.values]
         table = _fitting(records, lines, schema)
     if records.values:
         result.add(table)

@@ -37,7 +37,8 @@ class JsonPart(Part):
 
         def parse(data: memoryview) -> Parsed:
             with in_turn(len(data)):
-                return parse_block(data, types, self.schema, not context.skip_bad_lines)
+                stop_at_bad = not context.skip_bad_lines
+                return parse_block(data, types, self.schema, stop_at_bad, context.columns)
 
         def parsed(block: Block | BrokenFileError) -> tuple[Block, Parsed] | BrokenFileError:
             if isinstance(block, BrokenFileError):
