@@ -34,6 +34,11 @@ def spec_of(actual: pa.DataType, described: Spec | None = None, path: str = "") 
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise HfxError(f"Two columns are named {join(path, twice)!r}. Rename one.")
+        for member in filter(_is_period, actual):
+            raise HfxError(
+                f"Column {join(path, member.name)!r} holds pandas periods, which would become "
+                "bare numbers. Convert it with .dt.to_timestamp() or .astype(str)."
+            )
         hints = described if is_struct(described) else {}
         return {
             member.name: spec_of(member.type, hints.get(member.name), join(path, member.name))
@@ -54,6 +59,12 @@ def spec_of(actual: pa.DataType, described: Spec | None = None, path: str = "") 
     if isinstance(actual, pa.BaseExtensionType):
         return spec_of(actual.storage_type, None, path)
     raise HfxError(f"Column {path!r} has the type {actual}, which `datasets` has no feature for.")
+
+
+def _is_period(member: pa.Field) -> bool:
+    """Until pandas has registered the type, only the field's metadata names it."""
+    stated = (member.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
+    return str(getattr(member.type, "extension_name", stated)) == "pandas.period"
 
 
 def _describes(leaf: Spec, actual: pa.DataType) -> bool:

@@ -22,7 +22,7 @@ from hfx.parquet.thrift import BINARY, I32, LIST, STRUCT, Struct, varint
 
 _FILE_VERSION, _FILE_SCHEMA = 1, 2
 _ELEMENT_TYPE, _ELEMENT_REPETITION, _ELEMENT_NAME, _ELEMENT_CHILDREN = 1, 3, 4, 5
-_REPEATED = 2
+_REPEATED, _INT96 = 2, 3
 
 # A RowGroup with one ColumnChunk, written by hand because each batch of rows needs dozens. It has
 # blanks for type, codec, values, size twice, offset and rows, and no encodings or path.
@@ -96,6 +96,8 @@ class Leaf:
 
 def leaves_of(paths: Sequence[Sequence[Struct]], whole: pa.DataType) -> tuple[Leaf, ...]:
     """Empty where a leaf means something else alone, as in maps and lists of an early form."""
+    if any(path[-1].get(_ELEMENT_TYPE) == (I32, _INT96) for path in paths):
+        return ()  # Only its whole chunk tells in which unit it can be read.
     leaves = tuple(map(Leaf, paths))
     try:
         alone = [outline for leaf in leaves for outline in _outlines(leaf.type)]

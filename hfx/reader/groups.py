@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hfx.parquet import int96
 from hfx.parquet.pages import DamageError
 from hfx.reader.cache import GROUPS
 from hfx.reader.shard import Shard
@@ -54,14 +55,16 @@ def _piece(shard: Shard, group: int, name: str, first: int, step: int) -> pa.Arr
 
 
 def _pieces(shard: Shard, group: int, name: str, step: int) -> Iterator[pa.Array]:
-    footer, reader = shard.footer(), pq.ParquetReader()
+    footer, reader, stream = shard.footer(), pq.ParquetReader(), _Stream(shard)
+    leaves = list(footer.columns[name].numbers)
+    times = [leaf for leaf in leaves if int96.is_leaf(footer.metadata, leaf)]
     reader.open(
-        _Stream(shard),
+        stream,
         metadata=footer.metadata,
         buffer_size=_READ_BUFFER,
         page_checksum_verification=True,
+        coerce_int96_timestamp_unit=int96.exact_unit(stream, footer.metadata, group, times),
     )
-    leaves = list(footer.columns[name].numbers)
     for batch in reader.iter_batches(step, [group], leaves, use_threads=False):
         yield batch.column(0)
 

@@ -6,13 +6,14 @@ from decimal import Decimal
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import Array2D, ClassLabel, Dataset, Features, Image, Sequence, Value, load_dataset
 
 import hfx
-from tests.support.checks import stream
+from tests.support.checks import hfx_command, stream
 
 NOON = datetime.datetime(2024, 1, 2, 12)
 
@@ -130,3 +131,50 @@ def test_json_keys_that_are_left_out_need_no_feature(tmp_path, out):
     source.write_text('{"x": {"a": 1, "b": 2}, "other": 1}')
     with pytest.raises(hfx.HfxError, match=r"'x\.b' is not in the features"):
         hfx.convert(source, out, columns=["x"], features=features)
+
+
+NEAR, FAR = datetime.datetime(2020, 1, 2, 3, 4, 5, 6), datetime.datetime(9999, 12, 31)
+
+
+def int96_file(path, table, **options):
+    pq.write_table(
+        table, path, use_deprecated_int96_timestamps=True, write_page_index=True, **options
+    )
+    return path
+
+
+@pytest.mark.parametrize("nest", [lambda time: time, lambda time: {"all": [time], "n": 1}])
+def test_far_dates_of_spark_are_refused_or_exact(tmp_path, out, nest):
+    table = pa.table({"t": [nest(NEAR), None, nest(FAR), nest(datetime.datetime.min)]})
+    source = int96_file(tmp_path / "a.parquet", table, row_group_size=2, store_schema=False)
+    with pytest.raises(hfx.HfxError, match=r"'t' does not fit.*out of bounds"):
+        hfx.convert(source, out)
+    opened = hfx.load_from_disk(source, split="train")
+    assert opened[0]["t"] == nest(NEAR)
+    with pytest.raises(hfx.HfxError, match=r"'t' .* does not fit.*out of bounds"):
+        opened[2]
+    hfx.convert(source, out, features=Features.from_arrow_schema(table.schema), verify=True)
+    assert load_dataset(str(out), split="train").to_dict() == table.to_pydict()
+
+
+def test_nanoseconds_of_hive_are_kept_or_refused(tmp_path, out):
+    table = pa.table({"t": pa.array([1, 1000], pa.timestamp("ns"))})
+    source = int96_file(tmp_path / "a.parquet", table, compression="none", use_dictionary=False)
+    hfx.convert(source, out)
+    assert load_dataset(str(out), split="train").data.table.equals(table)
+    second, day = (1000).to_bytes(8, "little"), (2_440_588).to_bytes(4, "little")
+    far_day = (5_373_484).to_bytes(4, "little")  # 9999-12-31, as a Julian day.
+    source.write_bytes(source.read_bytes().replace(second + day, second + far_day))
+    with pytest.raises(hfx.HfxError, match="both nanoseconds and dates"):
+        hfx.convert(source, out, features=Features(t=Value("timestamp[us]")))
+
+
+def test_pandas_periods_are_refused(tmp_path, out):
+    frame = pd.DataFrame({"p": pd.period_range("2020-01", periods=2, freq="M")})
+    with pytest.raises(hfx.HfxError, match="'p' holds pandas periods"):
+        hfx.save(frame, out)
+    frame.to_parquet(tmp_path / "a.parquet")
+    done = hfx_command(
+        "convert", tmp_path / "a.parquet", out
+    )  # pandas has not registered the type.
+    assert "'p' holds pandas periods" in done.stderr
