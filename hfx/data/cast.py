@@ -1,7 +1,6 @@
 """Give rows other features, exactly or not at all."""
 
 import json
-from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,6 +14,7 @@ from hfx.data.arrow.reshape import (
     decoded,
     is_list_type,
     items_of,
+    json_texts,
     list_lengths,
     null_mask,
     relist,
@@ -22,8 +22,6 @@ from hfx.data.arrow.reshape import (
 )
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, describe, has_rules, is_array, is_list, is_struct, join, kind
-
-_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 def cast_table(table: pa.Table, schema: Schema, own: Schema | None = None) -> pa.Table:
@@ -80,29 +78,10 @@ def _json(array: pa.Array) -> pa.Array:
     if isinstance(array.type, pa.JsonType):
         return array
     if array.type not in TEXT_TYPES:
-        return pa.array(_json_texts(array), pa.string())
+        return pa.array(json_texts(array), pa.string())
     for text in array.drop_null().to_pylist():
         json.loads(text)
     return array
-
-
-def _json_texts(array: pa.Array) -> list[str | None]:
-    """Each value as compact JSON. What is of the type Json inside it is that already."""
-    if isinstance(array.type, pa.JsonType):
-        return list(array.storage.to_pylist())
-    if pa.types.is_struct(array.type):
-        members = [
-            [f"{_COMPACT.encode(name)}:{text or 'null'}" for text in _json_texts(child)]
-            for name, child in zip(array.type.names, array.flatten(), strict=True)
-        ]
-        texts = ["{" + ",".join(each[row] for each in members) + "}" for row in range(len(array))]
-    elif is_list_type(array.type):
-        items = (text or "null" for text in _json_texts(items_of(array)))
-        texts = ["[" + ",".join(islice(items, length)) + "]" for length in list_lengths(array)]
-    else:
-        texts = list(map(_COMPACT.encode, array.to_pylist()))
-    valid = array.is_valid().to_pylist()
-    return [text if is_valid else None for text, is_valid in zip(texts, valid, strict=True)]
 
 
 def _labels(array: pa.Array, spec: Spec, path: str) -> pa.Array:

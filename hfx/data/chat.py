@@ -46,6 +46,11 @@ def is_message(keys: Container[str]) -> bool:
     return "role" in keys
 
 
+def holds_chat(spec: Spec) -> bool:
+    structs = (node for _, node in walk(spec) if is_struct(node))
+    return any(is_message(node) or any(map(holds_tools, node)) for node in structs)
+
+
 class Widener:
     """Widens types as `widen` does, but keeps the objects of chats as Json if their keys vary."""
 

@@ -6,6 +6,7 @@ import tarfile
 from unittest import mock
 
 import datasets
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -68,6 +69,16 @@ def test_keys_that_vary_late_are_kept(convert, out, case, source):
     assert any("stored as Json" in note and "lack that type" in note for note in export.notes)
 
 
+@needs_json
+@pytest.mark.parametrize("case", ["messages", "a key less", "nested", "tools"])
+def test_a_pandas_frame_keeps_the_keys(out, case):
+    (name,) = CHATS[case][0]
+    records = [CHATS[case][0] | {"n": 1}] * 1500 + [CHATS[case][1] | {"n": 2}, {"n": 3}]
+    export = hfx.save(pd.DataFrame(records), out, verify=True)
+    assert list(load_dataset(str(out), split="train")) == [{name: None} | each for each in records]
+    assert any("stored as Json" in note for note in export.notes)
+
+
 def write_tar(table, path):
     with tarfile.open(path, "w") as tar:
         member = tarfile.TarInfo("0.json")
@@ -101,6 +112,13 @@ def test_files_whose_chats_differ_keep_their_own_keys(join_files, case):
     export, rows = join_files(*records)
     assert rows == records
     assert any("stored as Json" in note for note in export.notes)
+
+
+@needs_json
+def test_parquet_files_whose_chats_differ_open_with_their_own_keys(tmp_path):
+    for number, record in enumerate(CHATS["nested"]):
+        pq.write_table(pa.Table.from_pylist([record]), tmp_path / f"{number}.parquet")
+    assert tuple(hfx.load_from_disk(tmp_path, split="train")) == CHATS["nested"]
 
 
 def test_files_whose_other_objects_differ_get_nulls_and_a_note(join_files):

@@ -1,5 +1,8 @@
 """Give Arrow data another type without changing its values."""
 
+import json
+from itertools import islice
+
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
@@ -10,6 +13,7 @@ from hfx.data.arrow.exact import cast_exactly
 
 Integers = npt.NDArray[np.int64]
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
+_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 # Media that is given by one of its two fields alone.
 _BARE_MEDIA = dict.fromkeys([pa.string(), pa.large_string()], "path")
 _BARE_MEDIA |= dict.fromkeys([pa.binary(), pa.large_binary()], "bytes")
@@ -66,6 +70,8 @@ def conform_table(table: pa.Table, schema: pa.Schema) -> pa.Table:
 def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     if array.type == target:
         return array
+    if isinstance(target, pa.JsonType) and pa.types.is_nested(array.type):
+        array = pa.array(json_texts(array), pa.string())
     if isinstance(array, pa.ExtensionArray):
         return conform(array.storage, target)
     if isinstance(target, pa.BaseExtensionType):
@@ -106,6 +112,25 @@ def relist(lists: pa.Array, items: pa.Array, target: pa.DataType) -> pa.Array:
     validity = None if mask is None else lists.is_valid().buffers()[1]
     children = [conform(items, target.value_type)]
     return pa.Array.from_buffers(target, len(lists), [validity], children=children)
+
+
+def json_texts(array: pa.Array) -> list[str | None]:
+    """Each value as compact JSON. What is of the type Json inside it is that already."""
+    if isinstance(array.type, pa.JsonType):
+        return list(array.storage.to_pylist())
+    if pa.types.is_struct(array.type):
+        members = [
+            [f"{_COMPACT.encode(name)}:{text or 'null'}" for text in json_texts(child)]
+            for name, child in zip(array.type.names, array.flatten(), strict=True)
+        ]
+        texts = ["{" + ",".join(each[row] for each in members) + "}" for row in range(len(array))]
+    elif is_list_type(array.type):
+        items = (text or "null" for text in json_texts(items_of(array)))
+        texts = ["[" + ",".join(islice(items, length)) + "]" for length in list_lengths(array)]
+    else:
+        texts = list(map(_COMPACT.encode, array.to_pylist()))
+    valid = array.is_valid().to_pylist()
+    return [text if is_valid else None for text, is_valid in zip(texts, valid, strict=True)]
 
 
 def _conform_struct(array: pa.Array, target: pa.DataType) -> pa.Array:

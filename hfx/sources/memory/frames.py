@@ -1,42 +1,70 @@
 """Whatever offers `__arrow_c_stream__`: pandas, Polars, DuckDB, pyarrow."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
+from hfx.data.cast import cast_table
+from hfx.data.chat import Varied, holds_chat
+from hfx.data.from_arrow import spec_of
+from hfx.data.schema import Schema
+from hfx.data.spec import is_plain_json
 from hfx.sources.arrow.tables import bounded, features_of, held_part
 from hfx.sources.base import Batch, Part, ReadContext
 from hfx.sources.columns import Columns
-from hfx.sources.dataset.stream import StreamTypes
+from hfx.sources.dataset.stream import StreamPart, StreamTypes
 from hfx.sources.media import MediaFiles
+from hfx.sources.memory.compat import stream_of
+from hfx.sources.rows import RowReader
 
 
-def frame_part(data: Any, columns: Columns | None, seen: set[str]) -> Part:
+def frame_part(data: Any, columns: Columns | None, seen: set[str]) -> tuple[Part, Varied]:
     """`seen` gets the names of all its columns, once it has been opened."""
-    pandas = sys.modules.get("pandas")
+    pandas, varied = sys.modules.get("pandas"), Varied()
     if pandas and isinstance(data, pandas.DataFrame):
-        data = _from_pandas(data, columns, seen)
+        data, varied = _from_pandas(data, columns, seen)
     if not isinstance(data, pa.Table):
-        return _ArrowStream(data, columns, seen)
+        return _ArrowStream(data, columns, seen), varied
     seen.update(data.column_names)
     table = data.select(_places(data.schema, columns))
     if any("_view" in str(each) for each in table.schema.types):
-        return _ArrowStream(table, None, seen)  # Views cannot be measured in slices.
-    return held_part(table, features_of(table.schema), MediaFiles())
+        return _ArrowStream(table, None, seen), varied  # Views cannot be measured in slices.
+    return held_part(table, features_of(table.schema), MediaFiles()), varied
 
 
-def _from_pandas(frame: Any, columns: Columns | None, seen: set[str]) -> pa.Table:
+def _from_pandas(frame: Any, columns: Columns | None, seen: set[str]) -> tuple[pa.Table, Varied]:
     """Its own stream would drop a named index that counts up."""
     seen.update(map(str, frame.columns))
     if columns:
         frame = frame.loc[:, [str(name) in columns for name in frame.columns]]
     with _explained(frame):
         is_named = any(name is not None for name in frame.index.names)
-        return pa.Table.from_pandas(frame, preserve_index=is_named or None)
+        table = pa.Table.from_pandas(frame, preserve_index=is_named or None)
+    varied = Varied()
+    for place, name in enumerate(table.column_names[: frame.shape[1]]):
+        cells = frame.iloc[:, place]
+        if cells.dtype == object and _may_lose_keys(table.field(place)):
+            column, own = _with_own_keys(name, cells.where(cells.notna(), None))
+            if own:
+                table, varied = table.set_column(place, name, column), varied | own
+    return table, varied
+
+
+def _may_lose_keys(column: pa.Field) -> bool:
+    spec = spec_of(pa.struct([column]))
+    return is_plain_json(spec) and holds_chat(spec)
+
+
+def _with_own_keys(name: str, cells: Iterable[Any]) -> tuple[pa.ChunkedArray, Varied]:
+    """Arrow gives all dicts of a column the same keys. Read as a stream, a chat keeps its own."""
+    part = StreamPart(stream_of({name: cell} for cell in cells), None)
+    reader = RowReader([part], ReadContext(Schema({}), StreamTypes(Schema({}))))
+    tables = [cast_table(rows.table, reader.schema, rows.schema) for rows in list(reader)]
+    return pa.concat_tables(tables).column(0), cast(StreamTypes, reader.types).varied
 
 
 def _places(arrow: pa.Schema, columns: Columns | None) -> list[int]:

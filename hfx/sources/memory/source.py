@@ -65,14 +65,15 @@ class _Members:
         if isinstance(data, _DATASETS):
             return self._of_dataset(data, split)
         if hasattr(data, "__arrow_c_stream__"):
-            part = frame_part(data, self.columns, self.seen)
+            part, varied = frame_part(data, self.columns, self.seen)
         else:
             _require_rows(data)
-            part = StreamPart(stream_of(self._rows(data)), None)
+            part, varied = StreamPart(stream_of(self._rows(data)), None), frozenset()
         name = DEFAULT_SPLIT if split is None else str(split)
         schema, types = (None, StreamTypes(Schema({}))) if part.is_stream else (part.schema, None)
         details = SavedState(self.in_dict, name).details
-        splits = [Split(self.config, name, [part], schema, types, self.append, details=details)]
+        only = Split(self.config, name, [part], schema, types, self.append, details=details)
+        splits = [replace(only, varied=varied)]
         size = None if schema and schema.has_media else part.weight
         return Source(splits, is_unnamed=split is None, stored_bytes=size or None)
 
