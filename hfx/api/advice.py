@@ -33,6 +33,14 @@ def on_name(snapshot: Snapshot) -> Iterator[str]:
         yield f"{name} is named like a file, but an export is always a folder of Parquet shards."
 
 
+def on_second_split(source: Source, snapshot: Snapshot) -> Iterator[str]:
+    """`save_to_disk` would have replaced the first, and `concatenate_datasets` drops its name."""
+    if source.is_unnamed and len(snapshot.splits) == 1:
+        (old,), new = snapshot.splits, source.splits[0]
+        if old.config == new.config and old.name != new.name:
+            yield f"The split {old.name!r} stays. To replace it instead, pass split={old.name!r}."
+
+
 def on_null_columns(states: Sequence[SplitState], written: Sequence[SplitRecord]) -> Iterator[str]:
     features = {record.key: record.features or {} for record in written}
     for state in states:

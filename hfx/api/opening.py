@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -67,7 +68,7 @@ def find_splits(path: PathLike, config: str | None, access: Access) -> dict[str,
         }
     if snapshot.marker or not snapshot.is_inferred:
         return _of_card(snapshot, config)
-    return _of_parent(store, config) or _of_files(path, snapshot, config, access)
+    return split_of_parent(store, config) or _of_files(path, snapshot, config, access)
 
 
 def named(splits: dict[str, FoundSplit], name: object) -> FoundSplit:
@@ -132,7 +133,7 @@ def _open_record(snapshot: Snapshot, record: SplitRecord, state: SavedState) -> 
     return _opened(*recorded_split(snapshot, record), state)
 
 
-def _of_parent(store: Store, config: str | None) -> dict[str, FoundSplit] | None:
+def split_of_parent(store: Store, config: str | None) -> dict[str, FoundSplit] | None:
     """`load_from_disk("folder/test")` opens one split of a saved DatasetDict."""
     around, name = store.at(".."), posixpath.basename(store.url.replace("\\", "/"))
     with suppress(HfxError):  # Rights may end at the folder.
@@ -154,7 +155,9 @@ def _of_files(
         raise HfxError(
             f"{store} holds no Parquet and no saved dataset. `hfx inspect` says what it is."
         )
-    splits = source_of(found, Request(PARQUET.name)).splits
+    splits = (source := source_of(found, Request(PARQUET.name))).splits
+    for doubt in source.warnings:
+        warnings.warn(doubt, UserWarning, stacklevel=4)
     config = _chosen(config, [each.config for each in splits], store)
     return {
         each.name: FoundSplit(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from hfx.api import advice, stock
+from hfx.api import advice, hazards, stock
 from hfx.api.export import Export, SplitSummary
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
@@ -67,6 +67,7 @@ def of_plan(
             *assignment.warnings,
             *_type_warnings(states),
             *advice.on_name(snapshot),
+            *hazards.of_call(snapshot, states),
             *_losses(source, snapshot, assignment.splits, previous, "Would remove"),
         ],
         notes=notes,
@@ -97,6 +98,8 @@ def of_commit(
         *stock.path_warnings(store),
         *advice.on_name(snapshot),
         *advice.on_null_columns(states, written),
+        *hazards.of_call(snapshot, states),
+        *hazards.repeated_inputs(snapshot, source, written),
     ]
     for record in written:
         rows = sum(shard.rows or 0 for shard in record.shards)
@@ -109,6 +112,7 @@ def of_commit(
     default = {split.key for split in committed.splits if split.card_config == names.DEFAULT_CONFIG}
     if default and not default & keys:
         notes.append("The config 'default' stays, and is what a load without a config name gives.")
+    notes += advice.on_second_split(source, snapshot)
     notes += committed.notes
     notes += advice.on_size(source, store, states, options)
     notes += advice.on_small_shards(source, written)

@@ -173,9 +173,15 @@ class SplitAssignment:
                 if wide != kept:
                     self._widen(peer.card_config, Widening(kept, wide), is_append)
                 return wide
+        is_converted = new_split.append and inputs.records_in(new_split.details)
+        cure = (
+            "Convert all files at once, without append"
+            if is_converted
+            else "Cast them to the same features"
+        )
         raise HfxError(
-            f"The features of split {new_split.name!r} do not fit {what}: {reason}. Cast them "
-            "to the same features, or use another config_name."
+            f"The features of split {new_split.name!r} do not fit {what}: {reason}. {cure}, or "
+            "use another config_name."
         )
 
     def _widen(self, config: str, widening: Widening, is_append: bool) -> None:

@@ -11,6 +11,8 @@ GROUP_BYTES = "group_bytes"
 OWN_FEATURES = "own_features"
 # The files that its rows were converted from.
 INPUTS = "inputs"
+# The fields whose strings are JSON text.
+JSON_TEXT = "json_text"
 
 
 def appended(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

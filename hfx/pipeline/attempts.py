@@ -8,13 +8,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError
 from hfx.format.assignment import NewSplit, SplitAssignment
-from hfx.format.details import OWN_FEATURES
+from hfx.format.details import JSON_TEXT, OWN_FEATURES
 from hfx.format.namer import ShardNamer
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.plan import in_fixed_shards
@@ -89,7 +90,9 @@ class SplitState:
         features = self.own_schema.spec if self.own_schema else None
         split = self.split
         is_widened = split.schema and self.schema and split.schema.spec != self.schema.spec
-        details = {OWN_FEATURES: features} if is_widened else {}
+        details: dict[str, Any] = {OWN_FEATURES: features} if is_widened else {}
+        if self.types and (text_fields := self.types.text_fields()):
+            details[JSON_TEXT] = text_fields
         details.update(split.details)
         return NewSplit(*split.key, split.append, features, patterns, details=details)
 

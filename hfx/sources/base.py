@@ -50,6 +50,10 @@ class InferredTypes(ABC):
         """The fields of which there is something to know, each with what that is."""
         return ()
 
+    def text_fields(self) -> Sequence[str]:
+        """The fields that are stored as JSON text, since no other type holds their values."""
+        return ()
+
     def to_json(self) -> Any:  # noqa: B027
         """What a later run can start from. None if it must read the rows again anyway."""
 
@@ -155,7 +159,7 @@ class Split:
     inputs: Sequence[InputFiles] = ()
     # The split that it only stores anew.
     rewrites: SplitRecord | None = None
-    # Where its features join those of several files: the objects whose keys differ among them.
+    # The objects whose keys vary, where that was found out before any task runs.
     varied: Varied = frozenset()
 
     @property

@@ -98,6 +98,9 @@ class _KeptTypes(InferredTypes):
     def notes(self) -> Iterator[tuple[str, str]]:
         return filter(self._is_kept, self.whole.notes())
 
+    def text_fields(self) -> list[str]:
+        return [path for path in self.whole.text_fields() if self._is_kept((path, ""))]
+
     def _is_kept(self, remark: tuple[str, str]) -> bool:
         return f"{remark[0]}.".startswith(tuple(name + to for name in self.columns for to in ".["))
 

@@ -18,7 +18,7 @@ from hfx.sources.appending import KnownInputs
 from hfx.sources.base import Source
 from hfx.sources.columns import column_names, with_columns
 from hfx.sources.entry import Format, Groups, Input, Request
-from hfx.sources.find import Found, find
+from hfx.sources.find import DELTA_LOG, Found, find
 from hfx.sources.partitions import partitions
 from hfx.sources.registry import FORMATS, OTHER_FORMATS
 from hfx.stores.base import Store
@@ -64,6 +64,11 @@ def _whole_source(found: Found, request: Request) -> Source:
         warnings.append(
             f"The folders' names hold {listed(keys)}, and only for Parquet do they become columns. "
             f"For a config each, pass --pattern '{next(iter(keys))}={{config}}/**'."
+        )
+    if any(DELTA_LOG in name.split("/") for name in skipped):
+        warnings.append(
+            "The source is a Delta table, and hfx reads all its files without its log. Rows that "
+            "were deleted or changed come back, unless the table has been vacuumed since."
         )
     if skipped:
         notes.append(f"Skipped {counted(len(skipped), 'file')}: {listed(skipped, 20)}.")

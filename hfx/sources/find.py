@@ -22,6 +22,10 @@ from hfx.stores import is_url, open_store
 from hfx.stores.base import CARD, File, Listing, Store
 from hfx.stores.secrets import without_credentials
 
+DELTA_LOG = "_delta_log"
+# What a failed job has left, and the logs of tables, hold Parquet and JSON too.
+_SPARK_FOLDERS = {"_temporary", "_spark_metadata", DELTA_LOG}
+
 
 @dataclass
 class Found:
@@ -151,7 +155,8 @@ def _inputs(folder: Store, files: Listing, is_folder: bool) -> Iterator[Input]:
         if (owner := next((path for path in above if path in bundles), None)) is not None:
             members[owner].append(File(folder, name, info))
         elif not any(piece.startswith(".") or piece == "__MACOSX" for piece in pieces[:-1]):
-            singles.append(Input(format_of(name), folder, name, [File(folder, name, info)]))
+            format = format_of(name) if _SPARK_FOLDERS.isdisjoint(pieces[:-1]) else None
+            singles.append(Input(format, folder, name, [File(folder, name, info)]))
     yield from (Input(bundles[path], folder, path, own) for path, own in members.items() if own)
     yield from without_descriptions(singles, bool(bundles)) if len(files) > 1 else singles
 

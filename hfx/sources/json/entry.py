@@ -2,6 +2,7 @@
 
 from hfx.common.errors import HfxError
 from hfx.common.threads import map_io
+from hfx.sources.appending import text_fields_in
 from hfx.sources.base import Source, Split
 from hfx.sources.entry import Description, Format, Groups, Request
 from hfx.sources.inflate import COMPRESSED
@@ -14,9 +15,10 @@ def _source(groups: Groups, request: Request) -> Source:
     given, field = request.schema, request.options.get("field")
     if not isinstance(field, str | None):
         raise HfxError("field= takes the name of one key.")
-    types = JsonTypes(json_fields=_json_fields(request))
-    splits = []
+    json_fields, splits = _json_fields(request), []
     for key, inputs in groups.items():
+        known = text_fields_in(request.appended_to, key[0]) if request.appended_to else ()
+        types = JsonTypes(json_fields=json_fields, known_text=frozenset(known))
         parts = [JsonPart(each.files[0], each.name, given, field) for each in inputs]
         splits.append(Split(*key, parts, given, None if given else types))
     # Where a split has several files, each may well be one record.

@@ -38,9 +38,11 @@ class JsonTypes(InferredTypes):
 
     records: Field = field(default_factory=Field)
     json_fields: tuple[str, ...] = ()
+    # The fields that are JSON text in the rows that these are appended to.
+    known_text: frozenset[str] = frozenset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JsonTypes, (self.records, self.json_fields)
+        return JsonTypes, (self.records, self.json_fields, self.known_text)
 
     @classmethod
     def of(cls, records: list[dict[str, Any]]) -> "JsonTypes":
@@ -73,6 +75,9 @@ class JsonTypes(InferredTypes):
     def notes(self) -> list[tuple[str, str]]:
         return self._choice.notes
 
+    def text_fields(self) -> list[str]:
+        return [path for path, node in walk(self.recipe) if node == JSON_TEXT]
+
     def to_json(self) -> list[Any]:
         return self.records.to_json()
 
@@ -81,18 +86,18 @@ class JsonTypes(InferredTypes):
 
     @cached_property
     def _choice(self) -> "_Choice":
-        return _Choice(self.records, self.json_fields)
+        return _Choice(self)
 
 
 class _Choice:
     """The type of each column, and what the caller should know of those types."""
 
-    def __init__(self, records: Field, json_fields: tuple[str, ...]) -> None:
+    def __init__(self, types: JsonTypes) -> None:
         self.warnings: list[tuple[str, str]] = []
         self.notes: list[tuple[str, str]] = []
-        self._json_fields = set(json_fields)
+        self._json_fields, self._known_text = set(types.json_fields), types.known_text
         self._as_text: list[str] = []
-        self.recipe = self._struct(records, "", False)
+        self.recipe = self._struct(types.records, "", False)
 
     def is_kept(self, name: str) -> bool:
         """Whether the field is kept as it is, perhaps as a part of another."""
@@ -105,6 +110,9 @@ class _Choice:
         }
 
     def _spec(self, seen: Field, path: str, in_chat: bool) -> Spec:
+        if path in self._known_text:
+            self._as_text.append(path)
+            return JSON_TEXT
         obstacle, is_varied = _obstacle(seen), facts.VARIED_KEYS in seen.facts
         if self._json_fields & {path, _bare(path)} or (in_chat and (obstacle or is_varied)):
             return self._json(seen, path)
