@@ -11,7 +11,8 @@ from huggingface_hub.lfs import UploadInfo
 
 HAS_BUCKETS = hasattr(HfApi, "batch_bucket_files")
 
-_bar_states = import_module("huggingface_hub.utils.tqdm").progress_bar_states
+_bars = import_module("huggingface_hub.utils.tqdm")
+_bar_states = _bars.progress_bar_states
 _bars_lock = Lock()
 # One entry for each running upload: whether bars were on before the first began.
 _bars_before: list[bool] = []
@@ -21,6 +22,8 @@ _bars_before: list[bool] = []
 def without_progress_bars() -> Iterator[None]:
     """hfx draws one bar. The client would add some for each shard, named for a temporary file."""
     with _bars_lock:
+        # An upload that finds no lock on the class makes one, and deletes it under the others.
+        _bars.tqdm.get_lock()
         _bars_before.append(_bars_before[0] if _bars_before else _bar_states.get("_global", True))
         _bar_states["_global"] = False
     try:

@@ -1,17 +1,19 @@
 import json
 import random
 import time
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from datasets import Dataset, load_dataset
 from huggingface_hub import constants
+from tqdm.contrib.concurrent import thread_map
 
 import hfx
 from hfx.common.options import Access
 from hfx.format import names
-from hfx.stores import open_store
+from hfx.stores import compat, open_store
 from tests.support import loopback
 from tests.support.checks import assert_no_leftovers, numbered, span, splits, stream
 from tests.support.crashes import fused, killed_after, stores_a_shard
@@ -207,3 +209,14 @@ def test_a_new_version_shares_most_of_its_bytes(hub):
     old, new = versions
     probes = [new[start : start + 256] for start in range(0, len(new), len(new) // 50)]
     assert sum(probe in old for probe in probes) > 0.7 * len(probes)
+
+
+def test_an_upload_leaves_the_lock_that_other_uploads_use(monkeypatch):
+    """Older clients delete the lock of their progress bars if they had to make it."""
+    bars = import_module("huggingface_hub.utils.tqdm").tqdm
+    for owner in bars.__mro__:
+        if "_lock" in vars(owner):
+            monkeypatch.delattr(owner, "_lock")
+    with compat.without_progress_bars():
+        thread_map(str, [1], tqdm_class=bars)
+        assert bars._lock
