@@ -115,11 +115,11 @@ class IntegerDecoder:
         packed = bytearray().join(repeated)
         if self.item_shape:
             return levels.regular_edges(self.item_shape, packed, values)
-        flipped = ~np.frombuffer(packed, np.uint8)
-        marked = np.flatnonzero(flipped)  # Rows are few beside values, so unpack only their bytes.
-        bits = np.flatnonzero(np.unpackbits(flipped[marked], bitorder="little"))
+        octets = np.frombuffer(packed, np.uint8)
+        (marked,) = (octets != 255).nonzero()  # Rows are few, so unpack only their bytes.
+        (bits,) = np.unpackbits(~octets[marked], bitorder="little").view(bool).nonzero()
         firsts = 8 * marked[bits >> 3] + (bits & 7)
-        return np.append(firsts[firsts < values], values) if flipped[0] & 1 else None
+        return None if packed[0] & 1 else np.concatenate([firsts[firsts < values], [values]])
 
 
 def take(wanted: Sequence[tuple[IntegerDecoder, DecodedPage, Sequence[int]]]) -> pa.Array | None:

@@ -21,10 +21,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_PAGE_BYTES = 32 << 10
+_PAGE_BYTES = 64 << 10  # Smaller pages are faster to read at random, and slower to write.
 _PAGE_FRAMES = 8
 _VIDEO_PAGE_BYTES = 512 << 10
-_SMALLEST_FRAME = _PAGE_BYTES // _PAGE_FRAMES
+_SMALLEST_FRAME = 4 << 10
 # Below this, zstd finds the previous frame by itself.
 _DISTANT_FRAME = 64 << 10
 _LARGEST_WINDOW_LOG = 23  # The most that the zstd format asks every reader to support.

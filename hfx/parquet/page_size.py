@@ -13,9 +13,9 @@ from hfx.parquet import compat
 _SMALLEST, _LARGEST = 32 << 10, 256 << 10
 _MOST_LOSS = 0.03
 _MOST_ROWS = 20_000
-_SAMPLE_BYTES = 384 << 10
+_SAMPLE_BYTES = _LARGEST
 # Below this, trying sizes would take too large a share of the time.
-_WORTH_TRYING = 16 * _SAMPLE_BYTES
+_WORTH_TRYING = 24 * _SAMPLE_BYTES
 # What compresses further than this is small anyway.
 _BEST_RATIO = 8
 # Fixed, so that equal rows give equal pages in every version of a dataset.
@@ -32,10 +32,11 @@ class Widths(NamedTuple):
 
     def settings(self, page_bytes: int) -> dict[str, Any]:
         rows = int(2 * page_bytes / self.leaf_of_row)  # Ends the pages of narrow columns sooner.
+        # A page can end only between two batches of values, and each batch takes time.
+        batch = max(1, min(4096, int(page_bytes / 2 / self.widest_value)))
         return {
-            "data_page_size": page_bytes,
-            # A page can end only between two batches of values.
-            "write_batch_size": max(1, min(4096, int(page_bytes / 8 / self.widest_value))),
+            "data_page_size": max(page_bytes // 2, page_bytes - int(batch * self.widest_value / 2)),
+            "write_batch_size": batch,
             **compat.page_rows_setting(max(1, min(_MOST_ROWS, rows))),
         }
 

@@ -8,7 +8,7 @@ from typing import Any
 
 TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT, UUID = range(1, 14)
 _FIXED_WIDTHS = {TRUE: 1, FALSE: 1, BYTE: 1, DOUBLE: 8, UUID: 16}
-_ONE_BYTE = [bytes([number]) for number in range(0x80)]
+_BYTES = [bytes([number]) for number in range(256)]
 
 # Field number to type and value. The value of a list is the type of its items, and the items.
 Struct = dict[int, tuple[int, Any]]
@@ -110,10 +110,5 @@ def _write_fields(out: bytearray, struct: Struct) -> None:
 
 def varint(number: int) -> bytes:
     if number < 0x80:
-        return _ONE_BYTE[number]
-    out = bytearray()
-    while number >= 0x80:
-        out.append(number & 0x7F | 0x80)
-        number >>= 7
-    out.append(number)
-    return bytes(out)
+        return _BYTES[number]
+    return _BYTES[number & 0x7F | 0x80] + varint(number >> 7)
