@@ -12,6 +12,7 @@ loopback.confine(_HOME)
 import datasets  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, Phase, settings  # noqa: E402
+from hypothesis.internal.conjecture import providers  # noqa: E402
 
 from hfx.stores import retries  # noqa: E402
 from tests.support import places, servers  # noqa: E402
@@ -26,6 +27,9 @@ settings.register_profile(
     suppress_health_check=HealthCheck,
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of the modules imported so far, which depend on the tests'
+# order. Without those, each run has the same examples.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_make_parametrize_id(val, argname):

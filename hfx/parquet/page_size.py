@@ -32,10 +32,11 @@ class Widths(NamedTuple):
 
     def settings(self, page_bytes: int) -> dict[str, Any]:
         rows = int(2 * page_bytes / self.leaf_of_row)  # Ends the pages of narrow columns sooner.
-        # A page can end only between two batches of values, and each batch takes time.
+        # A page can end only between two batches of values, and each batch takes time. So
+        # a batch fills half a page, and the limit allows for half a batch too much.
         batch = max(1, min(4096, int(page_bytes / 2 / self.widest_value)))
         return {
-            "data_page_size": max(page_bytes // 2, page_bytes - int(batch * self.widest_value / 2)),
+            "data_page_size": page_bytes - min(page_bytes, int(batch * self.widest_value)) // 2,
             "write_batch_size": batch,
             **compat.page_rows_setting(max(1, min(_MOST_ROWS, rows))),
         }

@@ -53,7 +53,8 @@ def test_files_of_one_name_in_other_folders_are_new(raw, out):
     folder = raw(**{"day1/log": 0, "day2/log": 1, "day3/log": 0})
     hfx.convert(folder / "day1", out)
     hfx.convert(folder / "day2", out, append=True)
-    hfx.convert(folder, out, append=True)
+    with pytest.warns(UserWarning, match="may hold rows twice"):
+        hfx.convert(folder, out, append=True)
     assert ids(out) == {"train": [0, 1, 0]}
 
 

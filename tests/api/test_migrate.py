@@ -294,6 +294,7 @@ def test_a_read_only_folder(out, locked):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_real_signal_midway(local, how):
     numbered(0, 4000, 4000).save_to_disk(local.url)
     command = [

@@ -22,6 +22,7 @@ hfx.save(datasets.IterableDataset.from_generator(rows), OUT, split="train")
 """
 
 
+@pytest.mark.slow
 def test_a_cell_shows_progress_then_a_summary_and_can_be_interrupted(out, monkeypatch):
     monkeypatch.delenv("HF_DATASETS_DISABLE_PROGRESS_BARS")
     cells = [nbformat.v4.new_code_cell(code) for code in (f"OUT = {str(out)!r}", SAVE, INTERRUPT)]

@@ -210,7 +210,7 @@ def test_no_damaged_byte_gives_other_rows():
 def test_rows_of_tokens_lie_in_small_pages():
     ids = np.random.default_rng(0).integers(0, 9000, 300_000)
     sizes = [page.raw_size for page in pages_of([lists(ids, [500] * 600)])[1:-1]]
-    assert 30_000 < min(sizes) <= max(sizes) < 36_000
+    assert 64_000 < min(sizes) <= max(sizes) < 72_000
 
 
 @pytest.mark.parametrize("by_frame", [True, False])

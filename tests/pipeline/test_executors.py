@@ -44,6 +44,7 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 def test_s3_to_s3_while_a_worker_is_killed(client, s3, out):
     rows = numbered(0, 6000, 500).to_list()
     rows[-300]["late"] = True
@@ -76,6 +77,7 @@ def test_s3_to_s3_while_a_worker_is_killed(client, s3, out):
     assert_no_leftovers(dest)
 
 
+@pytest.mark.slow
 def test_save_migrate_and_arrays_on_every_target(client, place, tmp_path, out):
     splits(train=(0, 3000), test=(0, 5)).save_to_disk(tmp_path / "saved")
     place.upload(tmp_path / "saved")
@@ -148,6 +150,7 @@ class Twice(Executor):
         return function(*arguments)
 
 
+@pytest.mark.slow
 def test_tasks_are_small_few_in_flight_and_safe_to_run_twice_or_late(place, tmp_path):
     numbered(0, 3000, 2000).save_to_disk(tmp_path / "saved")
     executor, data = Twice(), load_from_disk(tmp_path / "saved").shuffle(seed=0)

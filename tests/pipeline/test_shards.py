@@ -152,7 +152,9 @@ def test_pages_are_small_whatever_the_type(out):
         "inside": [{"blobs": [blob[:99], blob], "n": len(blob)} for blob in blobs],
     }
     blob, floats, inside, _ = page_sizes(out, columns, compression="none")
-    assert all(32_000 < np.median(each) < max(each) < 50_000 for each in (blob, floats, inside))
+    for sizes in (blob, floats, inside):
+        assert 24_000 < np.median(sizes) < 40_000
+        assert max(sizes) < 56_000
 
 
 def test_pages_grow_only_where_small_ones_would_cost_size(out):

@@ -252,6 +252,7 @@ def test_flat_arrays_give_steps_or_episodes(write, out):
     assert_equal(episodes.read(out, 1)["observations"], arrays["observations"][3:7])
 
 
+@pytest.mark.slow
 def test_a_replay_buffer_from_a_remote(write, out, s3):
     arrays = {
         "data/action": RNG.random((9, 2), np.float32),

@@ -154,7 +154,7 @@ def test_webdataset_gives_the_rows_of_stock(tmp_path, out):
 
 def test_webdataset_features_come_from_all_samples(tmp_path, out):
     files = {f"{n}.tar": archive(sample(f"s{n}", n=n)) for n in range(4)}
-    files["1.tar.gz"] = gzip.compress(archive(sample("x", n=0.5, late="a") | {"x.wav": sound(1)}))
+    files["1b.tar.gz"] = gzip.compress(archive(sample("x", n=0.5, late="a") | {"x.wav": sound(1)}))
     table = converted(tmp_path, files, one_to_one=True)
     assert table["json"].to_pylist()[1:3] == [{"n": 1.0, "late": None}, {"n": 0.5, "late": "a"}]
     assert (features(out)["wav"], features(out)["json"]["n"]) == (Audio(), Value("float64"))

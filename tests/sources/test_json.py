@@ -306,6 +306,7 @@ def test_long_lines(convert):
 
 
 @pytest.mark.parametrize("start", [b'{"a":1}\n{"a":"', b'[{"a":1},\n{"a":"'])
+@pytest.mark.slow
 def test_a_small_archive_of_one_endless_line_is_refused(convert, start):
     endless = zstd.compress(start) + zstd.compress(b"x" * (64 << 20)) * 1000
     with pytest.raises(hfx.HfxError, match=r"line 2: .* longer than the limit of 256 MB"):

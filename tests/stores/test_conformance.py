@@ -154,6 +154,7 @@ def test_killed_first_export(place):
 
 
 @pytest.mark.parametrize("written_by", ["hfx", "push_to_hub"])
+@pytest.mark.slow
 def test_killed_replacement(place, written_by):
     def prepare(place):
         if written_by == "hfx":
@@ -172,6 +173,7 @@ def test_killed_replacement(place, written_by):
         assert_no_leftovers(crashed)
 
 
+@pytest.mark.slow
 def test_killed_append_is_applied_once(place):
     def append(place):
         hfx.save(numbered(5, 8), place.url, append=True)
@@ -186,6 +188,7 @@ def test_killed_append_is_applied_once(place):
 
 
 @pytest.mark.parametrize("is_dict", [False, True])
+@pytest.mark.slow
 def test_killed_migration(place, tmp_path, is_dict):
     data = splits(train=(0, 6), test=(6, 9)) if is_dict else numbered(0, 6)
     expected = {"train": span(0, 6), **({"test": span(6, 9)} if is_dict else {})}
@@ -210,6 +213,7 @@ def test_killed_migration(place, tmp_path, is_dict):
 
 
 @pytest.mark.parametrize("kind", ["shards", "sizes", "stream"])
+@pytest.mark.slow
 def test_killed_at_80_percent_writes_only_the_rest(place, kind):
     data = numbered(0, 400, 1000)
     options = {"num_shards": 20} if kind == "shards" else {"max_shard_size": "12kB"}

@@ -25,6 +25,7 @@ def at(hub, revision):
     return [row["id"] for row in loaded]
 
 
+@pytest.mark.slow
 def test_300_shards_take_few_commits_and_one_of_them_flips(hub):
     numbered(1000, 1005).push_to_hub(hub.repo)
     before, hub.server.requests[:] = len(hub.commits()), []

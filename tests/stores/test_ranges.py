@@ -101,6 +101,7 @@ def read_in_threads(store):
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_workers_and_their_parent_read_side_by_side(s3, hub, method):
     stores = [opened(s3), opened(hub)]
     assert list(map(read_in_threads, stores)) == [PIECES] * 2

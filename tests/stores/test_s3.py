@@ -44,6 +44,7 @@ def test_storage_options_are_used_and_never_changed_or_written(s3, monkeypatch):
     assert eval(export.load_call, names)["train"]["id"] == span(0, 3)
 
 
+@pytest.mark.slow
 def test_a_profile(s3, tmp_path):
     file = tmp_path / "credentials"
     file.write_text(
@@ -174,6 +175,7 @@ def test_remote_rows_cannot_name_local_files(s3, tmp_path):
         hfx.convert(s3.url, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_recursive_on_a_prefix(s3, tmp_path):
     numbered(0, 3).save_to_disk(tmp_path / "all/a")
     splits(train=(3, 5), test=(5, 6)).save_to_disk(tmp_path / "all/deep/b")

@@ -124,6 +124,7 @@ def _run(job, place):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.slow
 def test_eight_writers_of_ten_appends_lose_and_repeat_no_row_though_one_is_killed(place):
     _run("appends", place)
     found, each = place.rows()["train"], writers.APPENDS * writers.ROWS
@@ -135,6 +136,7 @@ def test_eight_writers_of_ten_appends_lose_and_repeat_no_row_though_one_is_kille
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.slow
 def test_all_ranks_of_a_job_save_the_same_and_leave_one_copy(place):
     _run("ranks", place)
     assert place.rows() == {"train": span(0, 900)}
