@@ -1,6 +1,7 @@
 """A real kernel: the summary, the progress bar and the stop button."""
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 from tests.support.checks import ids

@@ -276,3 +276,13 @@ def test_scattered_rows_of_flat_columns(data):
     (taken := FlatTable(table).take(rows)).validate(full=True)
     assert values(taken) == values(table.take(rows))
     assert values(Batches(table.to_batches(), table.schema).take(rows)) == values(taken)
+
+
+@pytest.mark.skipif(not has_dtype("string_view"), reason="This release has no views.")
+def test_a_null_among_lists_of_fixed_length_with_views_and_media(out):
+    item = {"image": Image(decode=False), "text": Value("string_view")}
+    features = Features(x=list_of([item], 2))
+    rows = [[[{"image": None, "text": text}] for text in "ab"], None] * 2
+    table = pa.table({"x": rows}, schema=features.arrow_schema)
+    hfx.save(Dataset(table, fingerprint="x"), out, verify=True)
+    assert load_dataset(str(out), split="train").data["x"].to_pylist() == rows

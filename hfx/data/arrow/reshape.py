@@ -108,7 +108,12 @@ def relist(lists: pa.Array, items: pa.Array, target: pa.DataType) -> pa.Array:
         raise pa.ArrowInvalid(f"a list does not have {width} items")
     if mask is not None:  # A null list of fixed length still takes up its slots.
         slots = (offsets[:-1, None] + np.arange(width)).ravel()
-        items = items.take(pa.array(slots, mask=np.repeat(absent, width)))
+        try:
+            items = items.take(pa.array(slots, mask=np.repeat(absent, width)))
+        except pa.ArrowNotImplementedError:  # String and binary views have no `take`.
+            blank = pa.nulls(width, items.type)
+            rows = zip(offsets, absent, strict=False)
+            items = pa.concat_arrays([blank if no else items.slice(at, width) for at, no in rows])
     validity = None if mask is None else lists.is_valid().buffers()[1]
     children = [conform(items, target.value_type)]
     return pa.Array.from_buffers(target, len(lists), [validity], children=children)
