@@ -8,11 +8,11 @@ from hfx.api.opening import split_of_parent
 from hfx.common.text import listed
 from hfx.data.spec import NULL, walk
 from hfx.format import inputs
+from hfx.format.details import JSON_TEXT
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import label
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.attempts import SplitState
-from hfx.sources.appending import text_fields_in
 from hfx.sources.base import Source
 from hfx.sources.inflate import COMPRESSED
 
@@ -29,7 +29,7 @@ def of_call(snapshot: Snapshot, states: Sequence[SplitState]) -> Iterator[str]:
     for state in states:
         split, old = state.split, before.get(state.split.key)
         if old and split.append:
-            yield from _plain_beside_text(state, old, snapshot)
+            yield from _plain_beside_text(state, old)
         elif old and not (split.inputs or inputs.records_in(split.details)):
             yield from _forgotten_inputs(old)
 
@@ -40,7 +40,8 @@ def repeated_inputs(
     """A file that was compressed or renamed, as when logs are rotated, counts as a new one."""
     appended = {split.key for split in source.splits if split.append}
     before = {s.key: set(inputs.records_of(s)) for s in snapshot.splits if s.key in appended}
-    for split in now:
+    converted = {split.key for split in source.splits if split.inputs}
+    for split in (each for each in now if each.key in converted):
         old, records = before.get(split.key, set()), inputs.records_of(split)
         contents = {each.content: each.name for each in old if each.content and each.bytes}
         stems: dict[str, str] = {}
@@ -56,9 +57,8 @@ def repeated_inputs(
             )
 
 
-def _plain_beside_text(state: SplitState, old: SplitRecord, snapshot: Snapshot) -> Iterator[str]:
-    new = set(state.types.text_fields() if state.types else ())
-    new -= text_fields_in(snapshot, old.config)
+def _plain_beside_text(state: SplitState, old: SplitRecord) -> Iterator[str]:
+    new = set(state.expected.details.get(JSON_TEXT, ())) - set(old.details.get(JSON_TEXT, ()))
     if paths := [repr(at) for at, node in walk(old.features or {}) if at in new and node != NULL]:
         yield (
             f"The older rows of {label(old.key)!r} may hold plain strings in {listed(paths)}, and "

@@ -1,10 +1,9 @@
-"""What the source of an append must know of its destination, such as the inputs that it has."""
+"""Leave out the inputs whose rows the destination has already."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hfx.common.text import counted, listed
-from hfx.format.details import JSON_TEXT
 from hfx.format.inputs import InputFiles, known_among
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
@@ -39,9 +38,3 @@ class KnownInputs:
             )
         splits = [replace(split, append=True) for split in source.splits]
         return replace(source, splits=splits, notes=notes, warnings=warnings)
-
-
-def text_fields_in(dest: Snapshot, config: str) -> set[str]:
-    """New values of these fields must be JSON text too, even if they are all strings."""
-    members = (split for split in dest.splits if split.config == config)
-    return {path for split in members for path in split.details.get(JSON_TEXT, ())}

@@ -41,6 +41,14 @@ def test_json_text_that_is_appended_to_plain_strings_warns(tmp_path, out):
     assert any("may hold plain strings in 'x'" in str(each.message) for each in caught)
 
 
+def test_merging_json_text_into_plain_strings_warns(tmp_path, out):
+    hfx.convert(written(tmp_path / "plain", {"0.jsonl": lines("x")}), out)
+    with pytest.warns(UserWarning, match="JSON text"):
+        hfx.convert(written(tmp_path / "mixed", {"1.jsonl": lines(1, "y")}), tmp_path / "second")
+    with pytest.warns(UserWarning, match="may hold plain strings in 'x'"):
+        hfx.convert(tmp_path / "second", out, append=True)
+
+
 def test_saving_over_a_converted_split_warns_that_its_files_are_forgotten(tmp_path, out):
     hfx.convert(written(tmp_path / "in", {"0.jsonl": lines(1)}), out)
     with pytest.warns(UserWarning, match=r"no longer counts as converted from 0\.jsonl"):

@@ -2,7 +2,7 @@
 
 from hfx.common.errors import HfxError
 from hfx.common.threads import map_io
-from hfx.sources.appending import text_fields_in
+from hfx.format.details import JSON_TEXT
 from hfx.sources.base import Source, Split
 from hfx.sources.entry import Description, Format, Groups, Request
 from hfx.sources.inflate import COMPRESSED
@@ -17,13 +17,19 @@ def _source(groups: Groups, request: Request) -> Source:
         raise HfxError("field= takes the name of one key.")
     json_fields, splits = _json_fields(request), []
     for key, inputs in groups.items():
-        known = text_fields_in(request.appended_to, key[0]) if request.appended_to else ()
-        types = JsonTypes(json_fields=json_fields, known_text=frozenset(known))
+        types = JsonTypes(json_fields=json_fields, known_text=_known_text(request, key[0]))
         parts = [JsonPart(each.files[0], each.name, given, field) for each in inputs]
         splits.append(Split(*key, parts, given, None if given else types))
     # Where a split has several files, each may well be one record.
     alone = [each[0].files[0] for each in groups.values() if len(each) == 1 and field is None]
     return Source(splits, warnings=list(filter(None, map_io(table_warning, alone))))
+
+
+def _known_text(request: Request, config: str) -> frozenset[str]:
+    """New values of these fields must be JSON text too, even if they are all strings."""
+    splits = request.appended_to.splits if request.appended_to else ()
+    members = (split for split in splits if split.config == config)
+    return frozenset(path for split in members for path in split.details.get(JSON_TEXT, ()))
 
 
 def _json_fields(request: Request) -> tuple[str, ...]:
