@@ -13,9 +13,10 @@ from hfx.parquet import compat
 _SMALLEST, _LARGEST = 32 << 10, 256 << 10
 _MOST_LOSS = 0.03
 _MOST_ROWS = 20_000
-_SAMPLE_BYTES = _LARGEST
+# Well above 256 kB: up to there zstd takes other parameters, which overstate what small pages cost.
+_SAMPLE_BYTES = 384 << 10
 # Below this, trying sizes would take too large a share of the time.
-_WORTH_TRYING = 24 * _SAMPLE_BYTES
+_WORTH_TRYING = 16 * _SAMPLE_BYTES
 # What compresses further than this is small anyway.
 _BEST_RATIO = 8
 # Fixed, so that equal rows give equal pages in every version of a dataset.

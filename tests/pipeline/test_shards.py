@@ -19,6 +19,7 @@ from hfx.format.names import ShardNames
 from hfx.parquet import thrift
 from hfx.parquet.encode import Encoder
 from hfx.pipeline import plan
+from tests.benchmarks import workloads
 from tests.support.checks import ids, numbered, shards, span, splits, stream
 
 
@@ -164,6 +165,19 @@ def test_pages_grow_only_where_small_ones_would_cost_size(out):
     (unique,) = page_sizes(out, {"text": [noise(n, 2000) for n in range(4000)]})
     assert len(repeated) < 8e6 / 128e3
     assert len(unique) > 8e6 / 40e3
+
+
+def test_documents_get_the_smallest_pages_in_every_row_group(out):
+    """Larger ones would save them 2% in size, and make a random row a quarter slower."""
+    table = pa.concat_tables(workloads.documents(64))
+    dataset = Dataset(table, fingerprint="x")
+    groups = [
+        group
+        for shard in shards(hfx.save(dataset, out, num_shards=8).path)
+        for group in page_index(shard.read_bytes())
+    ]
+    assert len(groups) >= 8
+    assert all(np.median([page[2][1] for page in text]) < 24_000 for text, *_ in groups)
 
 
 def test_rows_that_grow_when_they_are_encoded(out):
