@@ -1,4 +1,7 @@
-"""Take scattered rows of a table without nested columns in one step, with one copy."""
+"""Take scattered rows of a table without nested columns in one step, with one copy.
+
+It pays most for short rows, where a call to `take` for each batch costs more than the copying.
+"""
 
 import numpy as np
 import pyarrow as pa
