@@ -38,10 +38,12 @@ def repeated_inputs(
     snapshot: Snapshot, source: Source, now: Sequence[SplitRecord]
 ) -> Iterator[str]:
     """A file that was compressed or renamed, as when logs are rotated, counts as a new one."""
-    appended = {split.key for split in source.splits if split.append}
-    before = {s.key: set(inputs.records_of(s)) for s in snapshot.splits if s.key in appended}
     converted = {split.key for split in source.splits if split.inputs}
-    for split in (each for each in now if each.key in converted):
+    appended = converted & {split.key for split in source.splits if split.append}
+    before = {s.key: set(inputs.records_of(s)) for s in snapshot.splits if s.key in appended}
+    for split in now:
+        if split.key not in converted:
+            continue
         old, records = before.get(split.key, set()), inputs.records_of(split)
         contents = {each.content: each.name for each in old if each.content and each.bytes}
         stems: dict[str, str] = {}

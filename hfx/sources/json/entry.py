@@ -2,7 +2,7 @@
 
 from hfx.common.errors import HfxError
 from hfx.common.threads import map_io
-from hfx.format.details import JSON_TEXT
+from hfx.format import details
 from hfx.sources.base import Source, Split
 from hfx.sources.entry import Description, Format, Groups, Request
 from hfx.sources.inflate import COMPRESSED
@@ -29,7 +29,7 @@ def _known_text(request: Request, config: str) -> frozenset[str]:
     """New values of these fields must be JSON text too, even if they are all strings."""
     splits = request.appended_to.splits if request.appended_to else ()
     members = (split for split in splits if split.config == config)
-    return frozenset(path for split in members for path in split.details.get(JSON_TEXT, ()))
+    return frozenset(path for split in members for path in split.details.get(details.JSON_TEXT, ()))
 
 
 def _json_fields(request: Request) -> tuple[str, ...]:
