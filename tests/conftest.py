@@ -14,7 +14,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, Phase, settings  # noqa: E402
 from hypothesis.internal.conjecture import providers  # noqa: E402
 
-from hfx.stores import retries  # noqa: E402
+from hfx.stores import requests as retries  # noqa: E402
 from tests.support import places, servers  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False

@@ -211,7 +211,7 @@ def test_aloha_across_pages_and_row_groups(tmp_path, out, rows):
         arrays = {"action": RNG.random((steps, 14)), "observations": {"images": {"top": video}}}
         write_hdf5(source / f"episode_{number}.hdf5", flat(arrays))
         expected.append({"id": np.int64(number), **arrays})
-    with mock.patch("hfx.sources.arrays.splits.ROW_GROUP_BYTES", 4 << 20):
+    with mock.patch("hfx.episodes.formats.ROW_GROUP_BYTES", 4 << 20):
         export = hfx.convert(source, out, rows=rows)
     assert export.bytes < 61 * video[0].nbytes / 6
     assert_episodes(out, expected, [40, 21])

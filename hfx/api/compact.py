@@ -16,7 +16,7 @@ from hfx.format.names import label
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.checksums import damaged
 from hfx.pipeline.recovery import with_destination
-from hfx.sources.parquet.stored import rewritten
+from hfx.pipeline.rerun import rewritten
 from hfx.stores import open_store
 
 

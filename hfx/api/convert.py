@@ -8,13 +8,13 @@ from typing import Any, Literal
 from datasets import Features
 
 from hfx.api.export import Export, announced
-from hfx.api.migration import write_or_migrate, write_to
+from hfx.api.writing import write_or_migrate, write_to
 from hfx.common.options import Access, DaskClient, Options, PathLike
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.recovery import with_destination
 from hfx.sources.base import Source
-from hfx.sources.entry import Request
 from hfx.sources.files import files_source
+from hfx.sources.formats import Request
 from hfx.stores import open_store
 
 

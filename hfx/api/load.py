@@ -24,7 +24,7 @@ from hfx.format.snapshot import Snapshot
 from hfx.stores import open_store
 from hfx.stores.base import OnDisk, Repository, Store
 from hfx.stores.bucket import BucketStore
-from hfx.stores.hub_reader import HubReader
+from hfx.stores.hub import HubReader
 from hfx.stores.local import LocalStore
 from hfx.stores.remote import FsspecStore
 

@@ -15,7 +15,7 @@ from hfx.common.options import Access, PathLike
 from hfx.common.text import fingerprint
 from hfx.data.schema import Schema
 from hfx.sources.columns import column_names, kept, require_columns
-from hfx.sources.dataset import lazy
+from hfx.sources.stored import mark
 
 
 def load_from_disk(
@@ -97,7 +97,7 @@ class _Opener:
         if self._belongs_in_memory(table):
             table, indices = _in_memory(table), indices and _in_memory(indices)
         info = split.state.dataset_info(schema)
-        lazy.mark(info, split.attachments)
+        mark(info, split.attachments)
         dataset = Dataset(table, info, split.state.named_split, indices, name)
         split.state.set_format(dataset)
         return dataset

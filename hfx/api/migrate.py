@@ -8,7 +8,7 @@ from typing import Any
 
 from hfx.api import summary
 from hfx.api.export import ALREADY_MIGRATED, Export, announced
-from hfx.api.migration import SavedMigration, retired_caches, write_or_migrate
+from hfx.api.writing import SavedMigration, retired_caches, write_or_migrate
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, Codec, DaskClient, Options, PathLike
 from hfx.common.text import listed
@@ -16,7 +16,7 @@ from hfx.format.card import Card
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.recovery import sweep, with_destination
 from hfx.sources.base import Source
-from hfx.sources.saved.directory import SavedDirectory, caches_beside, find_saved, name_in_parent
+from hfx.sources.saved import SavedDirectory, caches_beside, find_saved, name_in_parent
 from hfx.stores import open_store
 from hfx.stores.base import Listing, Store
 

@@ -21,18 +21,15 @@ from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.reader.rows import ShardRows
 from hfx.reader.shard import Shard
-from hfx.reader.splits import may_change, recorded_split, stored_split, version_of
 from hfx.reader.state import SavedState
-from hfx.reader.stored import StoredSplit
+from hfx.reader.stored import StoredSplit, may_change, recorded_split, stored_split, version_of
 from hfx.reader.table import LazyTable
 from hfx.sources.base import Split, about_of
-from hfx.sources.entry import Input, Request
 from hfx.sources.files import source_of
 from hfx.sources.find import find
-from hfx.sources.parquet.entry import PARQUET
-from hfx.sources.parquet.part import ParquetPart
-from hfx.sources.saved import table as saved_table
-from hfx.sources.saved.directory import SavedDirectory, SavedSplit, find_saved
+from hfx.sources.formats import Input, Request
+from hfx.sources.parquet import PARQUET, ParquetPart
+from hfx.sources.saved import SavedDirectory, SavedSplit, find_saved, fingerprint_of, tables_of
 from hfx.stores import open_store
 from hfx.stores.base import CARD, File, Store
 
@@ -94,8 +91,8 @@ def _chosen(config: str | None, known: Sequence[str], store: Store) -> str:
 
 def _open_saved(split: SavedSplit) -> OpenSplit:
     schema, state = split.described()
-    table, indices = saved_table.tables_of(split, schema)
-    return OpenSplit(table, schema, state, saved_table.fingerprint_of(split), indices)
+    table, indices = tables_of(split, schema)
+    return OpenSplit(table, schema, state, fingerprint_of(split), indices)
 
 
 def _of_card(given: Snapshot, config: str | None) -> dict[str, FoundSplit]:

@@ -7,10 +7,10 @@ from typing import Any, Protocol, TypeAlias
 from datasets import Dataset, IterableDataset
 
 from hfx.api.export import Export, announced
-from hfx.api.migration import write_or_migrate
+from hfx.api.writing import write_or_migrate
 from hfx.common.options import Access, DaskClient, Options, PathLike
 from hfx.sources.columns import column_names
-from hfx.sources.memory.source import memory_source
+from hfx.sources.memory import memory_source
 from hfx.stores import open_store
 
 

@@ -12,7 +12,7 @@ from hfx.data.schema import Schema
 from hfx.format import names
 from hfx.format.manifest import SplitRecord
 from hfx.stores.base import OnDisk, Store
-from hfx.stores.hub_reader import HubReader
+from hfx.stores.hub import HubReader
 from hfx.stores.local import LocalStore
 from hfx.stores.remote import FsspecStore
 

@@ -1,25 +1,170 @@
 """Tell what a call has done, or would do, as an `Export`."""
 
+import posixpath
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from hfx.api import advice, hazards, stock
+import pyarrow as pa
+
+from hfx.api import stock
 from hfx.api.export import Export, SplitSummary
+from hfx.api.opening import split_of_parent
 from hfx.common.errors import HfxError
-from hfx.common.options import Options
+from hfx.common.options import Codec, Options
 from hfx.common.text import counted, listed, size
 from hfx.data import chat
-from hfx.data.spec import Spec
+from hfx.data.cast import cast_table
+from hfx.data.spec import NULL, Spec, walk
 from hfx.format import cleanup, inputs, names
 from hfx.format.assignment import SplitAssignment
+from hfx.format.details import JSON_TEXT
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key, label
 from hfx.format.patterns import are_parquet
 from hfx.format.snapshot import Snapshot
+from hfx.parquet.encode import Encoder
+from hfx.parquet.read import open_parquet, read_group
 from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.commit import Committed
 from hfx.pipeline.plan import Plan
+from hfx.pipeline.tasks import UploadedFile
 from hfx.sources.base import Source
+from hfx.sources.lines import COMPRESSED
+from hfx.sources.registry import format_of
+from hfx.stores.base import File, FileInfo, Store
+
+_COMPRESSED = re.compile(f"(?i){COMPRESSED}$")
+_LEVELS = (3, 6, 9, 15, 19)
+_SAMPLE_BYTES = 1 << 20
+_MANY_SHARDS, _SMALL_SHARD = 32, 16_000_000
+
+
+def on_name(snapshot: Snapshot) -> Iterator[str]:
+    name = posixpath.basename(snapshot.store.address)
+    if not snapshot.marker and format_of(name):
+        yield f"{name} is named like a file, but an export is always a folder of Parquet shards."
+
+
+def on_second_split(source: Source, snapshot: Snapshot) -> Iterator[str]:
+    """`save_to_disk` would have replaced the first, and `concatenate_datasets` drops its name."""
+    if source.is_unnamed and len(snapshot.splits) == 1:
+        (old,), new = snapshot.splits, source.splits[0]
+        if old.config == new.config and old.name != new.name:
+            yield f"The split {old.name!r} stays. To replace it instead, pass split={old.name!r}."
+
+
+def on_null_columns(states: Sequence[SplitState], written: Sequence[SplitRecord]) -> Iterator[str]:
+    features = {record.key: record.features or {} for record in written}
+    for state in states:
+        if state.split.append and state.rows and (own := state.own_schema):
+            absent = [repr(name) for name in features[state.split.key] if name not in own.spec]
+            if absent:
+                yield f"The new rows of {label(state.split.key)!r} lack {listed(absent)}: now null."
+
+
+def on_small_shards(source: Source, written: Sequence[SplitRecord]) -> Iterator[str]:
+    appended = {split.key for split in source.splits if split.append}
+    shards = [shard for record in written if record.key in appended for shard in record.shards]
+    if (small := sum(shard.bytes < _SMALL_SHARD for shard in shards)) >= _MANY_SHARDS:
+        yield (
+            f"{counted(small, 'shard')} are under {size(_SMALL_SHARD)}, which makes load_dataset "
+            "slow. `hfx compact` merges them."
+        )
+
+
+def on_size(
+    source: Source, store: Store, states: Sequence[SplitState], options: Options
+) -> Iterator[str]:
+    shards = [shard for state in states for shard in state.shards]
+    before, after = source.stored_bytes or 0, sum(shard.file.bytes for shard in shards)
+    is_compressed = source.inputs and all(_COMPRESSED.search(file.name) for file in source.inputs)
+    if is_compressed and after >= before > _SAMPLE_BYTES:
+        largest = max(shards, key=lambda shard: shard.file.bytes)
+        cure = "No level of zstd would change that."
+        for level, ratio in _ratios(store, largest, options.codec):
+            if after * ratio < before:
+                flags = "" if options.codec.name == "zstd" else "--compression zstd "
+                cure = f"{flags}--compression-level {level} would give about {size(after * ratio)}."
+                break
+        yield f"The result is no smaller than the compressed source. {cure}"
+
+
+def _ratios(store: Store, shard: UploadedFile, codec: Codec) -> Iterator[tuple[int, float]]:
+    """The size of a shard's first rows at higher levels of zstd, beside their size now."""
+    schema = shard.schema
+    assert schema
+    with open_parquet(File(store, shard.file.path, FileInfo(shard.file.bytes, "", ""))) as parquet:
+        tables: list[pa.Table] = []
+        for table in read_group(parquet, 0, _SAMPLE_BYTES // 2):
+            tables.append(table)
+            if sum(each.nbytes for each in tables) >= _SAMPLE_BYTES:
+                break
+    sample = cast_table(pa.concat_tables(tables), schema, schema)
+    now = Encoder(codec).encode(sample, schema).page_bytes
+    for level in _LEVELS:
+        if codec.name != "zstd" or level > (codec.level or 0):
+            yield level, Encoder(Codec("zstd", level)).encode(sample, schema).page_bytes / now
+
+
+def of_call(snapshot: Snapshot, states: Sequence[SplitState]) -> Iterator[str]:
+    """`snapshot` is the destination before the call."""
+    store, before = snapshot.store, {split.key: split for split in snapshot.splits}
+    if not snapshot.marker and split_of_parent(store, None):
+        name = posixpath.basename(store.address)
+        yield (
+            f"{store} is an export of its own, and the split {name!r} of {store.at('..')} stays as "
+            f"it was. To change that split, save to that folder with split={name!r} (--split)."
+        )
+    for state in states:
+        split, old = state.split, before.get(state.split.key)
+        if old and split.append:
+            yield from _plain_beside_text(state, old)
+        elif old and not (split.inputs or inputs.records_in(split.details)):
+            yield from _forgotten_inputs(old)
+
+
+def repeated_inputs(
+    snapshot: Snapshot, source: Source, now: Sequence[SplitRecord]
+) -> Iterator[str]:
+    """A file that was compressed or renamed, as when logs are rotated, counts as a new one."""
+    converted = {split.key for split in source.splits if split.inputs}
+    appended = converted & {split.key for split in source.splits if split.append}
+    before = {s.key: set(inputs.records_of(s)) for s in snapshot.splits if s.key in appended}
+    for split in now:
+        if split.key not in converted:
+            continue
+        old, records = before.get(split.key, set()), inputs.records_of(split)
+        contents = {each.content: each.name for each in old if each.content and each.bytes}
+        stems: dict[str, str] = {}
+        pairs = []
+        for each in records:
+            twin = stems.setdefault(re.sub(f"(?i){COMPRESSED}$", "", each.name), each.name)
+            if each not in old and (twin := contents.get(each.content, twin)) != each.name:
+                pairs.append(f"{each.name} and {twin}")
+        if pairs:
+            yield (
+                f"Split {label(split.key)!r} may hold rows twice, from {listed(pairs, 3)}. If so, "
+                "keep one of each, and convert all files again without append."
+            )
+
+
+def _plain_beside_text(state: SplitState, old: SplitRecord) -> Iterator[str]:
+    new = set(state.expected.details.get(JSON_TEXT, ())) - set(old.details.get(JSON_TEXT, ()))
+    if paths := [repr(at) for at, node in walk(old.features or {}) if at in new and node != NULL]:
+        yield (
+            f"The older rows of {label(old.key)!r} may hold plain strings in {listed(paths)}, and "
+            "the new ones JSON text. Convert all files again without append to make them alike."
+        )
+
+
+def _forgotten_inputs(old: SplitRecord) -> Iterator[str]:
+    if names := [each.name for each in inputs.records_in(old.details)]:
+        yield (
+            f"Split {label(old.key)!r} no longer counts as converted from {listed(names, 3)}, so "
+            "appending those files with convert would add their rows again."
+        )
+
 
 # None where the rows are not known.
 RowCounts = dict[Key, int | None]
@@ -66,8 +211,8 @@ def of_plan(
             *source.warnings,
             *assignment.warnings,
             *_type_warnings(states),
-            *advice.on_name(snapshot),
-            *hazards.of_call(snapshot, states),
+            *on_name(snapshot),
+            *of_call(snapshot, states),
             *_losses(source, snapshot, assignment.splits, previous, "Would remove"),
         ],
         notes=notes,
@@ -96,10 +241,10 @@ def of_commit(
         *_destination_warnings(snapshot, committed.splits),
         *_losses(source, snapshot, committed.splits, previous, "Removed"),
         *stock.path_warnings(store),
-        *advice.on_name(snapshot),
-        *advice.on_null_columns(states, written),
-        *hazards.of_call(snapshot, states),
-        *hazards.repeated_inputs(snapshot, source, written),
+        *on_name(snapshot),
+        *on_null_columns(states, written),
+        *of_call(snapshot, states),
+        *repeated_inputs(snapshot, source, written),
     ]
     for record in written:
         rows = sum(shard.rows or 0 for shard in record.shards)
@@ -112,10 +257,10 @@ def of_commit(
     default = {split.key for split in committed.splits if split.card_config == names.DEFAULT_CONFIG}
     if default and not default & keys:
         notes.append("The config 'default' stays, and is what a load without a config name gives.")
-    notes += advice.on_second_split(source, snapshot)
+    notes += on_second_split(source, snapshot)
     notes += committed.notes
-    notes += advice.on_size(source, store, states, options)
-    notes += advice.on_small_shards(source, written)
+    notes += on_size(source, store, states, options)
+    notes += on_small_shards(source, written)
     if reused := sum(result.reused for result in results):
         notes.append(f"Resumed: {counted(reused, 'shard')} of an interrupted run were reused.")
     rejects = [each.file for state in states for each in state.rejects]

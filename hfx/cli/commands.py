@@ -17,7 +17,7 @@ from hfx.common.errors import HfxError, require
 from hfx.common.options import Access, Options
 
 if TYPE_CHECKING:
-    from hfx.cli.migration_items import MigrationItem
+    from hfx.cli.migrating import MigrationItem
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _EXIT_CODES = "Exit codes: 0 success, 1 refused or failed, 2 wrong usage, 130 interrupted."
@@ -62,7 +62,7 @@ def migrate(
         if len(paths) == 1 and not recursive:
             _show(hfx.migrate(paths[0], to, **arguments), as_json)
             return
-        from hfx.cli.migration_items import items_for
+        from hfx.cli.migrating import items_for
 
         items = items_for(paths, to, recursive, _access(arguments))
         results = [_migrate_one(item, arguments, as_json) for item in items]
@@ -159,9 +159,9 @@ def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) ->
     It shows the splits, features and sizes, and whether stock load_dataset reads them correctly.
     """
     with output.reporting(as_json):
+        from hfx.api.inspect import compare_compression as compare
         from hfx.api.inspect import examine
-        from hfx.api.inspect.compression import compare_compression as compare
-        from hfx.sources.entry import Request
+        from hfx.sources.formats import Request
 
         options = {name: rest[name] for name in ("rows", "arrays", "field", "json_fields")}
         request = Request(rest["format"], rest["pattern"], rest["split"], None, options)

@@ -15,7 +15,7 @@ from hfx.common.errors import HfxError
 from hfx.common.text import counted, printable, size, table
 
 if TYPE_CHECKING:
-    from hfx.api.inspect.compression import Projection
+    from hfx.api.inspect import Projection
 
 FAILED, INTERRUPTED = 1, 130
 

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfx.common.errors import HfxError
-from hfx.data.arrow.exact import TEXT_TYPES
-from hfx.data.arrow.reshape import (
+from hfx.data.reshape import (
     CAST_ERRORS,
+    TEXT_TYPES,
     conform,
     conform_table,
     decoded,

@@ -8,12 +8,12 @@ from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.data.chat import Widener
 from hfx.data.spec import ConflictError, Spec, misfit
+from hfx.data.widening import Widening
 from hfx.format import details, inputs, names
 from hfx.format.manifest import SplitRecord, StoredFile
 from hfx.format.names import Key
 from hfx.format.patterns import pinned
 from hfx.format.snapshot import Snapshot
-from hfx.format.widened import Widening
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from hfx.common.errors import HfxError
-from hfx.data import notation
+from hfx.data.spec import for_card
 from hfx.format import names
 from hfx.format.card import Card
 from hfx.format.manifest import FORMAT, SplitRecord
@@ -168,7 +168,7 @@ def _info_entry(
         **snapshot.infos.get(config, {}),
         "config_name": config,
         **about,
-        "features": notation.for_card(features or {}),
+        "features": for_card(features or {}),
         "splits": sizes,
         "download_size": sum(shard.bytes for split in splits for shard in split.shards),
         "dataset_size": sum(entry["num_bytes"] for entry in sizes),

@@ -9,7 +9,7 @@ from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.data import compat
-from hfx.data.from_arrow import schema_of
+from hfx.data.schema import schema_of
 from hfx.data.spec import Spec
 from hfx.format import names
 from hfx.format.card import Card

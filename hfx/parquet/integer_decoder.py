@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hfx.data.arrow.reshape import Integers
-from hfx.data.arrow.values import Vector
-from hfx.parquet import levels
-from hfx.parquet.group import PLAIN, RLE_DICTIONARY
-from hfx.parquet.levels import Shape, nesting
+from hfx.data.compare import Vector
+from hfx.data.reshape import Integers
+from hfx.parquet.integers import Shape, definition, nesting, regular_edges
+from hfx.parquet.join import PLAIN, RLE_DICTIONARY
 from hfx.parquet.pages import DATA_PAGE, DICTIONARY_PAGE, DamageError, checked_page
 
 _ZSTD = pa.Codec("zstd")
@@ -82,9 +81,9 @@ class IntegerDecoder:
         """`page` is the bytes of one data page with its header, as the offset index places it."""
         (values, raw), depth = _opened(page, DATA_PAGE, RLE_DICTIONARY), len(self.item_shape) + 1
         end = 4 + int.from_bytes(raw[:4], "little")
-        definition = levels.definition(max(0, values), depth)
-        start = end + len(definition) + 1
-        if values < 1 or start > len(raw) or raw[end : start - 1] != definition:
+        levels = definition(max(0, values), depth)
+        start = end + len(levels) + 1
+        if values < 1 or start > len(raw) or raw[end : start - 1] != levels:
             return None
         index_type = _INDEX_TYPES.get(width := raw[start - 1])
         repeated = _runs(raw[4:end], depth.bit_length(), values)
@@ -114,7 +113,7 @@ class IntegerDecoder:
         """Where the rows begin, if the levels are those of items that have the type's shape."""
         packed = bytearray().join(repeated)
         if self.item_shape:
-            return levels.regular_edges(self.item_shape, packed, values)
+            return regular_edges(self.item_shape, packed, values)
         octets = np.frombuffer(packed, np.uint8)
         (marked,) = (octets != 255).nonzero()  # Rows are few, so unpack only their bytes.
         (bits,) = np.unpackbits(~octets[marked], bitorder="little").view(bool).nonzero()

@@ -1,6 +1,9 @@
-"""Read Parquet files of any writer in bounded memory."""
+"""Read Parquet files of any writer in bounded memory.
 
-from collections.abc import Iterator
+pyarrow reads them as nanoseconds, and lets a date such as 9999-12-31 wrap around without a word.
+"""
+
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -9,8 +12,36 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hfx.common.errors import HfxError
-from hfx.parquet import int96
+from hfx.common.text import listed
 from hfx.stores.base import File
+
+
+def is_leaf(metadata: pq.FileMetaData, leaf: int) -> bool:
+    return bool(metadata.schema.column(leaf).physical_type == "INT96")
+
+
+def exact_unit(stream: Any, metadata: pq.FileMetaData, group: int, leaves: Iterable[int]) -> str:
+    """The unit in which these leaves of a row group keep their values."""
+    if not (leaves := list(leaves)):
+        return "ns"
+
+    def read(unit: str) -> pa.Table:
+        reader = pq.ParquetReader()
+        reader.open(stream, metadata=metadata, coerce_int96_timestamp_unit=unit)
+        return reader.read_row_group(group, leaves, use_threads=False)
+
+    fine, coarse = read("ns"), read("us")
+    try:
+        coarse.cast(fine.schema)
+    except pa.ArrowInvalid:
+        if not coarse.cast(fine.schema, safe=False).equals(fine):  # Both wrap around alike.
+            raise HfxError(
+                f"The INT96 timestamps in {listed(fine.column_names)} have both nanoseconds and "
+                "dates before 1678 or after 2261. No type of Arrow holds both, so round them first."
+            ) from None
+        return "us"
+    return "ns"
+
 
 _READ_BUFFER = 4 << 20
 _FIRST_BATCH_ROWS = 64
@@ -30,13 +61,13 @@ class ExactFile(pq.ParquetFile):  # type: ignore[misc]
             for leaf in self._int96_leaves
             if columns is None or self.reader.column_paths[leaf][0] in columns
         ]
-        if (unit := int96.exact_unit(self._stream, self.metadata, index, leaves)) == "ns":
+        if (unit := exact_unit(self._stream, self.metadata, index, leaves)) == "ns":
             return self
         return ExactFile(self._stream, metadata=self.metadata, coerce_int96_timestamp_unit=unit)
 
     @cached_property
     def _int96_leaves(self) -> list[int]:
-        return [n for n in range(self.metadata.num_columns) if int96.is_leaf(self.metadata, n)]
+        return [n for n in range(self.metadata.num_columns) if is_leaf(self.metadata, n)]
 
 
 @contextmanager

@@ -27,13 +27,12 @@ from hfx.pipeline.commit import Committed, Transaction
 from hfx.pipeline.details import with_details
 from hfx.pipeline.journal import Journal
 from hfx.pipeline.recovery import sweep
-from hfx.pipeline.rerun import Rerun, repeated_append
+from hfx.pipeline.rerun import Rerun, repeated_append, rewritten
 from hfx.pipeline.runner import Runner
 from hfx.pipeline.splits import SplitWriter
 from hfx.pipeline.tasks import ExportContext
 from hfx.pipeline.undo import undone_on_failure
 from hfx.sources.base import Source
-from hfx.sources.parquet.stored import rewritten
 from hfx.stores.base import File, FileInfo, OnDisk, OnHub, Removal, Repository, Store
 
 _UNCHANGED = "The destination already holds these rows, so nothing was changed."

@@ -13,7 +13,7 @@ from hfx.common.errors import StoppedError
 from hfx.common.threads import io_pool
 from hfx.format import names
 from hfx.format.manifest import StoredFile
-from hfx.parquet.group import Bytes
+from hfx.parquet.join import Bytes
 from hfx.pipeline.tasks import ExportContext, UploadedFile
 from hfx.sources.base import Attachment
 

@@ -21,7 +21,7 @@ from hfx.format.names import ShardNames, harmless_stem
 from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.tasks import ExportContext, Task
 from hfx.sources.base import InferredTypes, Part, ReadContext, Split
-from hfx.sources.inflate import COMPRESSED
+from hfx.sources.lines import COMPRESSED
 from hfx.sources.rows import RowRanges, RowReader
 
 _SMALLEST_DEFAULT_SHARD = 64_000_000

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 
 from hfx.common.errors import HfxError
 from hfx.data import compat
-from hfx.data.arrow.huge import in_turn, is_huge
-from hfx.data.arrow.values import Digest
+from hfx.data.batches import in_turn, is_huge
+from hfx.data.compare import Digest
 from hfx.parquet.integer_decoder import IntegerDecoder, take
 from hfx.parquet.read import open_parquet
 from hfx.pipeline.runner import Worker

@@ -13,8 +13,10 @@ import xxhash
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.common.progress import log
-from hfx.data.arrow.values import Digest
+from hfx.common.threads import map_io
+from hfx.data.compare import Digest
 from hfx.data.schema import Schema
+from hfx.data.spec import Spec
 from hfx.format import details, inputs, names
 from hfx.format.assignment import NewSplit, SplitAssignment
 from hfx.format.consistency import split_disagreements
@@ -27,8 +29,9 @@ from hfx.pipeline.checksums import damaged
 from hfx.pipeline.runner import Runner
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
 from hfx.sources.base import Attachment, ReadContext, Source, Split
-from hfx.sources.parquet.part import ParquetPart
+from hfx.sources.parquet import ParquetPart
 from hfx.sources.rows import RowRanges, RowReader
+from hfx.sources.stored import shards_of, with_belongings
 
 
 class Rerun:
@@ -194,3 +197,17 @@ def _description(splits: Sequence[SplitRecord]) -> list[Any]:
 
 def _json(content: Any) -> str:
     return json.dumps(content, sort_keys=True)
+
+
+def rewritten(
+    snapshot: Snapshot, records: Sequence[SplitRecord], features: Spec | None = None
+) -> Source:
+    """The source that replaces these splits by themselves."""
+    splits = []
+    for record in records:
+        parts = map_io(lambda file: ParquetPart(file, file.name, {}), shards_of(snapshot, record))
+        schema = Schema(features or snapshot.features_of(record))
+        split = Split(*record.key, parts, schema, rewrites=record)
+        splits.append(with_belongings(split, snapshot, record))
+    size = sum(shard.bytes for record in records for shard in record.shards)
+    return Source(splits, stored_bytes=size)

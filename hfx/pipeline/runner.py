@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from hfx.common import compat
 from hfx.common.errors import HfxError, OutageError
 from hfx.common.options import Options
 from hfx.common.threads import CorePool, Item, Result
-from hfx.data.arrow.buffers import Buffers
-from hfx.pipeline import compat
+from hfx.data.batches import Buffers
 from hfx.stores.base import File
 
 _GRACE_SECONDS = 1.0

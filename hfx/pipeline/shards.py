@@ -9,11 +9,10 @@ import numpy as np
 
 from hfx.common.errors import HfxError
 from hfx.common.threads import io_pool
-from hfx.data.arrow.sizes import row_sizes
-from hfx.data.arrow.values import Digest
+from hfx.data.batches import row_sizes
+from hfx.data.compare import Digest
 from hfx.data.schema import Schema
-from hfx.parquet.group import RowGroup
-from hfx.parquet.join import JoinedFile
+from hfx.parquet.join import JoinedFile, RowGroup
 from hfx.pipeline.outgoing import OutgoingFile, renamed
 from hfx.pipeline.runner import Worker
 from hfx.pipeline.tasks import Task, UploadedFile

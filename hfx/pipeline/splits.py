@@ -20,7 +20,7 @@ from hfx.pipeline.outgoing import store_attachment
 from hfx.pipeline.runner import Runner
 from hfx.pipeline.tasks import ExportContext
 from hfx.sources.base import Source, Split
-from hfx.sources.parquet.part import ParquetPart
+from hfx.sources.parquet import ParquetPart
 
 
 class SplitWriter:

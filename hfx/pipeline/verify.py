@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
-from hfx.data.arrow.values import first_difference
+from hfx.data.compare import first_difference
 from hfx.format.manifest import StoredFile, checksum
 from hfx.parquet.read import open_parquet
 from hfx.pipeline.readback import digest_of, read_back

@@ -12,12 +12,11 @@ from hfx.data import compat
 from hfx.data.cast import cast_table
 from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError, Spec
-from hfx.data.widening import widen
+from hfx.data.widening import Widening, widen
 from hfx.format import details
 from hfx.format.assignment import NewSplit, SplitAssignment
 from hfx.format.manifest import StoredFile
 from hfx.format.snapshot import Snapshot
-from hfx.format.widened import Widening
 from hfx.parquet.read import open_parquet
 from hfx.pipeline.tasks import ExportContext
 from hfx.sources.base import ReadContext, Source, Split

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from hfx.common.errors import explained
-from hfx.data.arrow.huge import is_huge
-from hfx.data.arrow.values import Digest
+from hfx.data.batches import is_huge
+from hfx.data.compare import Digest
 from hfx.pipeline.outgoing import RejectsFile, renamed
 from hfx.pipeline.readback import digest_of
 from hfx.pipeline.runner import Worker

@@ -11,13 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
-from hfx.data.arrow.reshape import Integers, conform
-from hfx.parquet.decode import joined
-from hfx.parquet.footer import Column, Footer
-from hfx.reader import gather
-from hfx.reader.gather import GroupRows, Selection, for_each
-from hfx.reader.groups import take_from_group
-from hfx.reader.integers import IntegerColumn
+from hfx.data.reshape import Integers, conform
+from hfx.parquet.decode import Column, Footer, joined
+from hfx.reader.pages import (
+    GroupRows,
+    IntegerColumn,
+    Selection,
+    decode,
+    fetch,
+    for_each,
+    take_from_group,
+)
 from hfx.reader.shard import Pages, Shard
 from hfx.stores.base import File, FileInfo, Store
 
@@ -141,7 +145,7 @@ def _read(
         for name, column in present.items()
         if column.numbers[0] in selections and column.may_have_integer_pages
     }
-    gather.fetch([each for leaf in selections.values() for each in leaf])
+    fetch([each for leaf in selections.values() for each in leaf])
     for member in schema:
         if (column := present.get(member.name)) is None:  # A later append may have added it.
             chunks = [
@@ -150,7 +154,7 @@ def _read(
         elif member.name in integers:
             chunks = [integers.pop(member.name).decode()]
         elif column.numbers[0] in selections:
-            leaves = map(gather.decode, column.leaves, map(selections.pop, column.numbers))
+            leaves = map(decode, column.leaves, map(selections.pop, column.numbers))
             chunks = [joined(list(leaves), column.type)]
         else:
             chunks = []

@@ -1,4 +1,4 @@
-"""Keep some columns of any source.
+"""The columns of a source: those that its files have together, and those that are kept.
 
 Parts are told which ones, so that they can leave the others unread.
 """
@@ -10,9 +10,24 @@ from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
+from hfx.data.chat import Varied, Widener
 from hfx.data.schema import Schema
-from hfx.data.spec import Spec
+from hfx.data.spec import ConflictError, Spec
 from hfx.sources.base import Batch, InferredTypes, Part, ReadContext, Source, Split
+
+
+def widest(
+    specs: Iterable[tuple[object, Spec]], cure: str = "Make them one type, or leave that file out"
+) -> tuple[Schema, Varied]:
+    """Each comes with the file that has it."""
+    widener, wide = Widener(), Spec()
+    for file, spec in specs:
+        try:
+            wide = widener.widen(wide, spec)
+        except ConflictError as conflict:
+            raise HfxError(f"In {file}, {conflict} as in the files before it. {cure}.") from None
+    return Schema(wide), widener.varied
+
 
 Columns = tuple[str, ...]
 

@@ -3,26 +3,56 @@
 import os
 import posixpath
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
 from hfx.common.text import counted, listed, natural_order
-from hfx.format.inputs import InputFiles
+from hfx.format.inputs import InputFiles, known_among
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
 from hfx.format.snapshot import Snapshot
 from hfx.sources import naming
-from hfx.sources.appending import KnownInputs
 from hfx.sources.base import Source
 from hfx.sources.columns import column_names, with_columns
-from hfx.sources.entry import Format, Groups, Input, Request
 from hfx.sources.find import DELTA_LOG, Found, find
-from hfx.sources.partitions import partitions
+from hfx.sources.formats import Format, Groups, Input, Request
+from hfx.sources.naming import partitions
 from hfx.sources.registry import FORMATS, OTHER_FORMATS
 from hfx.stores.base import Store
-from hfx.stores.secrets import without_credentials
+from hfx.stores.requests import without_credentials
+
+
+class KnownInputs:
+    """The inputs of a call that earlier calls have converted. Without an append, none are."""
+
+    def __init__(self, inputs: Mapping[Key, Sequence[InputFiles]], dest: Snapshot | None) -> None:
+        self._is_append = dest is not None
+        self._records = {
+            (split.key, name): record
+            for split in (dest.splits if dest else ())
+            for name, record in known_among(inputs.get(split.key, ()), split).items()
+        }
+
+    def has(self, key: Key, name: str) -> bool:
+        return (key, name) in self._records
+
+    def appended(self, source: Source) -> Source:
+        """The source of the other inputs, as the call is to write it."""
+        if not self._is_append:
+            return source
+        notes, warnings = list(source.notes), list(source.warnings)
+        if self._records:
+            notes.append(f"Skipped {counted(len(self._records), 'file')} that the export has.")
+        if unchecked := [name for (_, name), each in self._records.items() if not each.place]:
+            warnings.append(
+                f"The export knows only the names of {listed(unchecked, 3)}, so they were skipped "
+                "even if they have changed. Convert all files once without append to record more."
+            )
+        splits = [replace(split, append=True) for split in source.splits]
+        return replace(source, splits=splits, notes=notes, warnings=warnings)
+
 
 _SPLIT_ORDER = ("train", "validation", "test")
 

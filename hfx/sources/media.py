@@ -15,14 +15,14 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.data import compat
-from hfx.data.arrow.reshape import Integers, items_of, null_mask, relist
-from hfx.data.arrow.sizes import row_sizes, spans
+from hfx.data.batches import row_sizes, spans
 from hfx.data.cast import cast_table
+from hfx.data.reshape import Integers, items_of, null_mask, relist
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
 from hfx.sources.base import Batch, ReadContext
 from hfx.stores.base import File, OnDisk, Store
-from hfx.stores.secrets import scrub, without_credentials
+from hfx.stores.requests import scrub, without_credentials
 
 _MEDIA_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _LEAST_REMOTE_SIZE = 1 << 20

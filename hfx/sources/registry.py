@@ -4,14 +4,14 @@ import posixpath
 import re
 
 from hfx.common.errors import HfxError
-from hfx.sources.arrays.entry import ARRAYS
-from hfx.sources.arrow.entry import ARROW
-from hfx.sources.builders.folders import FOLDERS
-from hfx.sources.builders.webdataset import WEBDATASET
-from hfx.sources.csv.entry import CSV, TSV
-from hfx.sources.json.entry import JSON
-from hfx.sources.parquet.entry import PARQUET
+from hfx.episodes.formats import ARRAYS
+from hfx.sources.arrow import ARROW
+from hfx.sources.csv import CSV, TSV
+from hfx.sources.folders import FOLDERS
+from hfx.sources.json import JSON
+from hfx.sources.parquet import PARQUET
 from hfx.sources.text import TEXT
+from hfx.sources.webdataset import WEBDATASET
 from hfx.stores.base import File
 
 _ENTRIES = JSON, PARQUET, *ARRAYS, CSV, TSV, TEXT, ARROW, *FOLDERS, WEBDATASET

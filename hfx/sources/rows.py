@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
-from hfx.data.arrow.sizes import row_sizes
+from hfx.data.batches import row_sizes
 from hfx.data.cast import cast_table
 from hfx.data.schema import Schema
 from hfx.sources.base import Batch, Part, ReadContext, is_outgrown

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
-from hfx.data.arrow.batches import Batches
-from hfx.data.arrow.reshape import Integers
-from hfx.data.arrow.sizes import row_sizes, spans
+from hfx.data.batches import Batches, row_sizes, spans
+from hfx.data.reshape import Integers
 from hfx.data.schema import Schema
 from hfx.sources.base import Batch, Part, ReadContext
 from hfx.sources.media import MediaFiles

@@ -10,13 +10,14 @@ import pyarrow.compute as pc
 from hfx.data.schema import Schema
 from hfx.data.spec import value
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
-from hfx.sources.dataset.stream import StreamTypes
-from hfx.sources.entry import Description, Format, Groups, Rank, Request
-from hfx.sources.inflate import COMPRESSED, inflated
+from hfx.sources.dataset import StreamTypes
+from hfx.sources.formats import Description, Format, Groups, Rank, Request
 from hfx.sources.lines import (
     AS_UTF8,
+    COMPRESSED,
     BrokenFileError,
     after_last,
+    inflated,
     places_of,
     read_up_to,
     rejected,

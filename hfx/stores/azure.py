@@ -9,7 +9,7 @@ from fsspec.asyn import sync
 from hfx.common.errors import OutageError
 from hfx.stores.base import UploadReceipt
 from hfx.stores.remote import Details, FsspecStore
-from hfx.stores.retries import backoff
+from hfx.stores.requests import backoff
 
 _LONGEST_COPY = 3600
 

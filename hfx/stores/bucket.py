@@ -26,8 +26,7 @@ from hfx.stores.base import (
     Upload,
     UploadReceipt,
 )
-from hfx.stores.hub_client import HubClient, Login
-from hfx.stores.hub_upload import HubUpload, scratch_for
+from hfx.stores.hub_client import HubClient, HubUpload, Login, scratch_for
 from hfx.stores.local import LocalStore
 
 _URL = re.compile(r"hf://buckets/(?P<bucket>[^/@]+/[^/@]+)(?:/(?P<folder>.*?))?/*")

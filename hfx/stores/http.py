@@ -15,9 +15,8 @@ from hfx.common.errors import HfxError, MissingError, explained
 from hfx.common.text import fingerprint
 from hfx.common.threads import map_io
 from hfx.stores.base import FileInfo, Listing
-from hfx.stores.ranges import RangeFile, exactly
 from hfx.stores.remote import Details, FsspecStore
-from hfx.stores.retries import Result, retried
+from hfx.stores.requests import RangeFile, Result, exactly, retried
 
 _KEPT_DOWNLOADS = 16
 _BLOCK = 1 << 20

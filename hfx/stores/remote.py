@@ -14,11 +14,17 @@ import fsspec
 from fsspec.utils import infer_storage_options, tokenize
 
 from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
-from hfx.stores import connections
 from hfx.stores.base import FileInfo, Listing, Removal, StepwiseStore, Upload, UploadReceipt
-from hfx.stores.ranges import exactly, reading_ahead
-from hfx.stores.retries import retried
-from hfx.stores.secrets import scrub, without_credentials
+from hfx.stores.requests import (
+    exactly,
+    filesystem,
+    forget,
+    reading_ahead,
+    retried,
+    scrub,
+    uncached,
+    without_credentials,
+)
 
 _PART_SIZE = 16 << 20
 _MOST_PARTS = 9000
@@ -50,7 +56,7 @@ class FsspecStore(StepwiseStore):
         self.options = dict(options)
         self._connection = tokenize(self._server, options)
         with self._explained():
-            self.options |= connections.uncached(url)
+            self.options |= uncached(url)
 
     def _add_option(self, group: str, **defaults: Any) -> None:
         self.options[group] = {**defaults, **(self.options.get(group) or {})}
@@ -62,7 +68,7 @@ class FsspecStore(StepwiseStore):
 
     @property
     def _fs(self) -> Any:
-        return connections.filesystem(self._given, self.options, self._connection)
+        return filesystem(self._given, self.options, self._connection)
 
     def _path(self, name: str = "") -> str:
         root = fsspec.core.strip_protocol(self._given.partition("::")[0])
@@ -210,7 +216,7 @@ class FsspecStore(StepwiseStore):
         except Exception as error:
             explained = self._explain(error, self.locate(name), scrub(error, self.options))
             if isinstance(explained, OutageError):
-                connections.forget(self._connection)
+                forget(self._connection)
             raise explained from None  # The library's own error may quote a credential.
 
     def _explain(self, error: Exception, where: str, detail: str) -> HfxError:

@@ -10,10 +10,9 @@ from typing import Any
 from botocore import exceptions
 
 from hfx.common.errors import CardChangedError, HfxError, MissingError, OutageError
-from hfx.stores import connections
 from hfx.stores.base import CARD, CardSwap, FileInfo, Listing
 from hfx.stores.remote import DeniedError, FsspecStore, file_info
-from hfx.stores.retries import CONFLICTS, wait_turn
+from hfx.stores.requests import CONFLICTS, filesystem, wait_turn
 
 _CONNECTIONS = 64  # All threads share one client, which by default has 10.
 _IMPATIENT = {"connect_timeout": 4, "read_timeout": 10, "retries": {"total_max_attempts": 1}}
@@ -154,7 +153,7 @@ class S3Store(FsspecStore):
         with self._explained():
             bucket, prefix = self._split()
             options = {**self.options, "config_kwargs": config}
-            probe = connections.filesystem(self._given, options, f"{self._connection} probe")
+            probe = filesystem(self._given, options, f"{self._connection} probe")
             probe.retries = 2
             try:
                 probe.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)

@@ -11,10 +11,9 @@ from threading import Event
 from typing import Any, BinaryIO
 
 from hfx.common.errors import HfxError, MissingError, StoppedError
-from hfx.stores import connections
 from hfx.stores.base import PARTIAL, Change, Removal, Upload
-from hfx.stores.ranges import RangeFile
 from hfx.stores.remote import DeniedError, Details, FsspecStore, RemoteUpload
+from hfx.stores.requests import RangeFile, filesystem, forget
 
 _DRAFTS = ".hfx"
 
@@ -28,10 +27,10 @@ class SftpStore(FsspecStore):
 
     @property
     def _fs(self) -> Any:
-        connect = partial(connections.filesystem, self._given, key=self._connection)
+        connect = partial(filesystem, self._given, key=self._connection)
         options = {**self.options, "skip_instance_cache": True}
         if not connect(options).client.get_transport().is_active():  # Servers drop idle clients.
-            connections.forget(self._connection)
+            forget(self._connection)
         return connect(options)
 
     def open(self, name: str) -> Any:

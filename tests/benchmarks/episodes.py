@@ -19,8 +19,8 @@ import hfx
 from hfx.common.options import Access
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.pages import checked_page
-from hfx.reader import gather
-from hfx.reader.splits import rows_of
+from hfx.reader import pages as gather
+from hfx.reader.stored import rows_of
 from hfx.stores import open_store
 from tests.benchmarks import episode_workloads as workloads
 from tests.benchmarks.measure import measure, print_table, ratios, seconds, spread, warm

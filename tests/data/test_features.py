@@ -28,8 +28,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hfx
-from hfx.data.arrow.batches import Batches
-from hfx.data.arrow.flat import FlatTable
+from hfx.data.batches import Batches, FlatTable
 from tests.support.checks import assert_same, png, shards, stream, values
 from tests.support.features import dataset_of, features_and_row, has_dtype, list_of
 

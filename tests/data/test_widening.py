@@ -8,8 +8,7 @@ import pytest
 
 from hfx import HfxError
 from hfx.data.cast import cast_table
-from hfx.data.from_arrow import schema_of, spec_of
-from hfx.data.schema import Schema
+from hfx.data.schema import Schema, schema_of, spec_of
 from hfx.data.spec import ConflictError, list_of, value
 from hfx.data.widening import widen
 

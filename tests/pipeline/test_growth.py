@@ -11,7 +11,7 @@ import pytest
 from datasets import Array2D, Dataset, Features, Image, Sequence, Value, load_dataset
 
 import hfx
-from hfx.data.arrow import huge
+from hfx.data import batches as huge
 from hfx.parquet import encode
 from hfx.parquet.integer_decoder import IntegerDecoder
 from hfx.sources.json import parse

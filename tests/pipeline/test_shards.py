@@ -14,7 +14,7 @@ from datasets import Dataset, Image, load_dataset
 
 import hfx
 from hfx.common.options import Options
-from hfx.data.arrow.buffers import Buffers
+from hfx.data.batches import Buffers
 from hfx.format.names import ShardNames
 from hfx.parquet import thrift
 from hfx.parquet.encode import Encoder

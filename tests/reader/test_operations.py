@@ -16,7 +16,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import hfx
-from hfx.parquet import page_size
+from hfx.parquet import encode as page_size
 from hfx.reader import table as lazy_table
 from tests.support.checks import png, streamed_values, values
 from tests.support.features import dataset_of, features_and_row, list_of

@@ -18,9 +18,11 @@ import pytest
 from datasets import Dataset
 
 import hfx
-from hfx.parquet import page_size
-from hfx.reader import cache as caches
-from hfx.reader import groups, integers, stored
+from hfx.parquet import encode as page_size
+from hfx.reader import pages as groups
+from hfx.reader import pages as integers
+from hfx.reader import shard as caches
+from hfx.reader import stored
 from hfx.reader.shard import Shard
 from tests.support.checks import numbered, shards, span, values
 

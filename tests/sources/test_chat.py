@@ -14,7 +14,7 @@ from datasets import Features, Value, load_dataset
 from pyarrow import feather
 
 import hfx
-from hfx.sources.json import exact
+from hfx.sources.json import parse as exact
 from tests.support.checks import jsonl, stream
 
 HAS_JSON = hasattr(datasets, "Json")
@@ -147,7 +147,7 @@ def test_splits_whose_messages_differ_share_json(tmp_path, out):
 @pytest.mark.parametrize("more", [{}, {"name": None}])
 def test_messages_with_the_same_keys_stay_structs_and_take_the_fast_parser(convert, more):
     records = [{"m": [said('"name": null' * 50, **more)] * 2, "name": None}] * 3000
-    with mock.patch.object(exact, "parse", wraps=exact.parse) as slow:
+    with mock.patch.object(exact, "parse_exactly", wraps=exact.parse_exactly) as slow:
         assert convert(records).data.to_pylist() == records
     assert sum(len(each.args[0]) for each in slow.call_args_list) < 500
     assert not convert.export.notes

@@ -19,9 +19,9 @@ import hfx
 from hfx.common.options import Access
 from hfx.common.threads import CorePool
 from hfx.sources.base import ReadContext
-from hfx.sources.entry import Request
 from hfx.sources.files import files_source
-from hfx.sources.inflate import zstd
+from hfx.sources.formats import Request
+from hfx.sources.lines import zstd
 from hfx.sources.rows import RowReader
 from tests.support.checks import png
 from tests.support.inputs import converted, inspected, loaded, rejects, written

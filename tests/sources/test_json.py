@@ -18,8 +18,11 @@ from hypothesis import strategies as st
 
 import hfx
 from hfx.data.schema import Schema
-from hfx.sources.inflate import zstd
-from hfx.sources.json import blocks, exact, fast, faults
+from hfx.sources.json import documents as blocks
+from hfx.sources.json import parse as exact
+from hfx.sources.json import parse as fast
+from hfx.sources.json import types as faults
+from hfx.sources.lines import zstd
 from tests.support.checks import FIXTURES, assert_no_leftovers, contents, jsonl, manifest, span
 from tests.support.crashes import killed_after, stores_a_shard
 
@@ -134,7 +137,7 @@ def test_drifting_records_equal_what_python_reads_with_either_parser(tmp_path_fa
     for number, records in enumerate(files):  # Only the first and the last file are sampled.
         (root / f"part_{number}.jsonl").write_bytes(jsonl(records, ensure_ascii=number % 2))
     export = hfx.convert(root / "*.jsonl", root / "fast", one_to_one=True)
-    with mock.patch.object(fast, "parse", return_value=None):
+    with mock.patch.object(fast, "parse_fast", return_value=None):
         hfx.convert(root / "*.jsonl", root / "exact", one_to_one=True)
     checksums = [
         [each["xxh3"] for each in manifest(root / name)["splits"][0]["shards"]]
@@ -151,7 +154,7 @@ def test_drifting_records_equal_what_python_reads_with_either_parser(tmp_path_fa
 
 def test_the_usual_case_takes_the_fast_parser(convert):
     records = [{"id": n, "text": "x" * 200, "head": {"p": [n / 7, None]}} for n in range(30_000)]
-    with mock.patch.object(exact, "parse", wraps=exact.parse) as slow:
+    with mock.patch.object(exact, "parse_exactly", wraps=exact.parse_exactly) as slow:
         assert convert(jsonl(records).replace(b"\n", b"\r\n")).to_list() == records
     assert 0 < sum(len(call.args[0]) for call in slow.call_args_list) < 1500
 
@@ -161,9 +164,9 @@ def test_the_fast_parser_finds_the_line_ends_of_a_large_block(padding):
     schema = Schema({"t": {"_type": "Value", "dtype": "string"}})
     texts = ["x" * padding, *(None if n % 3 else "x" * (n % 500) for n in range(30_000))]
     lines = [b"{}" if text is None else b'{"t":"%s"}' % text.encode() for text in texts]
-    assert fast.parse(memoryview(b"\n".join(lines)), schema, None)["t"].to_pylist() == texts
+    assert fast.parse_fast(memoryview(b"\n".join(lines)), schema, None)["t"].to_pylist() == texts
     lines[padding : padding + 2] = [b"{}{}", b'{"t":', b'""}']
-    assert fast.parse(memoryview(b"\n".join(lines)), schema, None) is None
+    assert fast.parse_fast(memoryview(b"\n".join(lines)), schema, None) is None
 
 
 @pytest.mark.parametrize(
@@ -394,7 +397,7 @@ def test_an_interrupted_conversion_does_not_read_finished_files_again(place, tmp
     with killed_after(8, place, last_pass):
         hfx.convert(tmp_path / "in", place.url, one_to_one=True, num_proc=1)
     before = contents(tmp_path / "in")
-    with mock.patch("hfx.sources.json.part.blocks", wraps=blocks.blocks) as read:
+    with mock.patch("hfx.sources.json.blocks", wraps=blocks.blocks) as read:
         hfx.convert(tmp_path / "in", place.url, one_to_one=True)
     assert len({call.args[0].name for call in read.call_args_list}) <= 5
     assert place.rows() == {"train": span(0, 100)}

@@ -7,8 +7,8 @@ from datasets import Features, Image, load_dataset
 import hfx
 from hfx.common.options import Access
 from hfx.sources.base import ReadContext
-from hfx.sources.entry import Request
 from hfx.sources.files import files_source
+from hfx.sources.formats import Request
 from tests.support.checks import jsonl
 
 FEATURES = Features(image=Image(decode=False))

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 import hfx
 from hfx.cli import main
-from hfx.data.from_arrow import schema_of
+from hfx.data.schema import schema_of
 from hfx.sources.base import Batch, Part, Source, Split
-from hfx.sources.entry import Description, Format
+from hfx.sources.formats import Description, Format
 from hfx.sources.registry import FORMATS
 from hfx.stores.base import File
 from tests.support.checks import ids

@@ -8,8 +8,8 @@ from datasets import load_dataset
 import hfx
 from hfx.common.options import Access
 from hfx.sources.base import ReadContext
-from hfx.sources.entry import Request
 from hfx.sources.files import files_source
+from hfx.sources.formats import Request
 from tests.support.inputs import converted, inspected, rejects, written
 
 TEXT = '007\n\n  "é", x \t\r\nNA\u2028\x0c\rlast'.encode()

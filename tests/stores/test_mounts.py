@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import hfx
-from hfx.stores import disk
+from hfx.stores import local as disk
 from hfx.stores.local import LocalStore
 from tests.support.checks import assert_no_leftovers, jsonl, numbered, span, splits, stream
 from tests.support.crashes import killed_after, stores_a_shard

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hfx.data.arrow.reshape import conform
-from hfx.data.from_arrow import spec_of
-from hfx.data.schema import Schema
+from hfx.data.reshape import conform
+from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import MEDIA, Spec, describe, is_list, is_plain_json, is_struct, join, kind
-from hfx.sources.json.facts import Number
+from hfx.sources.json.types import Number
 
 _REFUSALS = (ValueError, TypeError, KeyError, ArithmeticError, pa.ArrowException)
 _FEW_KEYS = 64

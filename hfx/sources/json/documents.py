@@ -1,15 +1,98 @@
-"""Find the records of a JSON array, or of objects that take several lines each."""
+"""Cut a file, however its records are laid out, into blocks with one record on each line."""
 
 import codecs
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Collection, Generator, Iterator
+from contextlib import closing
+from itertools import count, islice
+from typing import Any, NamedTuple
 
+from hfx.common.errors import HfxError
 from hfx.common.text import listed
-from hfx.sources.json.faults import TOO_DEEP, reason_of
-from hfx.sources.lines import MAX_LINE_BYTES, BrokenFileError
+from hfx.data import chat
+from hfx.sources.json.types import MAX_COLUMNS, TOO_DEEP, reason_of
+from hfx.sources.lines import (
+    MAX_LINE_BYTES,
+    BrokenFileError,
+    ReadInto,
+    inflated,
+    read_up_to,
+    whole_lines,
+)
+from hfx.stores.base import File
+
+_BLOCK_BYTES = 64 << 10
+# A file that is named for lines is more likely to mean its one record as a row.
+_FEWEST_ROWS, _FEWEST_ROWS_IN_LINES = 2, 10
+
+
+def table_warning(file: File) -> str | None:
+    if not isinstance(record := _only_record(file), dict):
+        return None
+    is_lines = re.search(r"(?i)\.(jsonl|ndjson)(\.\w+)?$", file.name)
+    if not (table := _table_in(record, _FEWEST_ROWS_IN_LINES if is_lines else _FEWEST_ROWS)):
+        return None
+    if len(record) > MAX_COLUMNS:
+        raise HfxError(f"{file} is one object with too many keys for a row. It holds {table}")
+    return f"{file} is one object, and so one row. It seems to hold {table}"
+
+
+def _only_record(file: File) -> Any:
+    try:
+        with closing(blocks(file, _BLOCK_BYTES)) as found:
+            first = list(islice(found, 2))
+        if any(bytes(block.data[:_BLOCK_BYTES]).strip() for block in first[1:]):
+            return None
+        if not first or re.search(rb"\}\s*\n\s*\{", first[0].data):  # Spares parsing a long line.
+            return None
+        return json.loads(str(first[0].data, "utf-8"))
+    except (BrokenFileError, ValueError, RecursionError):  # Converting it names a fault's line.
+        return None
+
+
+def _table_in(record: dict[str, Any], fewest: int) -> str | None:
+    """What the table is, with the cure."""
+    values = list(record.values())
+    pandas = "Write it with pandas' to_json(orient='records', lines=True)."
+    if _are_columns(values, fewest) or record.keys() == {"columns", "index", "data"}:
+        return f"the columns of a table. {pandas}"
+    if len(values) >= max(3, fewest) and _are_alike(values):
+        return (
+            f"{len(values):,} records by their ids. Put each on a line: "
+            "jq -c 'to_entries[] | {id: .key} + .value'"
+        )
+    tables = {key: len(each) for key, each in record.items() if _are_records(each, fewest)}
+    if not tables:
+        return None
+    key = max(tables, key=tables.__getitem__)
+    return f"{tables[key]:,} records under {key!r}. For a row each, pass field={key!r} (--field)."
+
+
+def _are_columns(values: list[Any], fewest: int) -> bool:
+    if all(isinstance(each, dict) and all(map(str.isdigit, each)) for each in values):
+        return len({len(each) for each in values}) == 1 and len(values[0]) >= fewest
+    if len(values) < 2 or not all(isinstance(each, list) for each in values):
+        return False
+    has_records = all(_are_records(each, 1) for each in values)  # Splits, more likely.
+    return not has_records and len({len(each) for each in values}) == 1 and len(values[0]) >= fewest
+
+
+def _are_records(given: Any, fewest: int) -> bool:
+    if not (isinstance(given, list) and len(given) >= fewest):
+        return False
+    if all(isinstance(each, str) for each in given):
+        return len(given) >= _FEWEST_ROWS_IN_LINES * fewest
+    return all(isinstance(each, dict) for each in given) and not chat.is_message(given[0])
+
+
+def _are_alike(values: Collection[Any]) -> bool:
+    """Whether they are objects that share a key."""
+    if not all(isinstance(each, dict) for each in values):
+        return False
+    return bool(set.intersection(*map(set, values)))
+
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _STRUCTURE_ONLY = json.JSONDecoder(parse_int=len, parse_float=len)
@@ -164,3 +247,87 @@ class Scanner:
 
 def _may_continue(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos < 16
+
+
+TEXT_COLUMN = "text"
+_HEAD_BYTES = 64 << 10
+
+
+class Block(NamedTuple):
+    """Whole lines of UTF-8."""
+
+    data: memoryview
+    # The bytes of the stored file that it took.
+    weight: int = 0
+    # Where each record began, in a file that does not have one record to a line.
+    lines: list[int] | None = None
+
+
+def blocks(
+    file: File, size: int, field: str | None = None, text_column: str = TEXT_COLUMN
+) -> Generator[Block]:
+    """The records are under the key `field`, if given. Bare strings go into `text_column`."""
+    with inflated(file, max(16 << 10, size // 64)) as (stream, raw):
+        used = 0
+        for block in _cut(stream, size, field, text_column):
+            yield block._replace(weight=raw.used - used)
+            used = raw.used
+
+
+def _cut(stream: Any, size: int, field: str | None, text_column: str) -> Iterator[Block]:
+    read: ReadInto = stream.readinto
+    head = read_up_to(read, _HEAD_BYTES)
+    if (encoding := json.detect_encoding(head[:4])) == "utf-8-sig":
+        head = head.removeprefix(codecs.BOM_UTF8)
+    elif encoding != "utf-8" and head.strip(b"\0"):
+        read = _reader(_as_utf8(_chunks(head, read), encoding))
+        head = read_up_to(read, _HEAD_BYTES)
+    if b"\n" not in head and re.search(rb"\}\r+\{", head):  # Line ends of the classic Mac OS.
+        read = _reader(chunk.replace(b"\r", b"\n") for chunk in _chunks(head, read))
+        head = read_up_to(read, _HEAD_BYTES)
+    has_more = len(head) >= _HEAD_BYTES - len(codecs.BOM_UTF8)
+    if field is not None or spans_lines(head, has_more):
+        return _documents(Scanner(_chunks(head, read), text_column).records(field), size)
+    return map(Block, whole_lines(head, read, size))
+
+
+def _documents(found: Iterator[Found], size: int) -> Iterator[Block]:
+    records: list[bytes] = []
+    lines: list[int] = []
+    held = 0
+    for line, text in found:
+        records.append(text.replace("\n", " ").encode(errors="surrogateescape"))
+        lines.append(line)
+        if (held := held + len(text)) >= size:
+            yield Block(memoryview(b"\n".join(records)), lines=lines)
+            records, lines, held = [], [], 0
+    if records:
+        yield Block(memoryview(b"\n".join(records)), lines=lines)
+
+
+def _as_utf8(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    try:
+        for text in codecs.iterdecode(chunks, encoding, errors="surrogatepass"):
+            # Half a character becomes its JSON escape, which the parser reports.
+            yield text.encode(errors="backslashreplace")
+    except UnicodeDecodeError as error:
+        raise BrokenFileError(f"it is cut short or not valid {encoding} ({error.reason})") from None
+
+
+def _chunks(head: bytes, read: ReadInto) -> Iterator[bytes]:
+    yield head
+    while chunk := read_up_to(read, 4 * _HEAD_BYTES):
+        yield chunk
+
+
+def _reader(chunks: Iterator[bytes]) -> ReadInto:
+    held = memoryview(b"")
+
+    def read(view: memoryview) -> int:
+        nonlocal held
+        held = held or memoryview(next(filter(None, chunks), b""))
+        count = min(len(view), len(held))
+        view[:count], held = held[:count], held[count:]
+        return count
+
+    return read

@@ -1,1 +1,0 @@
-"""Operations on Arrow data of any nesting. Nothing here knows files or features."""

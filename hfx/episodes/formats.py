@@ -1,0 +1,237 @@
+"""The containers of arrays as entries of the registry, and their files as splits."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+from hfx.common.errors import HfxError
+from hfx.common.text import listed
+from hfx.episodes import minari
+from hfx.episodes.archives import open_npz, open_safetensors
+from hfx.episodes.extras import Container, attachments_for
+from hfx.episodes.hdf5 import open_hdf5
+from hfx.episodes.layouts import Episode, EpisodeLayout, Place, find_layout, with_frames
+from hfx.episodes.model import ID, timeline
+from hfx.episodes.reading import LENGTHS, EpisodeIndex
+from hfx.episodes.rows import ArrayPart, Opener, RowForm, as_json, row_form, without_gaps
+from hfx.episodes.tree import Tree
+from hfx.episodes.zarr import NODE_FILES, open_zarr_folder, open_zarr_zip
+from hfx.format.names import Key
+from hfx.sources.base import ROW_GROUP_BYTES, Source, Split
+from hfx.sources.formats import Description, Format, Groups, Input, Request
+from hfx.stores.base import File, Listing
+
+
+def number_on(layouts: Sequence[EpisodeLayout], earlier: Sequence[Any]) -> None:
+    """Episodes without ids of their own follow the highest id before them."""
+    first = _after(earlier)
+    for layout in layouts:
+        if layout.is_counted and first:
+            layout.episodes = [
+                replace(episode, attributes={**episode.attributes, ID: number})
+                for number, episode in enumerate(layout.episodes, first)
+            ]
+        first = max(first, _after([episode.attributes.get(ID) for episode in layout.episodes]))
+
+
+def doubts_about_ids(
+    split: str, episodes: Sequence[Episode], earlier: Sequence[Any]
+) -> Iterator[str]:
+    new = [repr(as_json(each.attributes[ID], ID)) for each in episodes if ID in each.attributes]
+    counts = Counter([*map(repr, earlier), *new])
+    if shared := [each for each in dict.fromkeys(new) if counts[each] > 1]:
+        yield (
+            f"Several episodes of split {split!r} have the same id: {listed(shared)}. "
+            "hfx.episodes.read cannot tell those apart, but hfx.episodes.open goes by position."
+        )
+
+
+def _after(ids: Sequence[Any]) -> int:
+    return max((int(each) + 1 for each in ids if isinstance(each, Integral)), default=0)
+
+
+# Small row groups make one episode cheap to fetch.
+_EPISODE_GROUP_BYTES = 2 << 20
+_SINGLE_FILES = {
+    "hdf5": open_hdf5,
+    "npz": open_npz,
+    "safetensors": open_safetensors,
+    "zarr": open_zarr_zip,
+}
+
+
+def array_source(groups: Groups, request: Request) -> Source:
+    rows, arrays = request.options.get("rows"), request.options.get("arrays")
+    if rows not in (None, "episode", "step"):
+        raise HfxError(f"rows={rows!r} is neither 'episode' nor 'step'.")
+    chosen = [arrays] if isinstance(arrays, str) else list(arrays or ())
+    made = [
+        _split(key, inputs, rows, chosen, _earlier(request, key)) for key, inputs in groups.items()
+    ]
+    warnings = dict.fromkeys(warning for _, own in made for warning in own)
+    return Source([split for split, _ in made], warnings=list(warnings))
+
+
+def _earlier(request: Request, key: Key) -> EpisodeIndex | None:
+    """The rows that a split is appended to."""
+    snapshot = request.appended_to
+    records = (
+        [each for each in snapshot.splits if each.key == key and each.shards] if snapshot else []
+    )
+    return EpisodeIndex(snapshot, records[0]) if snapshot and records else None
+
+
+def _split(
+    key: Key,
+    inputs: Sequence[Input],
+    rows: str | None,
+    chosen: Sequence[str],
+    earlier: EpisodeIndex | None,
+) -> tuple[Split, list[str]]:
+    """With its warnings."""
+    if earlier is not None and earlier.is_converted:
+        kind = "step" if earlier.roles.by_step else "episode"
+        if rows not in (None, kind):
+            raise HfxError(f"The rows of {earlier.where} are {kind}s. Append with --rows {kind}.")
+        rows = kind
+    containers, sequential = zip(*(_survey(each, rows, chosen) for each in inputs), strict=True)
+    layouts = [container.layout for container in containers]
+    earlier_ids = earlier.ids if earlier is not None and earlier.roles.id else []
+    number_on(layouts, earlier_ids)
+    form = _shared_form(layouts)
+    parts = []
+    for each, container, is_sequential in zip(inputs, containers, sequential, strict=True):
+        runs = form.runs(container.layout.episodes, str(each))
+        parts.append(ArrayPart(container.opener, form, runs, each.name, each.files))
+        if is_sequential:
+            parts[-1].rows = None
+    episodes = [each for layout in layouts for each in layout.episodes]
+    # The steps of flat arrays have no id, and the reader finds their ends by the flags.
+    details = {LENGTHS: [each.steps for each in episodes]} if form.roles.id else {}
+    split = Split(
+        *key,
+        parts,
+        form.schema,
+        attachments=attachments_for(containers, form.roles),
+        group_bytes=ROW_GROUP_BYTES if form.by_step else _EPISODE_GROUP_BYTES,
+        details=details,
+    )
+    doubts = [warning for layout in layouts for warning in layout.warnings][:1]
+    return split, [*doubts, *_warnings(form), *doubts_about_ids(key[1], episodes, earlier_ids)]
+
+
+def _shared_form(layouts: Sequence[EpisodeLayout]) -> RowForm:
+    """Also tells each episode its steps, which depend on what the arrays are in all of them."""
+    if len(kinds := {layout.by_step for layout in layouts}) > 1:
+        raise HfxError("Some of the files hold episodes and others steps. Pass --rows.")
+    by_step = kinds.pop()
+    episodes = without_gaps([each for layout in layouts for each in layout.episodes], by_step)
+    lengths, untimed = timeline([each.sizes for each in episodes])
+    episodes = [replace(each, steps=steps) for each, steps in zip(episodes, lengths, strict=True)]
+    rest = iter(episodes)
+    for layout in layouts:
+        layout.episodes = list(islice(rest, len(layout.episodes)))
+    return row_form(episodes, by_step, untimed)
+
+
+def _survey(each: Input, rows: str | None, chosen: Sequence[str]) -> tuple[Container, bool]:
+    raw, metadata = _opener(each)
+    place = Place(str(each), each.name)
+    opener = partial(_explained, raw, place, each.files[:1])
+    with opener() as tree:
+        layout = find_layout(tree, place, rows, chosen)
+        described = minari.read_json(metadata) if metadata else None
+    if described and described.get("total_episodes", 0) > len(layout.episodes):
+        raise HfxError(
+            f"{metadata} counts {described['total_episodes']:,} episodes, but only "
+            f"{len(layout.episodes):,} are there. Download the dataset again."
+        )
+    return Container(each.name, opener, layout, described), tree.sequential
+
+
+def _opener(each: Input) -> tuple[Opener, File | None]:
+    """How to open an input, and its Minari metadata if it has any."""
+    first = each.files[0]
+    inside = {file.name.removeprefix(each.path).lstrip("/"): file for file in each.files}
+    if each.format == "minari" and minari.METADATA in inside:
+        metadata = inside[minari.METADATA]
+        if main := inside.get(minari.MAIN_DATA):
+            return partial(minari.open_minari_hdf5, main, metadata), metadata
+        return partial(minari.open_minari_tables, each.files, metadata), metadata
+    if each.format == "minari" or posixpath.basename(first.name) == minari.MAIN_DATA:
+        name = posixpath.join(posixpath.dirname(first.name), minari.METADATA)
+        beside = File(first.folder, name, info) if (info := first.folder.info(name)) else None
+        return partial(minari.open_minari_hdf5, first, beside), beside
+    if each.format == "zarr" and first.name != each.path:
+        nodes = [name for name in inside if posixpath.basename(name) in NODE_FILES]
+        return partial(open_zarr_folder, each.folder.at(each.path), nodes), None
+    return partial(_SINGLE_FILES[each.format or ""], first), None
+
+
+@contextmanager
+def _explained(opener: Opener, place: Place, files: Sequence[File]) -> Iterator[Tree]:
+    """Each library has errors of its own for a damaged file."""
+    try:
+        with opener() as tree:
+            yield with_frames(tree, has_ragged_frames=bool(place.folder))
+    except HfxError:
+        raise
+    except Exception as error:
+        for file in files:
+            file.refuse_lfs_pointer()
+        raise HfxError(
+            f"{place.where} cannot be read: it is cut short, damaged, or needs a codec that is "
+            f"not installed. ({type(error).__name__}: {error})"
+        ) from error
+
+
+def _warnings(form: RowForm) -> Iterator[str]:
+    for name, column in form.arrays.items():
+        if column.is_promoted:
+            yield f"The array {name!r} has several dtypes, and is stored as {column.dtype}."
+    for name, attribute in form.attributes.items():
+        if attribute.spec != attribute.recipe:
+            yield f"No one type holds the attribute {name!r}, so it is stored as JSON text."
+
+
+def _describe(splits: Sequence[Split], formats: set[str], _: object) -> Description:
+    has_episodes = any(split.schema and "id" in split.schema.spec for split in splits)
+    problems = ["It fails on most such files, or loses the episodes without an error."]
+    return Description(
+        f"arrays ({', '.join(sorted(formats))})",
+        problems if formats != {"hdf5"} or has_episodes else [],
+        "It reads only HDF5 arrays of one length, and none of their attributes.",
+    )
+
+
+def _zarr_folders(files: Listing) -> Iterator[str]:
+    return (folder for folder, base in map(posixpath.split, files) if base in NODE_FILES)
+
+
+def _minari_folders(files: Listing) -> Iterator[str]:
+    firsts = (minari.MAIN_DATA, "0/part-0.arrow", "0/part-0.parquet")
+    for folder, base in map(posixpath.split, files):
+        if base == minari.METADATA and any(posixpath.join(folder, n) in files for n in firsts):
+            yield folder
+
+
+_arrays = partial(Format, source=array_source, describe=_describe, options=("rows", "arrays"))
+
+# npz comes before Zarr, whose signature is that of any zip file.
+ARRAYS = [
+    _arrays("hdf5", suffix=r"\.(h5|hdf5|hdf|he5)", signature=rb"\x89HDF"),
+    _arrays("npz", suffix=r"\.npz", signature=rb"(?s)PK\x03\x04.{26}[^\0]*?\.npy"),
+    _arrays("zarr", suffix=r"\.zarr\.zip", signature=rb"PK\x03\x04", folders=_zarr_folders),
+    _arrays("safetensors", suffix=r"\.safetensors"),
+    _arrays(
+        "minari",
+        folders=_minari_folders,
+        config_of=lambda each: each.name.removesuffix("/data").replace("/", "-"),
+    ),
+]

@@ -1,0 +1,208 @@
+"""Arrow IPC and Feather files, and Arrow data as other libraries hand it over."""
+
+import io
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from hfx.common.errors import HfxError, explained
+from hfx.common.threads import map_io
+from hfx.data.batches import row_sizes, spans
+from hfx.data.schema import Schema, schema_of
+from hfx.data.spec import Spec, kind, transform
+from hfx.format.snapshot import Snapshot
+from hfx.sources.base import Batch, Part, ReadContext, Source, Split
+from hfx.sources.columns import require_columns, widest
+from hfx.sources.formats import Description, Format, Groups, Rank, Request
+from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, CountingReader, inflated
+from hfx.sources.media import MediaFiles
+from hfx.sources.table import SharedTable, TablePart, require_valid
+from hfx.stores.base import File
+
+
+def features_of(arrow: pa.Schema) -> Schema:
+    """Polars hands out strings as views, a type that most releases of `datasets` lack."""
+
+    def plain(node: Spec) -> Spec:
+        is_value = kind(node) == "Value"
+        return {**node, "dtype": node["dtype"].removesuffix("_view")} if is_value else node
+
+    return Schema(transform(schema_of(arrow).spec, plain))
+
+
+def bounded(table: pa.Table, budget: int, weight: int | None = None) -> Iterator[Batch]:
+    """A producer may put all its rows into one batch. By default, rows weigh their bytes."""
+    sizes = row_sizes(table)  # Older releases of Arrow cannot measure views.
+    total = max(1, int(sizes.sum()))
+    for start, stop in spans(sizes, budget):
+        size = int(sizes[start:stop].sum())
+        yield Batch(table[start:stop], size if weight is None else size * weight // total)
+
+
+def held_part(table: pa.Table, schema: Schema, media: MediaFiles) -> Part:
+    return TablePart(SharedTable(_Held(table), ()), schema, range(len(table)), media)
+
+
+@dataclass(frozen=True)
+class _Held:
+    """A table that is in memory already."""
+
+    table: pa.Table
+
+    def __call__(self) -> pa.Table:
+        return self.table
+
+
+_FILE, _FIRST_FEATHER = b"ARROW1", b"FEA1"
+_END_OF_STREAM = b"\0\0\0\0"
+_STEP = 1 << 20
+
+# Each with the bytes of the stored file that it took.
+Batches = Iterator[tuple[pa.RecordBatch, int]]
+
+
+class ArrowPart(Part):
+    """Read one record batch at a time."""
+
+    schema: Schema
+
+    def __init__(self, file: File, name: str, columns: Sequence[str] | None) -> None:
+        self._file, self.name, self.files, self.weight = file, name, [file], file.info.size
+        with _opened(file) as (arrow, _):
+            self.all_columns: list[str] = arrow.names
+        self._places = [at for at, name in enumerate(arrow.names) if name in (columns or [name])]
+        try:
+            self.schema = features_of(pa.schema(map(arrow.field, self._places), arrow.metadata))
+        except HfxError as error:
+            raise HfxError(f"{file}: {error}") from error
+        self.identity = None if self.schema.has_media else file.identity
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        media = MediaFiles.beside(self._file)
+        return media.embedded(self._batches(context), context.schema, context)
+
+    def _batches(self, context: ReadContext) -> Iterator[Batch]:
+        with _opened(self._file) as (_, batches):
+            for whole, weight in batches:
+                require_valid(batch := whole.select(self._places), self._file)
+                yield from bounded(pa.Table.from_batches([batch]), context.batch_bytes, weight)
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[tuple[pa.Schema, Batches]]:
+    with inflated(file, _STEP) as (stream, raw), _damage_explained(file):
+        source = _Watched(stream)
+        if source.start.startswith(_FIRST_FEATHER):
+            raise HfxError(
+                f"{file} is of Feather's first version, which Arrow is giving up. Read it with "
+                "pandas.read_feather, and pass that to hfx.save."
+            )
+        if source.start.startswith(_FILE):
+            with _seekable(file, source) as whole, _damage_explained(file):
+                reader = pa.ipc.open_file(whole)
+                yield reader.schema, _file_batches(reader, file.info.size)
+        else:
+            reader = pa.ipc.open_stream(source)
+            yield reader.schema, _stream_batches(reader, source, raw)
+
+
+@contextmanager
+def _damage_explained(file: File) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, *ARCHIVE_ERRORS) as error:
+        raise HfxError(
+            f"{file} is not Arrow, or is cut short or damaged. Restore it from a copy. ({error})"
+        ) from error
+
+
+@contextmanager
+def _seekable(file: File, inflating: "_Watched") -> Iterator[Any]:
+    """The file format is read from its end, so an archive of it is unpacked first."""
+    if file.head(len(_FILE)) == _FILE:
+        with pa.memory_map(file.local_path) if file.local_path else file.open() as stream:
+            yield stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        while data := inflating.read(_STEP):
+            with explained(tempfile.gettempdir()):
+                copy.write(data)
+        yield copy
+
+
+def _file_batches(reader: Any, size: int) -> Batches:
+    count = reader.num_record_batches
+    for index in range(count):
+        yield reader.get_batch(index), size * (index + 1) // count - size * index // count
+
+
+def _stream_batches(reader: Any, source: "_Watched", raw: CountingReader) -> Batches:
+    used = 0
+    for batch in reader:
+        yield batch, raw.used - used
+        used = raw.used
+    # Arrow takes the end of the bytes, or any zeros, for the end of the stream.
+    if source.last != _END_OF_STREAM or source.read(1):
+        raise pa.ArrowInvalid("it does not end where and as an Arrow stream does")
+
+
+class _Watched(io.RawIOBase):
+    """Gives Arrow as many bytes as it asks for, and remembers the first and the last."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._held = self.last = b""
+        self._held = self.start = self.read(len(_FILE))
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1, /) -> bytes:
+        pieces, self._held = [self._held[:size]], self._held[size:]
+        missing = size - len(pieces[0])
+        while missing and (piece := self._stream.read(min(missing, _STEP))):
+            pieces.append(piece)
+            missing -= len(piece)
+        data = b"".join(pieces)
+        self.last = data[:8]
+        return data
+
+
+def _source(groups: Groups, request: Request) -> Source:
+    splits, names = [], list[str]()
+    for key, inputs in groups.items():
+        parts = map_io(lambda each: ArrowPart(each.files[0], each.name, request.columns), inputs)
+        names += [name for part in parts for name in part.all_columns]
+        if request.schema:
+            splits.append(Split(*key, parts, request.schema))
+        else:
+            schema, varied = widest((part.files[0], part.schema.spec) for part in parts)
+            splits.append(Split(*key, parts, schema, varied=varied))
+    require_columns(() if request.schema else request.columns or (), names)
+    return Source(splits)
+
+
+def _describe(splits: Sequence[Split], formats: set[str], _: Snapshot) -> Description:
+    is_mixed = len({part.schema for split in splits for part in split.parts}) > 1
+    return Description(
+        "Arrow dataset",
+        ["The files differ in their features, and it forces the first one's on all."] * is_mixed,
+        "It lacks some of Arrow's types, and takes a stream that is cut short for whole.",
+    )
+
+
+ARROW = Format(
+    "arrow",
+    _source,
+    _describe,
+    aliases=("feather", "ipc"),
+    suffix=rf"\.(arrows?|feather|ipc)({COMPRESSED})?",
+    signature=rb"ARROW1|FEA1|\xff\xff\xff\xff",
+    options=("features",),
+    stock_builder="arrow",
+    rank=Rank.TABLE,
+)

@@ -1,1 +1,0 @@
-"""Datasets and streams that live in the calling program."""

@@ -1,0 +1,211 @@
+"""Image and audio folders, whose rows come from folder names or metadata files.
+
+Stock's builder says which rows the files make. Those rows hold only names, so that the media is
+read as it is written, by several cores.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from hfx.common.errors import HfxError
+from hfx.common.text import counted, listed
+from hfx.data import compat
+from hfx.data.cast import cast_table
+from hfx.data.compat import FOLDER_BUILDERS, folder_rows, with_media
+from hfx.data.schema import Schema
+from hfx.data.spec import MEDIA, Spec, kind, transform, value, walk
+from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
+from hfx.sources.arrow import held_part
+from hfx.sources.base import Part, ReadContext, Source, Split
+from hfx.sources.columns import widest
+from hfx.sources.csv import CSV
+from hfx.sources.formats import Description, Format, Groups, Input, Rank, Request
+from hfx.sources.json import JSON
+from hfx.sources.media import MediaFiles
+from hfx.sources.naming import split_folder
+from hfx.sources.parquet import PARQUET
+from hfx.sources.rows import RowReader
+from hfx.stores.base import Store
+
+_READERS = {each.name: each for each in (CSV, JSON, PARQUET)}
+
+
+class Listing(NamedTuple):
+    """Rows whose media is given by paths in one folder."""
+
+    folder: Store
+    schema: Schema
+    table: pa.Table
+    # For each row, the names of its inputs.
+    files: Sequence[Sequence[str]]
+
+
+def by_folders(builder: str, media: Sequence[Input], has_labels: bool) -> Iterator[Listing]:
+    """A file's folder is its label, unless that is the folder of its split or of all."""
+    if not media:
+        return
+    names = sorted(each.name for each in media)  # Stock's order.
+    labelled = [n for n in names if has_labels and posixpath.dirname(n) != split_folder(n)]
+    spec, rows = folder_rows(builder, labelled or names[:1])
+    column = next(iter(spec))
+    labels = {row[column]: row.get("label") for row in rows}
+    ordered = sorted(media, key=lambda each: each.name)
+    for _, run in groupby(ordered, key=lambda each: each.folder.url):
+        inputs = list(run)
+        rows = [{column: each.path, "label": labels.get(each.name)} for each in inputs]
+        files = [[each.name] for each in inputs]
+        yield Listing(inputs[0].folder, Schema(spec), _table(rows, spec), files)
+
+
+def by_metadata(
+    builder: str, metadata: Sequence[Input], media: Mapping[str, Input]
+) -> Iterator[Listing]:
+    """The builder is shown only the columns that name files. The others stay exactly as read."""
+    for file, (schema, table) in zip(metadata, _read(metadata), strict=True):
+        naming = [name for name, spec in schema.spec.items() if _names_files(name, spec)]
+        if not naming:
+            raise HfxError(
+                f"{file} has no column file_name to tie its rows to the media beside it. Add one, "
+                f"or convert it as a table with --format {file.format}."
+            )
+        if not len(table):
+            continue
+        try:
+            spec, rows = folder_rows(builder, [file.name], table.select(naming))
+        except ValueError as error:
+            raise HfxError(f"{file}: {error}") from error
+        except TypeError as error:  # Older builders take no null for a name.
+            raise HfxError(f"{file} has a row that names no file. Give it a name.") from error
+        files = [_files(row, spec, f"{file}, row {at}", media) for at, row in enumerate(rows, 1)]
+        in_folder = methodcaller("removeprefix", file.name.removesuffix(file.path))
+        rows = [with_media(row, spec, in_folder) for row in rows]
+        features = list(schema.spec.items())
+        for old, new, column in zip(naming, spec, _table(rows, spec).columns, strict=True):
+            if new != old and new in schema.spec:
+                raise HfxError(f"{file} has a column {new!r}, as {old!r} will be named. Rename it.")
+            features[place := table.column_names.index(old)] = new, spec[new]
+            table = table.set_column(place, new, column)
+        yield Listing(file.folder, Schema(dict(features)), table, files)
+
+
+def _read(metadata: Sequence[Input]) -> Iterator[tuple[Schema, pa.Table]]:
+    """With hfx's own readers, and with the types of all rows of all files."""
+    if len({each.format for each in metadata}) > 1:
+        names = listed(each.name for each in metadata)
+        raise HfxError(f"The metadata files are of several formats: {names}. Keep one format.")
+    groups = {(DEFAULT_CONFIG, DEFAULT_SPLIT): metadata}
+    (split,) = _READERS[metadata[0].format or ""].source(groups, Request()).splits
+    context = ReadContext(split.schema or Schema({}), split.types)
+    if split.types:
+        (scan := RowReader(split.parts, context)).drain()
+        context = replace(context, schema=(scan.types or split.types).schema, types=scan.types)
+    for part in split.parts:
+        tables = [rows.table for rows in RowReader([part], context)]
+        yield context.schema, pa.concat_tables([context.schema.arrow.empty_table(), *tables])
+
+
+def _names_files(name: str, spec: Spec) -> bool:
+    return any(path.endswith(("file_name", "file_names")) for path, _ in walk(spec, name))
+
+
+def _files(row: Any, spec: Spec, where: str, media: Mapping[str, Input]) -> list[str]:
+    names: list[str] = []
+    with_media(row, spec, names.append)
+    if missing := [name for name in names if name not in media]:
+        raise HfxError(f"{where} names {missing[0]}, which is not among the media files.")
+    if not names:
+        raise HfxError(f"{where} names no file. Give it a file_name, or remove it.")
+    return names
+
+
+def _table(rows: Sequence[Mapping[str, Any]], spec: Spec) -> pa.Table:
+    def as_text(node: Spec) -> Spec:
+        return value("string") if kind(node) in (*MEDIA, "ClassLabel") else node
+
+    table = pa.Table.from_pylist(rows, Schema(transform(spec, as_text)).arrow)
+    return cast_table(table, Schema(spec))
+
+
+def _source(groups: Groups, request: Request, builder: str) -> Source:
+    keys = {each.name: key for key, inputs in groups.items() for each in inputs}
+    media = {each.name: each for each in request.found if each.format == builder}
+    metadata = [each for each in request.found if each.format != builder]
+    warnings: list[str] = []
+    if metadata:
+        listings = list(by_metadata(builder, metadata, media))
+        unlisted = _unlisted(listings, groups, warnings)
+        listings += by_folders(builder, unlisted, has_labels=False)
+    else:
+        listings = list(by_folders(builder, list(media.values()), has_labels=True))
+    schema, varied = widest((listing.folder, listing.schema.spec) for listing in listings)
+    parts: dict[Key, list[Part]] = {key: [] for key in groups}
+    for listing in listings:
+        for key, part in _parts(listing, schema, keys):
+            parts[key].append(part)
+    if "label" not in schema.spec and not metadata:
+        warnings += [*_lost_labels(groups)][:1]
+    splits = [Split(*key, each, schema, varied=varied) for key, each in parts.items()]
+    return Source(splits, warnings=warnings)
+
+
+def _unlisted(listings: Sequence[Listing], groups: Groups, warnings: list[str]) -> list[Input]:
+    """The files of the splits that have no metadata at all, as a test set may."""
+    named = {name for listing in listings for row in listing.files for name in row}
+    whole, stray = [], []
+    for inputs in groups.values():
+        others = [each for each in inputs if each.name not in named]
+        if len(others) == len(inputs):
+            whole += others
+        else:
+            stray += [each.name for each in others]
+    if stray:
+        count = counted(len(stray), "file")
+        warnings.append(f"Left out {count} that no metadata names, as stock does: {listed(stray)}.")
+    return whole
+
+
+def _parts(listing: Listing, schema: Schema, keys: Mapping[str, Key]) -> Iterator[tuple[Key, Part]]:
+    """A row belongs to the split of the first file that it names."""
+    table = cast_table(listing.table, schema)
+    rows: dict[Key, list[int]] = {}
+    for row, names in enumerate(listing.files):
+        if key := keys.get(names[0]):
+            rows.setdefault(key, []).append(row)
+    for key, chosen in rows.items():
+        yield key, held_part(table.take(chosen), schema, MediaFiles(listing.folder))
+
+
+def _lost_labels(groups: Groups) -> Iterator[str]:
+    for inputs in groups.values():
+        folders = dict.fromkeys(posixpath.dirname(each.name) or "." for each in inputs)
+        if len(folders) > 1:
+            yield (
+                f"The folders {listed(folders)} give no labels. For that, at least two with "
+                "different names must lie at one depth, and none at another."
+            )
+
+
+def _entry(builder: str, media: str) -> Format:
+    suffixes = {
+        suffix.lower() for suffix, its in compat.BUILDER_BY_SUFFIX.items() if its == builder
+    }
+    doubt = "It guesses the types of metadata from its first rows, and splits from any name."
+    return Format(
+        builder,
+        partial(_source, builder=builder),
+        lambda *_: Description(f"{media} folder", doubt=doubt),
+        suffix=f"({'|'.join(map(re.escape, sorted(suffixes)))})",
+        rank=Rank.LOOSE,
+        is_media=True,
+    )
+
+
+FOLDERS = [_entry(builder, builder.removesuffix("folder")) for builder in FOLDER_BUILDERS]

@@ -1,0 +1,228 @@
+"""The source of `hfx.save`: datasets, data frames and dicts."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import datasets
+import pyarrow as pa
+
+from hfx.common.errors import HfxError
+from hfx.data.cast import cast_table
+from hfx.data.chat import Varied, holds_chat
+from hfx.data.compat import stream_of
+from hfx.data.schema import Schema, spec_of
+from hfx.data.spec import is_plain_json
+from hfx.format.names import DEFAULT_SPLIT
+from hfx.reader.state import SavedState
+from hfx.sources.arrow import bounded, features_of, held_part
+from hfx.sources.base import Batch, Part, ReadContext, Source, Split
+from hfx.sources.columns import Columns, kept, require_columns
+from hfx.sources.dataset import StreamPart, StreamTypes, dataset_source
+from hfx.sources.media import MediaFiles
+from hfx.sources.rows import RowReader
+
+
+def frame_part(data: Any, columns: Columns | None, seen: set[str]) -> tuple[Part, Varied]:
+    """`seen` gets the names of all its columns, once it has been opened."""
+    pandas, varied = sys.modules.get("pandas"), Varied()
+    if pandas and isinstance(data, pandas.DataFrame):
+        data, varied = _from_pandas(data, columns, seen)
+    if not isinstance(data, pa.Table):
+        return _ArrowStream(data, columns, seen), varied
+    seen.update(data.column_names)
+    table = data.select(_places(data.schema, columns))
+    if any("_view" in str(each) for each in table.schema.types):
+        return _ArrowStream(table, None, seen), varied  # Views cannot be measured in slices.
+    return held_part(table, features_of(table.schema), MediaFiles()), varied
+
+
+def _from_pandas(frame: Any, columns: Columns | None, seen: set[str]) -> tuple[pa.Table, Varied]:
+    """Its own stream would drop a named index that counts up."""
+    seen.update(map(str, frame.columns))
+    if columns:
+        frame = frame.loc[:, [str(name) in columns for name in frame.columns]]
+    with _explained(frame):
+        is_named = any(name is not None for name in frame.index.names)
+        table = pa.Table.from_pandas(frame, preserve_index=is_named or None)
+    varied = Varied()
+    for place, name in enumerate(table.column_names[: frame.shape[1]]):
+        cells = frame.iloc[:, place]
+        if cells.dtype == object and _may_lose_keys(table.field(place)):
+            column, own = _with_own_keys(name, cells.where(cells.notna(), None))
+            if own:
+                table, varied = table.set_column(place, name, column), varied | own
+    return table, varied
+
+
+def _may_lose_keys(column: pa.Field) -> bool:
+    spec = spec_of(pa.struct([column]))
+    return is_plain_json(spec) and holds_chat(spec)
+
+
+def _with_own_keys(name: str, cells: Iterable[Any]) -> tuple[pa.ChunkedArray, Varied]:
+    """Arrow gives all dicts of a column the same keys. Read as a stream, a chat keeps its own."""
+    part = StreamPart(stream_of({name: cell} for cell in cells), None)
+    reader = RowReader([part], ReadContext(Schema({}), StreamTypes(Schema({}))))
+    tables = [cast_table(rows.table, reader.schema, rows.schema) for rows in list(reader)]
+    return pa.concat_tables(tables).column(0), cast(StreamTypes, reader.types).varied
+
+
+def _places(arrow: pa.Schema, columns: Columns | None) -> list[int]:
+    if columns is None:
+        return list(range(len(arrow)))
+    return [place for name in columns for place in arrow.get_all_field_indices(name)]
+
+
+class _ArrowStream(Part):
+    """Opened only when its turn comes: a DuckDB connection has one open result at a time."""
+
+    is_stream = True
+    weight = 0
+
+    def __init__(self, data: Any, columns: Columns | None, seen: set[str]) -> None:
+        self._data, self._columns, self._seen = data, columns, seen
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        with _explained(self._data), pa.RecordBatchReader.from_stream(self._data) as reader:
+            self._seen.update(reader.schema.names)
+            places = _places(reader.schema, self._columns)
+            fields = pa.schema([reader.schema.field(at) for at in places], reader.schema.metadata)
+            (schema := features_of(fields)).require_storable()
+            yield Batch(schema.arrow.empty_table(), 0, StreamTypes(schema))
+            for batch in reader:
+                pieces = bounded(pa.table(batch.select(places)), context.batch_bytes)
+                yield from MediaFiles().embedded(pieces, schema, context)
+
+
+@contextmanager
+def _explained(data: Any) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        reason = "; ".join(map(str, error.args))
+        raise HfxError(
+            f"The {type(data).__name__} cannot be read as a table of Arrow columns. ({reason})"
+        ) from error
+
+
+_DATASETS = datasets.Dataset | datasets.IterableDataset
+_TAKES = "hfx.save takes a dataset, a data frame or Arrow stream, dicts as rows, or a dict of these"
+_FOR_COLUMNS = "For a dict of columns, pass pyarrow.table(data) or Dataset.from_dict(data)."
+
+
+def memory_source(
+    data: Any, config: str, split: str | None, append: bool, columns: Columns | None
+) -> Source:
+    members = _Members(config, append, columns, isinstance(data, Mapping))
+    if not isinstance(data, Mapping):
+        return members.checked(members.source(data, split))
+    if not data:
+        raise HfxError(f"The {type(data).__name__} has no splits, so there is nothing to save.")
+    if split is not None:
+        raise HfxError("split= is for a single Dataset. A DatasetDict names its own splits.")
+    sources = [members.source(member, str(name)) for name, member in data.items()]
+    sizes = [each.stored_bytes or 0 for each in sources if each.splits[0].rows != 0]
+    about: dict[str, str] = {}
+    for each in sources:
+        about = each.about.get(config, {}) | about
+    whole = Source(
+        [each.splits[0] for each in sources],
+        whole_configs=frozenset([] if append else [config]),
+        about={config: about},
+        stored_bytes=sum(sizes) if sizes and all(sizes) else None,
+        notes=[note for each in sources for note in each.notes],
+        warnings=[warning for each in sources for warning in each.warnings],
+        inputs=[file for each in sources for file in each.inputs],
+    )
+    return members.checked(whole)
+
+
+@dataclass(frozen=True)
+class _Members:
+    """Makes a source of each split's data, with only the wanted columns."""
+
+    config: str
+    append: bool
+    columns: Columns | None
+    in_dict: bool
+    # The names of all columns so far. Those of a stream show only as it is read.
+    seen: set[str] = field(default_factory=set)
+
+    def source(self, data: Any, split: str | None) -> Source:
+        if isinstance(data, _DATASETS):
+            return self._of_dataset(data, split)
+        if hasattr(data, "__arrow_c_stream__"):
+            part, varied = frame_part(data, self.columns, self.seen)
+        else:
+            _require_rows(data)
+            part, varied = StreamPart(stream_of(self._rows(data)), None), frozenset()
+        name = DEFAULT_SPLIT if split is None else str(split)
+        schema, types = (None, StreamTypes(Schema({}))) if part.is_stream else (part.schema, None)
+        details = SavedState(self.in_dict, name).details
+        only = Split(self.config, name, [part], schema, types, self.append, details=details)
+        splits = [replace(only, varied=varied)]
+        size = None if schema and schema.has_media else part.weight
+        return Source(splits, is_unnamed=split is None, stored_bytes=size or None)
+
+    def checked(self, source: Source) -> Source:
+        """A column that no split has is an error, at the latest when the last stream ends."""
+        if not self.columns:
+            return source
+        splits = list(source.splits)
+        if not (unknown := [at for at, each in enumerate(splits) if not each.schema]):
+            require_columns(self.columns, sorted(self.seen))
+        for at in unknown[-1:]:
+            splits[at] = replace(splits[at], parts=[*splits[at].parts, _Check(self)])
+        return replace(source, splits=splits)
+
+    def _of_dataset(self, data: Any, split: str | None) -> Source:
+        if self.columns and data.features is None:
+            rows = self._rows(data.with_format(None))
+            data = stream_of(rows, data.info, data.split)
+        elif self.columns:
+            self.seen.update(data.features)
+            if not (names := list(kept(data.features, self.columns))):
+                require_columns(self.columns, data.features)
+            data = data.select_columns(names)
+        return dataset_source(data, self.config, split, self.append, self.in_dict)
+
+    def _rows(self, rows: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
+        for index, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise HfxError(f"Row {index:,} is {type(row).__name__}, not a dict. {_FOR_COLUMNS}")
+            if self.columns:
+                self.seen.update(map(str, row))
+                row = {name: row.get(name) for name in self.columns}
+            yield row
+
+
+@dataclass(repr=False)
+class _Check(Part):
+    """Holds no rows. It comes after all streams, when their columns are known."""
+
+    members: _Members
+    is_stream = True
+    weight = 0
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        require_columns(self.members.columns or (), sorted(self.members.seen))
+        return iter(())
+
+
+def _require_rows(data: Any) -> None:
+    if isinstance(data, str | bytes | os.PathLike):
+        cure = "The data comes first, then the path. For files, use hfx.migrate or hfx.convert."
+    elif isinstance(data, Mapping):
+        cure = "Save each config with its own call and config_name=."
+    elif not isinstance(data, Iterable):
+        cure = "Call it, and pass what it returns." if callable(data) else ""
+        cure = "Call its collect() first." if hasattr(data, "collect") else cure
+    elif isinstance(data, Sequence) and data and not isinstance(data[0], Mapping):
+        raise HfxError(f"{_TAKES}, not a list of {type(data[0]).__name__}. {_FOR_COLUMNS}")
+    else:
+        return
+    raise HfxError(f"{_TAKES}, not {type(data).__name__}. {cure}".rstrip())

@@ -1,1 +1,0 @@
-"""Parquet files of any writer, hfx among them."""

@@ -1,1 +1,0 @@
-"""Directories written by `save_to_disk`."""

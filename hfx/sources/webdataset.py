@@ -1,0 +1,150 @@
+"""WebDataset archives as an entry of the registry: the files that share a stem are a row."""
+
+import io
+import posixpath
+import tarfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import IO, Any, cast
+
+from hfx.common.errors import HfxError
+from hfx.data import compat
+from hfx.data.compat import MEDIA_BY_EXTENSION, samples, stream_of
+from hfx.data.schema import Schema
+from hfx.data.spec import ConflictError, Spec, is_list, is_struct
+from hfx.sources.base import Batch, InferredTypes, Part, ReadContext, Source, Split
+from hfx.sources.dataset import StreamPart, StreamTypes
+from hfx.sources.formats import Description, Format, Groups, Input, Rank, Request
+from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, inflated
+from hfx.stores.base import File
+
+_KEYS = ("__key__", "__url__")
+_STEP = 64 << 10
+
+
+@dataclass(frozen=True)
+class _SampleTypes(StreamTypes):
+    """The features of all samples so far, where stock takes those of the first five."""
+
+    def merge(self, other: StreamTypes) -> StreamTypes:
+        try:
+            return super().merge(other)
+        except ConflictError as conflict:
+            raise HfxError(
+                f"Among the samples, {conflict} as before. Make the values one type, or leave "
+                "that column out with --columns."
+            ) from None
+
+    def ordered_after(self, guess: InferredTypes) -> "_SampleTypes":
+        return replace(self, schema=Schema(_ordered(self.recipe, guess.recipe)))
+
+
+class _ArchivePart(Part):
+    """One archive, read from its start to its end."""
+
+    def __init__(self, file: File, name: str) -> None:
+        self._file, self.identity = file, file.identity
+        self.name, self.files, self.weight = name, [file], file.info.size
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        types, used = context.types or _SampleTypes(Schema({})), 0
+        with inflated(self._file, _STEP) as (stream, raw):
+            archive = _Archive(stream)
+            rows = (_row(each, context.columns) for each in samples(self.name, archive.members()))
+            try:
+                for batch in StreamPart(stream_of(rows), None).batches(context):
+                    seen = cast(StreamTypes, batch.types)
+                    spec = {name: _media(name) or each for name, each in seen.recipe.items()}
+                    types = types.merge(_SampleTypes(Schema(spec), seen.varied))
+                    yield Batch(batch.table, raw.used - used, types)
+                    used = raw.used
+            except (tarfile.TarError, *ARCHIVE_ERRORS) as error:
+                reason = f"it is no tar archive, or is cut short or damaged. ({error})"
+                raise HfxError(f"{self._file}{archive.place}: {reason}") from error
+            except (ValueError, ImportError) as error:
+                raise HfxError(f"{self._file}{archive.place}: {error}") from error
+            except HfxError as error:
+                if context.pool.stop.is_set():
+                    raise
+                raise HfxError(f"{self._file}: {error}") from error
+
+
+class _Archive(io.RawIOBase):
+    """`tarfile` takes a damaged header, or the end of the bytes, for the end of the archive."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        # The bytes so far, and how many of them reach to the last that is not zero.
+        self._size = self._filled = 0
+        self.place = ""
+
+    def read(self, size: int = -1, /) -> bytes:
+        data: bytes = self._stream.read(size)
+        if filled := len(data.rstrip(b"\0")):
+            self._filled = self._size + filled
+        self._size += len(data)
+        return data
+
+    def members(self) -> Iterator[tuple[str, IO[bytes]]]:
+        with tarfile.open(fileobj=self, mode="r|", bufsize=_STEP) as tar:
+            while member := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]
+                self.place = f", at {member.name}"
+                if member.isdir() or posixpath.basename(member.name).startswith((".", "__")):
+                    continue
+                if not (member.isfile() and (content := tar.extractfile(member))):
+                    raise ValueError("it is a link. Pack it with tar -h --hard-dereference.")
+                yield member.name, content
+            while self.read(_STEP):
+                pass
+            if not self._filled <= tar.offset < self._size:
+                raise tarfile.ReadError("it does not end where and as an archive does")
+
+
+def _row(sample: dict[str, Any], columns: Sequence[str] | None) -> dict[str, Any]:
+    names = [name for name in sample if name not in _KEYS and name in (columns or [name])]
+    key = sample[_KEYS[0]]
+    return {
+        name: {"bytes": sample[name], "path": f"{key}.{name}"} if _media(name) else sample[name]
+        for name in (*names, *_KEYS)
+    }
+
+
+@lru_cache(1024)
+def _media(column: str) -> Spec | None:
+    media = MEDIA_BY_EXTENSION.get(column.rpartition(".")[2].lower())
+    return compat.canonical({column: {"_type": media}})[column] if media else None
+
+
+def _ordered(spec: Spec, guess: Spec) -> Spec:
+    if is_list(spec):
+        return {**spec, "feature": _ordered(spec["feature"], guess.get("feature", {}))}
+    if not is_struct(spec):
+        return spec
+    known = guess if is_struct(guess) else {}
+    names = [*(name for name in known if name in spec), *sorted(spec.keys() - known.keys())]
+    return {name: _ordered(spec[name], known.get(name, {})) for name in names}
+
+
+def _source(groups: Groups, request: Request) -> Source:
+    def parts(inputs: Sequence[Input]) -> list[Part]:
+        return [_ArchivePart(each.files[0], each.name) for each in inputs]
+
+    unread = _SampleTypes(Schema({}))
+    return Source([Split(*key, parts(inputs), None, unread) for key, inputs in groups.items()])
+
+
+WEBDATASET = Format(
+    "webdataset",
+    _source,
+    lambda *_: Description(
+        "WebDataset",
+        doubt="It takes the features from five samples, and an archive that is cut for whole.",
+        notes=["The features come from the first rows. convert takes them from all rows."],
+    ),
+    aliases=("tar",),
+    suffix=rf"\.(tar({COMPRESSED})?|tgz)",
+    stock_builder="webdataset",
+    rank=Rank.TABLE,
+)
