@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import xxhash
 
 from hfx.common.errors import BadLineError, HfxError
 from hfx.data import compat
@@ -72,6 +73,21 @@ def inflated(file: File, step: int) -> Iterator[tuple[Any, CountingReader]]:
             )
         with _decoder(magic, raw) as decoded:
             yield compat.direct_reader(decoded), raw
+
+
+def content_of(file: File) -> str:
+    """The digest of any file after decompression, as `Batch.content` gives it."""
+    digest, block = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
+    with file.open() as stream:
+        magic = stream.read(8)
+        stream.seek(0)
+        with _decoder(magic, CountingReader(stream, len(block))) as decoded:
+            try:
+                while count := decoded.readinto(block):
+                    digest.update(block[:count])
+            except ARCHIVE_ERRORS as error:
+                raise HfxError(f"{file} is cut short or corrupt ({error}).") from error
+    return digest.hexdigest()
 
 
 def _decoder(magic: bytes, raw: Any) -> Any:
