@@ -10,7 +10,6 @@ from hfx.api.writing import write
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, DaskClient, Options, PathLike
 from hfx.common.text import listed
-from hfx.format.consistency import split_disagreements
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import label
 from hfx.format.snapshot import Snapshot
@@ -58,7 +57,7 @@ def compact(
     def in_place(snapshot: Snapshot) -> Export:
         records = _chosen(snapshot, name, split)
         # New checksums would hide old damage for good.
-        problems = [each for record in records for each in split_disagreements(snapshot, record)]
+        problems = [each for record in records for each in snapshot.disagreements(record)]
         files = [] if dry_run else [file for record in records for file in record.files]
         if problems := problems or damaged(snapshot, files):
             raise HfxError(f"{store} differs from its manifest: {listed(problems, 3)}.")

@@ -30,11 +30,13 @@ def convert(
     columns: Sequence[str] | None = None,
     field: str | None = None,
     json_fields: str | Sequence[str] | None = None,
+    media_root: PathLike | None = None,
     one_to_one: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
     split: str | None = None,
     config_name: str | None = None,
     append: bool = False,
+    overwrite: bool = False,
     verify: bool = False,
     max_shard_size: int | str | None = None,
     num_shards: int | Mapping[str, int] | None = None,
@@ -65,6 +67,7 @@ def convert(
         columns: The columns to keep, in this order. By default all.
         field: For JSON, the key of the one object in a file under which its records are.
         json_fields: For JSON, the fields to keep exactly as they are, such as "meta.extra".
+        media_root: A folder besides the source's own in which its rows may name media.
         one_to_one: Write one shard for each input file, with the input's stem in its name.
         on_error: "skip" keeps bad lines of JSON, CSV or text in a rejects file.
         split: The split of all files. By default their names tell, or it is "train".
@@ -74,10 +77,10 @@ def convert(
     The other arguments are those of `hfx.save`.
     """
     how = max_shard_size, num_shards, compression, compression_level, num_proc, executor
-    options = Options(*how, dry_run, verify, one_to_one, on_error)
+    options = Options(*how, dry_run, verify, overwrite, one_to_one, on_error)
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
     given: dict[str, Any] = {"features": features, "rows": rows, "arrays": arrays}
-    given |= {"field": field, "json_fields": json_fields}
+    given |= {"field": field, "json_fields": json_fields, "media_root": media_root}
     request = Request(format, pattern, split, config_name, given, columns)
     store = open_store(dest, access)
 

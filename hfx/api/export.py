@@ -156,6 +156,8 @@ class Export:
     notes: list[str] = field(default_factory=list)
     # The call of `hfx.load_from_disk` that opens it without unpacking.
     open_call: str = ""
+    # Changes with the rows or features of any split of the export. None in a dry run.
+    version: str | None = None
 
     @property
     def rows(self) -> int:

@@ -25,7 +25,6 @@ from hfx.data.schema import Schema
 from hfx.data.spec import Spec, describe
 from hfx.format import names
 from hfx.format.assignment import difference_to_stock
-from hfx.format.consistency import disagreements
 from hfx.format.intent import unfinished_in
 from hfx.format.manifest import Manifest
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key, label
@@ -366,7 +365,9 @@ def examine(given: PathLike, request: Request, access: Access) -> tuple[Report, 
     if snapshot.marker and not snapshot.splits:
         return unfinished(store), None
     if snapshot.manifest:
-        problems = list(disagreements(snapshot, snapshot.manifest))
+        problems = [
+            each for split in snapshot.manifest.splits for each in snapshot.disagreements(split)
+        ]
         report = export(snapshot, snapshot.manifest, problems, quoted)
         if problems:
             return report, None

@@ -58,15 +58,11 @@ def load(
 
 
 def _load(snapshot: Snapshot, name: str | None, split: Any, loader: "_Loader") -> Any:
-    config = name or _default_config(snapshot)
-    members = [each for each in snapshot.splits if each.config == config] or [
-        replace(each, config=each.card_config, name=each.card_name)
-        for each in snapshot.splits
-        if each.card_config == config
+    members = [
+        replace(each, config=name, name=key) if name and name != each.config else each
+        for key, each in snapshot.members(name).items()
     ]
-    if not members:
-        known = sorted({each.config for each in snapshot.splits})
-        raise HfxError(f"{snapshot.store} has no config {config!r}. It has: {listed(known)}.")
+    config = members[0].config
     if not any(map(difference_to_stock, members)):
         return loader.stock(config, split)
     if split is None:
@@ -172,9 +168,8 @@ def _no_rows() -> Iterator[dict[str, Any]]:
 
 
 def _require_export(snapshot: Snapshot) -> None:
-    store, manifest = snapshot.store, snapshot.manifest
-    migrated = manifest and any(each.applies_to(snapshot.files) for each in manifest.migrated[:1])
-    if not migrated and snapshot.looks_saved:
+    store = snapshot.store
+    if snapshot.looks_saved and not snapshot.is_migrated:
         raise HfxError(f"{store} holds a save_to_disk directory. Run `hfx migrate` on it first.")
     if not snapshot.files:
         raise HfxError(
@@ -182,16 +177,6 @@ def _require_export(snapshot: Snapshot) -> None:
         )
     if not snapshot.splits or not all(map(snapshot.is_parquet, snapshot.splits)):
         raise HfxError(f"{store} holds no finished Parquet export. `hfx inspect` says what it is.")
-
-
-def _default_config(snapshot: Snapshot) -> str:
-    configs = list(dict.fromkeys(split.config for split in snapshot.splits))
-    marked = [name for name, entry in snapshot.configs.items() if entry.get("default")]
-    if names.DEFAULT_CONFIG in configs:
-        return names.DEFAULT_CONFIG
-    if marked or len(configs) == 1:
-        return (marked or configs)[0]
-    raise HfxError(f"{snapshot.store} has several configs. Name one of: {listed(configs)}.")
 
 
 def _plainly_named(store: Store) -> Store:

@@ -29,6 +29,7 @@ def migrate(
     remove_cache: bool = False,
     split: str | None = None,
     config_name: str = "default",
+    overwrite: bool = False,
     verify: bool = False,
     max_shard_size: int | str | None = None,
     num_shards: int | Mapping[str, int] | None = None,
@@ -59,7 +60,7 @@ def migrate(
     The other arguments are those of `hfx.save`.
     """
     how = max_shard_size, num_shards, compression, compression_level, num_proc, executor
-    options = Options(*how, dry_run, verify)
+    options = Options(*how, dry_run, verify, overwrite)
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
     if dest is not None:
         if keep_source or remove_cache:

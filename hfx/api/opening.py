@@ -4,7 +4,6 @@ import os
 import posixpath
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from hfx.common.text import listed
 from hfx.data.schema import Schema
 from hfx.format import names
 from hfx.format.manifest import SplitRecord
-from hfx.format.snapshot import Snapshot
+from hfx.format.snapshot import Snapshot, choose_config
 from hfx.reader.rows import ShardRows
 from hfx.reader.shard import Shard
 from hfx.reader.state import SavedState
@@ -31,7 +30,7 @@ from hfx.sources.formats import Input, Request
 from hfx.sources.parquet import PARQUET, ParquetPart
 from hfx.sources.saved import SavedDirectory, SavedSplit, find_saved, fingerprint_of, tables_of
 from hfx.stores import open_store
-from hfx.stores.base import CARD, File, Store
+from hfx.stores.base import File, Store
 
 
 class OpenSplit(NamedTuple):
@@ -57,8 +56,8 @@ class FoundSplit(NamedTuple):
 
 def find_splits(path: PathLike, config: str | None, access: Access) -> dict[str, FoundSplit]:
     snapshot = Snapshot.read(store := open_store(path, access))
-    if not _is_migrated(snapshot) and (saved := SavedDirectory.find(store, snapshot.files)):
-        _chosen(config, [names.DEFAULT_CONFIG], store)
+    if not snapshot.is_migrated and (saved := SavedDirectory.find(store, snapshot.files)):
+        choose_config(config, [names.DEFAULT_CONFIG], store)
         return {
             each.name: FoundSplit(partial(_open_saved, each), None, not saved.is_dict)
             for each in saved.splits
@@ -74,21 +73,6 @@ def named(splits: dict[str, FoundSplit], name: object) -> FoundSplit:
     return splits[str(name)]
 
 
-def _is_migrated(snapshot: Snapshot) -> bool:
-    """Whether a saved directory's marker is only what an interrupted migration left."""
-    migrated = snapshot.manifest.migrated[:1] if snapshot.manifest else []
-    return any(each.applies_to(snapshot.files) for each in migrated)
-
-
-def _chosen(config: str | None, known: Sequence[str], store: Store) -> str:
-    if config is None and (names.DEFAULT_CONFIG in known or len(set(known)) == 1):
-        return names.DEFAULT_CONFIG if names.DEFAULT_CONFIG in known else known[0]
-    if config is None or config not in known:
-        problem = "several configs" if config is None else f"no config {config!r}"
-        raise HfxError(f"{store} has {problem}. Name one of: {listed(dict.fromkeys(known))}.")
-    return config
-
-
 def _open_saved(split: SavedSplit) -> OpenSplit:
     schema, state = split.described()
     table, indices = tables_of(split, schema)
@@ -96,18 +80,7 @@ def _open_saved(split: SavedSplit) -> OpenSplit:
 
 
 def _of_card(given: Snapshot, config: str | None) -> dict[str, FoundSplit]:
-    store, records = given.store, given.splits
-    if not records:
-        raise HfxError(f"{store} holds an export that was not finished. Run that call again.")
-    snapshot = given.pinned()
-    configs = [each.config for each in records]
-    if config is None and names.DEFAULT_CONFIG not in configs:
-        config = next((name for name, entry in given.configs.items() if entry.get("default")), None)
-    if config not in configs and any(each.card_config == config for each in records):
-        members = {each.card_name: each for each in records if each.card_config == config}
-    else:
-        config = _chosen(config, configs, store)
-        members = {each.name: each for each in records if each.config == config}
+    store, members, snapshot = given.store, given.members(config), given.pinned()
     if not all(map(snapshot.is_parquet, members.values())):
         raise HfxError(f"The card in {store} names other files than Parquet. Use `hfx convert`.")
     found = {}
@@ -132,12 +105,9 @@ def _open_record(snapshot: Snapshot, record: SplitRecord, state: SavedState) -> 
 
 def split_of_parent(store: Store, config: str | None) -> dict[str, FoundSplit] | None:
     """`load_from_disk("folder/test")` opens one split of a saved DatasetDict."""
-    around, name = store.at(".."), posixpath.basename(store.url.replace("\\", "/"))
-    with suppress(HfxError):  # Rights may end at the folder.
-        if around.url != store.url and Snapshot(around, {}, around.read(CARD)).marker:
-            split = _of_card(Snapshot.read(around), config).get(name)
-            return split and {name: split._replace(is_alone=True)}
-    return None
+    around, name = Snapshot.around(store), posixpath.basename(store.url.replace("\\", "/"))
+    split = around and _of_card(around, config).get(name)
+    return {name: split._replace(is_alone=True)} if split else None
 
 
 def _of_files(
@@ -155,7 +125,7 @@ def _of_files(
     splits = (source := source_of(found, Request(PARQUET.name))).splits
     for doubt in source.warnings:
         warnings.warn(doubt, UserWarning, stacklevel=4)
-    config = _chosen(config, [each.config for each in splits], store)
+    config = choose_config(config, [each.config for each in splits], store)
     return {
         each.name: FoundSplit(
             partial(_open_files, each, SavedState(split=each.name)),

@@ -31,6 +31,7 @@ def save(
     config_name: str = "default",
     columns: Sequence[str] | None = None,
     append: bool = False,
+    overwrite: bool = False,
     verify: bool = False,
     max_shard_size: int | str | None = None,
     num_shards: int | Mapping[str, int] | None = None,
@@ -57,6 +58,7 @@ def save(
         config_name: The config to write. Other configs stay.
         columns: The columns to keep, in this order. By default all.
         append: Add the rows to the split, without rewriting its shards.
+        overwrite: Go on even if rows or files would be lost that the call does not plainly replace.
         verify: Read the shards back and compare them with `data` before the commit.
         max_shard_size: The most bytes that a shard takes on disk. By default "500MB", with
             smaller shards for mid-sized data.
@@ -68,7 +70,7 @@ def save(
         dry_run: Write nothing, and return the plan with estimated sizes.
         storage_options: Settings for the fsspec file system, such as credentials.
         token: The Hub token. By default the one of `hf auth login`.
-        private: Whether a Hub repository that has to be created is private.
+        private: A new Hub repository or bucket is private unless this is False.
         revision: The Hub branch, which is created if needed.
         commit_message: The title of the Hub commits.
         create_pr: Open a pull request on the Hub instead of changing the branch.
@@ -77,7 +79,7 @@ def save(
         HfxError: The input or destination was refused. Readers still get the old data.
     """
     how = max_shard_size, num_shards, compression, compression_level, num_proc, executor
-    options = Options(*how, dry_run, verify)
+    options = Options(*how, dry_run, verify, overwrite)
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
     source = memory_source(data, config_name, split, append, column_names(columns))
     return announced(write_or_migrate(source, open_store(dest, access), options))

@@ -18,11 +18,10 @@ from hfx.data.cast import cast_table
 from hfx.data.spec import NULL, Spec, walk
 from hfx.format import cleanup, inputs, names
 from hfx.format.assignment import SplitAssignment
-from hfx.format.details import JSON_TEXT
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key, label
 from hfx.format.patterns import are_parquet
-from hfx.format.snapshot import Snapshot
+from hfx.format.snapshot import Snapshot, version_of_export
 from hfx.parquet.encode import Encoder
 from hfx.parquet.read import open_parquet, read_group
 from hfx.pipeline.attempts import SplitState
@@ -120,7 +119,7 @@ def of_call(snapshot: Snapshot, states: Sequence[SplitState]) -> Iterator[str]:
         split, old = state.split, before.get(state.split.key)
         if old and split.append:
             yield from _plain_beside_text(state, old)
-        elif old and not (split.inputs or inputs.records_in(split.details)):
+        elif old and not (split.inputs or split.details.inputs):
             yield from _forgotten_inputs(old)
 
 
@@ -130,11 +129,11 @@ def repeated_inputs(
     """A file that was compressed or renamed, as when logs are rotated, counts as a new one."""
     converted = {split.key for split in source.splits if split.inputs}
     appended = converted & {split.key for split in source.splits if split.append}
-    before = {s.key: set(inputs.records_of(s)) for s in snapshot.splits if s.key in appended}
+    before = {s.key: set(s.details.inputs) for s in snapshot.splits if s.key in appended}
     for split in now:
         if split.key not in converted:
             continue
-        old, records = before.get(split.key, set()), inputs.records_of(split)
+        old, records = before.get(split.key, set()), split.details.inputs
         contents = {each.content: each.name for each in old if each.content and each.bytes}
         stems: dict[str, str] = {}
         pairs = []
@@ -150,7 +149,7 @@ def repeated_inputs(
 
 
 def _plain_beside_text(state: SplitState, old: SplitRecord) -> Iterator[str]:
-    new = set(state.expected.details.get(JSON_TEXT, ())) - set(old.details.get(JSON_TEXT, ()))
+    new = set(state.expected.details.json_text) - set(old.details.json_text)
     if paths := [repr(at) for at, node in walk(old.features or {}) if at in new and node != NULL]:
         yield (
             f"The older rows of {label(old.key)!r} may hold plain strings in {listed(paths)}, and "
@@ -159,7 +158,7 @@ def _plain_beside_text(state: SplitState, old: SplitRecord) -> Iterator[str]:
 
 
 def _forgotten_inputs(old: SplitRecord) -> Iterator[str]:
-    if names := [each.name for each in inputs.records_in(old.details)]:
+    if names := [each.name for each in old.details.inputs]:
         yield (
             f"Split {label(old.key)!r} no longer counts as converted from {listed(names, 3)}, so "
             "appending those files with convert would add their rows again."
@@ -181,6 +180,7 @@ def of_snapshot(
         warnings=list(warnings),
         notes=list(notes),
         open_call=stock.open_call_for(snapshot.store, splits or snapshot.splits),
+        version=snapshot.version,
     )
 
 
@@ -280,6 +280,7 @@ def of_commit(
         warnings=warnings,
         notes=notes,
         open_call=stock.open_call_for(store, written),
+        version=version_of_export(committed.splits),
     )
 
 
@@ -328,11 +329,11 @@ def _losses(
 
 
 def _dropped_inputs(source: Source, snapshot: Snapshot) -> Iterator[tuple[Key, list[str]]]:
-    before = {split.key: inputs.records_of(split) for split in snapshot.splits}
+    before = {split.key: split.details.inputs for split in snapshot.splits}
     for split in source.splits:
         if split.inputs and not split.append and (old := before.get(split.key)):
             new = [each.record(with_content=False) for each in split.inputs]
-            new += inputs.records_in(split.details)
+            new += split.details.inputs
             kept = set(inputs.match(old, new, by_name=True).values())
             if dropped := [record.name for record in old if record not in kept]:
                 yield split.key, dropped

@@ -7,7 +7,6 @@ from hfx.api import summary
 from hfx.api.export import Export, announced
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
-from hfx.format.consistency import disagreements
 from hfx.format.manifest import Manifest
 from hfx.format.names import label
 from hfx.format.snapshot import Snapshot
@@ -30,7 +29,7 @@ def verify(
     """
     snapshot = Snapshot.read(store := open_store(path, Access(storage_options, token)))
     manifest = _manifest(snapshot)
-    problems = list(disagreements(snapshot, manifest))
+    problems = [each for split in manifest.splits for each in snapshot.disagreements(split)]
     stored = [file for split in manifest.splits for file in split.files]
     problems += damaged(snapshot, [file for file in stored if file.path in snapshot.files])
     if problems:

@@ -102,6 +102,7 @@ def _migrate_one(item: "MigrationItem", arguments: dict[str, Any], as_json: bool
 @flags.reading
 @flag("--features FILE", "A JSON file of Features.to_dict(), to set the schema.", type=_FILE)
 @flags.columns
+@flag("--media-root FOLDER", "Where else rows may name media.")
 @flag("--append", "Add the files that DEST does not have yet, and skip the others.")
 @flag("--one-to-one", "Write one shard for each input file.")
 @flag("--on-error raise|skip", "With skip, bad lines go to a rejects file. Default: raise.")

@@ -1,68 +1,15 @@
-"""Turn flags and pasted links into keyword arguments."""
+"""The flags that several commands share, and how their text becomes keyword arguments."""
 
 import json
 import logging
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import click
 
-from hfx.common.errors import HfxError
 from hfx.common.options import CODEC_LEVELS
-from hfx.sources.saved import SavedDirectory
-from hfx.stores.base import Store
-
-_MOST_HOPS = 40
-
-
-class Links:
-    """The files of some saved directories that lie somewhere else."""
-
-    def __init__(self) -> None:
-        # By directory: every place that one of its files passes on the way to its bytes.
-        self._passed: dict[Store, set[Path]] = {}
-        self._depths: dict[str, int] = {}
-
-    def add(self, folder: Store) -> None:
-        chains = [list(_hops(path)) for path in _paths_of(folder)]
-        if passed := {place for chain in chains for place in chain}:
-            self._passed[folder] = passed
-        self._depths[folder.address] = max(map(len, chains), default=0)
-
-    def depth(self, folder: Store) -> int:
-        """A copy is deeper than what it links to, and is migrated first."""
-        return self._depths.get(folder.address, 0)
-
-    def require_unneeded(self, folder: Store) -> None:
-        own = set(_paths_of(folder)) if self._passed else set()
-        for other, passed in self._passed.items():
-            if other.address != folder.address and own & passed and _paths_of(other):
-                raise HfxError(
-                    f"{other} is made of links into {folder}, and was not migrated, so removing "
-                    "these files would break it. Migrate or remove that copy first."
-                )
-
-
-def _paths_of(folder: Store) -> list[Path]:
-    try:
-        saved = SavedDirectory.find(folder, folder.files())
-    except HfxError:  # Its own migration will say why.
-        return [Path(folder.address, name) for name in folder.files()]
-    return [Path(folder.address, file.name) for file in saved.files] if saved else []
-
-
-def _hops(path: Path) -> Iterator[Path]:
-    for _ in range(_MOST_HOPS):
-        if (real := path.parent.resolve() / path.name) != path:
-            yield real
-        if not real.is_symlink():
-            return
-        yield (path := real.parent / os.readlink(real))
-
 
 Decorator = Callable[[Any], Any]
 _ALWAYS_TEXT = ("key", "secret", "token", "username", "password", "profile")
@@ -160,12 +107,13 @@ storing = _together(
 writing = _together(
     flag("--split NAME", "The split to write. Default: the source's own."),
     flag("--config-name NAME", "The config to write."),
+    flag("--overwrite", "Go on even if rows or files would be lost."),
     flag("--verify", "Compare with the source before the commit."),
     storing,
-    flag("--private", "Make a new Hub repository or bucket private."),
+    flag("--private/--no-private", "For the Hub. Default: new ones are private.", default=None),
 )
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """Only the flags that were set, so that the defaults stay those of the functions."""
-    return {name: value for name, value in flags.items() if value or type(value) in (int, str)}
+    return {name: value for name, value in flags.items() if value not in (None, ())}

@@ -65,6 +65,7 @@ class Options:
     executor: Executor | DaskClient | None = None
     dry_run: bool = False
     verify: bool = False
+    overwrite: bool = False
     one_to_one: bool = False
     on_error: str = "raise"
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
-from hfx.common.text import counted, listed, printable
+from hfx.common.text import counted, printable
 from hfx.data import compat
 from hfx.episodes import extras
 from hfx.episodes.model import combined, from_arrow, is_batch, nested, paths_of, restored
@@ -161,15 +161,7 @@ def _find(
     path: PathLike, config: str | None, split: str | None, access: Access
 ) -> tuple[Snapshot, SplitRecord]:
     snapshot = Snapshot.read(open_store(path, access).pinned())
-    found = [
-        each
-        for each in snapshot.splits
-        if config in (None, each.config) and split in (None, each.name)
-    ]
-    if len(found) != 1:
-        there = listed(f"{each.config}/{each.name}" for each in snapshot.splits) or "none"
-        raise HfxError(f"Name one config and split of {snapshot.store}. It has: {there}.")
-    return snapshot, found[0]
+    return snapshot, snapshot.member(config, split)
 
 
 def _warn_of(index: EpisodeIndex) -> None:

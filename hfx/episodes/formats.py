@@ -18,10 +18,11 @@ from hfx.episodes.extras import Container, attachments_for
 from hfx.episodes.hdf5 import open_hdf5
 from hfx.episodes.layouts import Episode, EpisodeLayout, Place, find_layout, with_frames
 from hfx.episodes.model import ID, timeline
-from hfx.episodes.reading import LENGTHS, EpisodeIndex
+from hfx.episodes.reading import EpisodeIndex
 from hfx.episodes.rows import ArrayPart, Opener, RowForm, as_json, row_form, without_gaps
 from hfx.episodes.tree import Tree
 from hfx.episodes.zarr import NODE_FILES, open_zarr_folder, open_zarr_zip
+from hfx.format.manifest import Details
 from hfx.format.names import Key
 from hfx.sources.base import ROW_GROUP_BYTES, Source, Split
 from hfx.sources.formats import Description, Format, Groups, Input, Request
@@ -113,7 +114,7 @@ def _split(
             parts[-1].rows = None
     episodes = [each for layout in layouts for each in layout.episodes]
     # The steps of flat arrays have no id, and the reader finds their ends by the flags.
-    details = {LENGTHS: [each.steps for each in episodes]} if form.roles.id else {}
+    details = Details(episode_lengths=[each.steps for each in episodes] if form.roles.id else [])
     split = Split(
         *key,
         parts,

@@ -47,8 +47,6 @@ from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.reader.stored import rows_of
 
-# The topic of a split's details that holds the number of steps of each episode.
-LENGTHS = "episode_lengths"
 _SMALLEST_FRAME = 1024
 _EPISODES_AT_ONCE, _STEPS_AT_ONCE = 64, 1 << 18
 
@@ -66,7 +64,7 @@ class EpisodeIndex:
         self._file_rows = [
             each.get("row_count", 0) for call in described for each in call["sources"]
         ]
-        stated = record.details.get(LENGTHS, [])
+        stated = record.details.episode_lengths
         is_whole = (sum if self.roles.by_step else len)(stated) == len(self.rows)
         self._stated = np.array(stated, np.int64) if is_whole else None
         # A table whose rows are only looked up by id.

@@ -2,15 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.data.chat import Widener
 from hfx.data.spec import ConflictError, Spec, misfit
 from hfx.data.widening import Widening
-from hfx.format import details, inputs, names
-from hfx.format.manifest import SplitRecord, StoredFile
+from hfx.format import names
+from hfx.format.manifest import Details, SplitRecord, StoredFile, version_of
 from hfx.format.names import Key
 from hfx.format.patterns import pinned
 from hfx.format.snapshot import Snapshot
@@ -27,7 +26,8 @@ class NewSplit:
     patterns: list[str]
     shards: list[StoredFile] = field(default_factory=list)
     attachments: list[StoredFile] = field(default_factory=list)
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Details = field(default_factory=Details)
+    rewrites: SplitRecord | None = None
 
     @property
     def key(self) -> Key:
@@ -101,6 +101,8 @@ class SplitAssignment:
                 new_split.attachments,
                 self._id,
                 new_split.details,
+                new_split.rewrites.lineage if new_split.rewrites else self._id,
+                new_split.rewrites.version if new_split.rewrites else version_of(new_split.shards),
             )
         self._splits[new_split.key] = record
 
@@ -114,9 +116,8 @@ class SplitAssignment:
             shards=[*self._snapshot.counted(old), *new_split.shards],
             attachments=old.attachments + new_split.attachments,
             export=self._id,
-            details=details.appended(
-                old.details | inputs.as_topic(inputs.records_of(old)), new_split.details
-            ),
+            details=old.details.followed_by(new_split.details),
+            version=version_of(new_split.shards, old.version),
         )
 
     def _config_for(self, new_split: NewSplit) -> tuple[str, Spec | None]:
@@ -173,7 +174,7 @@ class SplitAssignment:
                 if wide != kept:
                     self._widen(peer.card_config, Widening(kept, wide), is_append)
                 return wide
-        is_converted = new_split.append and inputs.records_in(new_split.details)
+        is_converted = new_split.append and new_split.details.inputs
         cure = (
             "Convert all files at once, without append"
             if is_converted
@@ -187,11 +188,11 @@ class SplitAssignment:
     def _widen(self, config: str, widening: Widening, is_append: bool) -> None:
         first = self.widened.get(config, widening)
         self.widened[config] = Widening(first.narrow, widening.wide)
-        own = {} if is_append else {details.OWN_FEATURES: widening.narrow}
+        own = None if is_append else widening.narrow
         for key, split in self._splits.items():
             if split.card_config == config and split.patterns:
-                topics = own | split.details
-                self._splits[key] = replace(split, features=widening.wide, details=topics)
+                details = replace(split.details, own_features=split.details.own_features or own)
+                self._splits[key] = replace(split, features=widening.wide, details=details)
 
     def _require_parquet(self) -> None:
         for split in self._splits.values():
@@ -219,7 +220,7 @@ def difference_to_stock(split: SplitRecord) -> str | None:
         problem = (
             f"has a name that load_dataset rejects, so there it is renamed {split.card_name!r}"
         )
-    elif own := split.details.get(details.OWN_FEATURES):
+    elif own := split.details.own_features:
         steps = listed(map(str, Widening(own, split.features or {}).steps))
         return steps and (
             f"{which} gets the wider features of the splits beside it: {steps}. "

@@ -2,27 +2,14 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from hfx.common.errors import HfxError
 from hfx.common.text import fingerprint
 from hfx.common.threads import map_io
-from hfx.format import details
-from hfx.format.manifest import SplitRecord, checksum
+from hfx.format.manifest import InputRecord, SplitRecord, checksum
 from hfx.stores.base import File
-
-
-class InputRecord(NamedTuple):
-    """What the manifest says of one input. Of the first release's, only the name is known."""
-
-    name: str
-    bytes: int | None = None
-    # Hashes of its address, which may be private, and of what the listing said of it.
-    place: str = ""
-    version: str = ""
-    # The hash of its bytes. For a remote input, which is read only once, its version.
-    content: str = ""
 
 
 class InputFiles(NamedTuple):
@@ -38,19 +25,6 @@ class InputFiles(NamedTuple):
         content = fingerprint(list(map(_content_of, files))) if with_content else ""
         size = sum(file.info.size for file in files)
         return InputRecord(self.name, size, fingerprint(self.address), version, content)
-
-
-def records_in(topics: Mapping[str, Any]) -> list[InputRecord]:
-    return [InputRecord(**each) for each in topics.get(details.INPUTS, ())]
-
-
-def records_of(split: SplitRecord) -> list[InputRecord]:
-    named = dict.fromkeys(name for shard in split.shards for name in shard.sources)
-    return records_in(split.details) or list(map(InputRecord, named))
-
-
-def as_topic(records: Sequence[InputRecord]) -> dict[str, Any]:
-    return {details.INPUTS: [record._asdict() for record in records]} if records else {}
 
 
 def match(
@@ -82,7 +56,7 @@ def match(
 
 def known_among(inputs: Sequence[InputFiles], split: SplitRecord) -> dict[str, InputRecord]:
     """The inputs whose rows the split has, by name. One that has changed since is an error."""
-    old = records_of(split)
+    old = split.details.inputs
     unchanged = {(record.place, record.version) for record in old}
     sizes = {record.bytes for record in old}
 

@@ -1,18 +1,22 @@
 """The manifest: what each split is made of, and what the card cannot say."""
 
+import inspect
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO, TypeVar
 
 import xxhash
 
 from hfx.common.errors import HfxError
+from hfx.common.text import fingerprint
 from hfx.data.spec import Spec
-from hfx.format.names import Key
+from hfx.format.names import Key, token_of
 from hfx.stores.base import Removal
 
-FORMAT = 1
+FORMAT = 2
+
+_Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,75 @@ class StoredFile:
     xxh3: str | None = None
     rows: int | None = None
     arrow_bytes: int = 0
+    # The names of the inputs that its rows came from.
     sources: list[str] = field(default_factory=list)
+    # The digest of a shard's footer. Shards of format 1 have none.
+    footer: str | None = None
+
+
+@dataclass(frozen=True)
+class InputRecord:
+    """A file that rows were converted from. Of some in format 1, only the name is known."""
+
+    name: str
+    bytes: int | None = None
+    # Hashes of its address, which may be private, and of what the listing said of it.
+    place: str = ""
+    version: str = ""
+    # The hash of its bytes. For a remote input, which is read only once, its version.
+    content: str = ""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that decide a split's shards."""
+
+    compression: str = "zstd"
+    compression_level: int | None = 1
+    max_shard_size: int | None = None
+    num_shards: int | None = None
+    one_to_one: bool = False
+
+
+@dataclass(frozen=True)
+class Details:
+    """What a later call must know of a split, besides its files and features."""
+
+    # What `save_to_disk` would have kept: whether it was in a dict, its split, format and info.
+    saved: dict[str, Any] | None = None
+    # The features that it was saved with, where it shares wider ones with other splits.
+    own_features: Spec | None = None
+    # What it was written with. Appended shards may differ.
+    settings: Settings | None = None
+    is_appended: bool = False
+    # The size of its row groups, where its source chose one.
+    group_bytes: int | None = None
+    inputs: list[InputRecord] = field(default_factory=list)
+    # Whether its rows are those of its inputs, with none saved, appended or edited since.
+    is_converted: bool = False
+    # The fields whose strings are JSON text.
+    json_text: list[str] = field(default_factory=list)
+    # The number of steps of each episode.
+    episode_lengths: list[int] = field(default_factory=list)
+
+    @property
+    def is_in_dict(self) -> bool:
+        """Whether it opens as a member of a DatasetDict."""
+        return bool((self.saved or {}).get("in_dict", True))
+
+    def followed_by(self, new: "Details") -> "Details":
+        """The details after an append."""
+        return replace(
+            self,
+            saved=self.saved or new.saved,
+            own_features=None,
+            is_appended=True,
+            group_bytes=self.group_bytes or new.group_bytes,
+            inputs=self.inputs + new.inputs,
+            is_converted=self.is_converted and new.is_converted,
+            json_text=list(dict.fromkeys(self.json_text + new.json_text)),
+            episode_lengths=self.episode_lengths + new.episode_lengths,
+        )
 
 
 @dataclass(frozen=True)
@@ -42,8 +114,14 @@ class SplitRecord:
     attachments: list[StoredFile] = field(default_factory=list)
     # The export that last wrote to it. None for a split that only the card knows.
     export: str | None = None
-    # What else is known of it, as JSON by topic. Every topic is optional.
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Details = Details()
+    # New when its rows are replaced. While it is the same, every row keeps its number.
+    lineage: str = ""
+    # Changes with its rows, however they are cut into shards.
+    version: str = ""
+    # By export, the first row and the number of rows that it added, once a compaction has taken
+    # its shards away. Kept only until that export has ended.
+    landed: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:
@@ -56,6 +134,11 @@ class SplitRecord:
     @property
     def foreign(self) -> bool:
         return self.export is None
+
+    @property
+    def rows(self) -> int:
+        """The shards of a foreign split are not counted. `Snapshot.rows_of` counts them."""
+        return sum(shard.rows or 0 for shard in self.shards)
 
     @property
     def files(self) -> Iterator[StoredFile]:
@@ -77,41 +160,59 @@ class Manifest:
     ended: list[str] = field(default_factory=list)
 
     def dump(self) -> bytes:
-        content: dict[str, Any] = {"format": FORMAT, **asdict(self)}
-        # Kept apart, because the first release takes a split with other keys for damaged.
-        content["details"] = [split.pop("details") for split in content["splits"]]
-        for key in ("replaced", "migrated"):
-            content[key] = [removal._asdict() for removal in content[key]]
-        return json.dumps(content).encode()
+        content = {"format": FORMAT, **self._content(), "digest": self._digest()}
+        return json.dumps(content, default=vars).encode()
 
     @classmethod
     def parse(cls, data: bytes, where: str) -> "Manifest":
         try:
             content = json.loads(data)
             require_known_format(content["format"], where)
-            details = content.get("details") or [{} for _ in content["splits"]]
+            splits = list(map(_split, content["splits"]))
+            if content["format"] == 1 and "digest" not in content:
+                details = content.get("details") or [{}] * len(splits)
+                splits = [_upgraded(*pair) for pair in zip(splits, details, strict=True)]
             manifest = cls(
                 content["id"],
-                [_split(*each) for each in zip(content["splits"], details, strict=True)],
+                splits,
                 [Removal(**removal) for removal in content["replaced"]],
                 [Removal(**removal) for removal in content["migrated"]],
                 content.get("ended", []),
             )
-            outside = [path for path in manifest._paths() if not is_inside(path)]
-        except (ValueError, KeyError, TypeError) as error:
+            if outside := [path for path in manifest._paths() if not is_inside(path)]:
+                raise HfxError(f"The manifest {where} names {outside[0]!r}, outside its folder.")
+            has_digest = content["format"] > 1 or "digest" in content
+            if has_digest and content["digest"] != manifest._digest():
+                raise ValueError("its digest differs")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise HfxError(
                 f"The manifest {where} is damaged. Restore it, or delete it to treat the shards "
                 f"as another tool's. ({error!r})"
             ) from error
-        if outside:
-            raise HfxError(f"The manifest {where} names {outside[0]!r}, outside its folder.")
         return manifest
+
+    def _digest(self) -> str:
+        """Empty values do not count, so that a key can be added without changing it."""
+        return fingerprint(json.dumps(self._content(), default=_given_values, sort_keys=True))
+
+    def _content(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "replaced": [removal._asdict() for removal in self.replaced],
+            "migrated": [removal._asdict() for removal in self.migrated],
+        }
 
     def _paths(self) -> Iterator[str]:
         for split in self.splits:
             yield from (file.path for file in split.files)
         for removal in (*self.replaced, *self.migrated):
             yield from filter(None, (removal.path, removal.move_to))
+
+
+def version_of(shards: Iterable[StoredFile], before: str = "") -> str:
+    """The version of a split once these shards are added to it."""
+    checksums = [shard.xxh3 or shard.path for shard in shards]
+    return fingerprint(before, checksums) if checksums else before
 
 
 def checksum(stream: BinaryIO, on_block: Callable[[int], None] = lambda size: None) -> str:
@@ -135,8 +236,44 @@ def require_known_format(version: object, where: str) -> None:
         )
 
 
-def _split(content: dict[str, Any], details: dict[str, Any]) -> SplitRecord:
-    files = {
-        key: [StoredFile(**file) for file in content[key]] for key in ("shards", "attachments")
-    }
-    return SplitRecord(**{**content, **files}, details=details)
+def from_json(kind: type[_Record], content: Mapping[str, Any], **parsed: Any) -> _Record:
+    """Unknown keys are passed over: whatever a reader must not ignore gets a new format."""
+    known = inspect.get_annotations(kind)
+    return kind(**{key: given for key, given in content.items() if key in known} | parsed)
+
+
+def _given_values(record: object) -> dict[str, Any]:
+    return {key: given for key, given in vars(record).items() if given}
+
+
+def _split(content: Mapping[str, Any]) -> SplitRecord:
+    return from_json(
+        SplitRecord,
+        content,
+        shards=[from_json(StoredFile, each) for each in content["shards"]],
+        attachments=[from_json(StoredFile, each) for each in content["attachments"]],
+        details=_details(content.get("details", {})),
+    )
+
+
+def _details(content: Mapping[str, Any]) -> Details:
+    return from_json(
+        Details,
+        content,
+        settings=from_json(Settings, settings) if (settings := content.get("settings")) else None,
+        inputs=[from_json(InputRecord, each) for each in content.get("inputs", ())],
+    )
+
+
+def _upgraded(split: SplitRecord, topics: Mapping[str, Any]) -> SplitRecord:
+    """Format 1 kept details apart, if any, and left the rest to be told from the shards."""
+    details = _details(topics)
+    named = dict.fromkeys(name for shard in split.shards for name in shard.sources)
+    details = replace(
+        details,
+        inputs=details.inputs or list(map(InputRecord, named)),
+        is_converted=not details.saved and all(shard.sources for shard in split.shards),
+    )
+    lineage = token_of(split.shards[0].path) if split.shards else split.export
+    version = version_of(split.shards)
+    return replace(split, details=details, lineage=lineage or version, version=version)

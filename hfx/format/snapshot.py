@@ -1,13 +1,15 @@
-"""What a folder holds, as stock `load_dataset` sees it and as its manifest tells it."""
+"""An export at one version: its card, its manifest, and the splits that they give."""
 
 import copy
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from hfx.common.errors import HfxError
+from hfx.common.text import fingerprint, listed
 from hfx.data import compat
 from hfx.data.schema import schema_of
 from hfx.data.spec import Spec
@@ -27,7 +29,7 @@ Entry = dict[str, Any]
 
 
 class Snapshot:
-    """A snapshot. Where the card and the manifest disagree, the card is right."""
+    """A folder as it was at one moment. Where card and manifest disagree, the card is right."""
 
     def __init__(self, store: Store, files: Listing, card: bytes | None) -> None:
         self.store = store
@@ -56,6 +58,16 @@ class Snapshot:
         if card is not None and CARD not in files:  # The volume ignores letter case.
             files = {CARD if name in named else name: info for name, info in files.items()}
         return cls(store, files, card)
+
+    @classmethod
+    def around(cls, store: Store) -> "Snapshot | None":
+        """The export that has a split of the folder's name: "reviews" for "reviews/test"."""
+        parent, name = store.at(".."), posixpath.basename(store.url.replace("\\", "/"))
+        with suppress(HfxError):  # Rights may end at the folder.
+            if parent.url != store.url and cls(parent, {}, parent.read(CARD)).marker:
+                snapshot = cls.read(parent)
+                return snapshot if any(split.name == name for split in snapshot.splits) else None
+        return None
 
     def pinned(self) -> "Snapshot":
         """The same, of a store that stays as it is now if it can."""
@@ -112,6 +124,12 @@ class Snapshot:
         """Whether `load_from_disk` would take the folder for its own."""
         return names.DICT in self.files or names.STATE in self.files
 
+    @property
+    def is_migrated(self) -> bool:
+        """Whether the marker of a saved directory is only what an interrupted migration left."""
+        markers = self.manifest.migrated[:1] if self.manifest else []
+        return any(marker.applies_to(self.files) for marker in markers)
+
     @cached_property
     def loose(self) -> dict[str, list[str]]:
         """The files that stock loads although no card names them."""
@@ -130,6 +148,39 @@ class Snapshot:
         rank = {split.key: index for index, split in enumerate(known)}
         return sorted(everything, key=lambda split: rank.get(split.key, len(rank)))
 
+    @property
+    def version(self) -> str | None:
+        """Changes with the rows or features of any split. None if hfx has committed nothing."""
+        return version_of_export(self.splits) if self.manifest else None
+
+    def members(self, config: str | None = None) -> dict[str, SplitRecord]:
+        """The splits of a config by name. By default, of the one that stock would load."""
+        if not self.splits:
+            raise HfxError(
+                f"{self.store} holds an export that was not finished. Run that call again."
+                if self.marker
+                else f"{self.store} holds no dataset. `hfx inspect` says what it is."
+            )
+        known = dict.fromkeys(split.config for split in self.splits)
+        if config is None and names.DEFAULT_CONFIG not in known:
+            config = next(
+                (name for name, each in self.configs.items() if each.get("default")), None
+            )
+        if config not in known and any(split.card_config == config for split in self.splits):
+            return {split.card_name: split for split in self.splits if split.card_config == config}
+        config = choose_config(config, known, self.store)
+        return {split.name: split for split in self.splits if split.config == config}
+
+    def member(self, config: str | None, split: str | None) -> SplitRecord:
+        """One split. It needs no name if it is the only one of its config."""
+        members = self.members(config)
+        if split is None and len(members) == 1:
+            (split,) = members
+        if split not in members:
+            problem = "several splits" if split is None else f"no split {split!r}"
+            raise HfxError(f"{self.store} has {problem}. Name one of: {listed(members)}.")
+        return members[split]
+
     @cached_property
     def in_use(self) -> set[str]:
         """Every file that a reader of this snapshot needs."""
@@ -140,6 +191,11 @@ class Snapshot:
         if path not in self.files:
             raise HfxError(f"{self.store.locate(path)} is missing. Restore it from a copy.")
         return File(self.store, path, self.files[path])
+
+    def shards_of(self, split: SplitRecord) -> list[File]:
+        if split.patterns and not split.shards:
+            raise HfxError(f"The card in {self.store} names {split.patterns[0]}, which is missing.")
+        return [self.file(shard.path) for shard in split.shards]
 
     def is_parquet(self, split: SplitRecord) -> bool:
         return are_parquet(shard.path for shard in split.shards)
@@ -179,6 +235,26 @@ class Snapshot:
                 with open_parquet(self.file(shard.path)) as parquet:
                     shard = replace(shard, rows=parquet.metadata.num_rows)
             yield shard
+
+    def disagreements(self, split: SplitRecord) -> Iterator[str]:
+        """What the card and the listing show to differ from a split of the manifest."""
+        name, locate = names.label(split.key), self.store.locate
+        if split not in self.splits:
+            yield (
+                f"split {name!r} is foreign: the card no longer names the shards that hfx wrote "
+                "for it"
+            )
+            return
+        paths = [file.path for file in split.files]
+        yield from (f"{locate(path)} is missing" for path in paths if path not in self.files)
+        for path in sorted(set(self.resolver.data_files(split.patterns)).difference(paths)):
+            yield f"{locate(path)} would be loaded with split {name!r}, but is not part of it"
+        if not split.shards:
+            return
+        if self.card_features(split.card_config) != compat.canonical(split.features or {}):
+            yield f"the card gives split {name!r} other features than it was saved with"
+        if self.card_sizes(split).get("num_examples", split.rows) != split.rows:
+            yield f"the card gives split {name!r} another number of rows than its {split.rows:,}"
 
     def _entries(self, key: str) -> dict[str, Entry]:
         given = self.card.data.get(key) or []
@@ -221,4 +297,20 @@ class Snapshot:
         if are_parquet(found):
             found = [path for path in found if suffix_of(path) == ".parquet"]
         shards = [StoredFile(path, self.files[path].size) for path in found]
-        return SplitRecord(config, name, config, name, None, patterns, shards)
+        state = fingerprint([(path, self.files[path].stamp) for path in found])
+        keys = config, name, config, name
+        return SplitRecord(*keys, None, patterns, shards, lineage=state, version=state)
+
+
+def choose_config(wanted: str | None, known: Collection[str], store: Store) -> str:
+    if wanted is None and (names.DEFAULT_CONFIG in known or len(set(known)) == 1):
+        return names.DEFAULT_CONFIG if names.DEFAULT_CONFIG in known else next(iter(known))
+    if wanted is None or wanted not in known:
+        problem = "several configs" if wanted is None else f"no config {wanted!r}"
+        raise HfxError(f"{store} has {problem}. Name one of: {listed(dict.fromkeys(known))}.")
+    return wanted
+
+
+def version_of_export(splits: Collection[SplitRecord]) -> str:
+    ordered = sorted(splits, key=lambda split: split.key)
+    return fingerprint([(split.key, split.version, split.features) for split in ordered])

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
+import xxhash
 
 from hfx.parquet import thrift
 from hfx.parquet.pages import OffsetIndex, most_pages, moved
@@ -174,7 +175,8 @@ class JoinedFile:
         self.promised += group.size
         self.rows += group.rows
 
-    def finish(self) -> None:
+    def finish(self) -> str:
+        """Returns the digest of the footer."""
         indexes = bytearray()
 
         def place(chunk: Struct, field: int, index: bytes) -> None:
@@ -195,6 +197,7 @@ class JoinedFile:
             }
         )
         self._write([bytes(indexes), footer, len(footer).to_bytes(4, "little"), MAGIC])
+        return xxhash.xxh3_64_hexdigest(footer)
 
     @property
     def _position(self) -> int:

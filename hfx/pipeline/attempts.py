@@ -8,14 +8,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError
 from hfx.format.assignment import NewSplit, SplitAssignment
-from hfx.format.details import JSON_TEXT, OWN_FEATURES
 from hfx.format.namer import ShardNamer
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.plan import in_fixed_shards
@@ -90,11 +88,15 @@ class SplitState:
         features = self.own_schema.spec if self.own_schema else None
         split = self.split
         is_widened = split.schema and self.schema and split.schema.spec != self.schema.spec
-        details: dict[str, Any] = {OWN_FEATURES: features} if is_widened else {}
-        if self.types and (text_fields := self.types.text_fields()):
-            details[JSON_TEXT] = text_fields
-        details.update(split.details)
-        return NewSplit(*split.key, split.append, features, patterns, details=details)
+        details = replace(
+            split.details,
+            own_features=split.details.own_features or (features if is_widened else None),
+            json_text=split.details.json_text
+            or list(self.types.text_fields() if self.types else ()),
+        )
+        return NewSplit(
+            *split.key, split.append, features, patterns, details=details, rewrites=split.rewrites
+        )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from hfx.common.options import Options
-from hfx.format import details, inputs
+from hfx.format import inputs
+from hfx.format.manifest import InputRecord, Settings
 from hfx.pipeline.runner import Runner, Worker
 from hfx.sources.base import ROW_GROUP_BYTES, Source, Split
 
@@ -14,21 +15,25 @@ def with_details(source: Source, options: Options, runner: Runner) -> Source:
     records = iter(runner.run(_record, files))
 
     def described(split: Split) -> Split:
-        settings = {
-            "compression": options.codec.name,
-            "compression_level": options.codec.level,
-            "max_shard_size": options.size_cap,
-            "num_shards": options.shards_for(split.name),
-            "one_to_one": options.one_to_one,
-        }
-        topics = {**split.details, details.SETTINGS: settings}
-        if split.group_bytes != ROW_GROUP_BYTES:
-            topics[details.GROUP_BYTES] = split.group_bytes
-        own = [next(records) for _ in split.inputs]
-        return replace(split, details=topics | inputs.as_topic(inputs.records_in(topics) + own))
+        settings = Settings(
+            options.codec.name,
+            options.codec.level,
+            options.size_cap,
+            options.shards_for(split.name),
+            options.one_to_one,
+        )
+        details = replace(
+            split.details,
+            settings=settings,
+            is_appended=False,
+            group_bytes=None if split.group_bytes == ROW_GROUP_BYTES else split.group_bytes,
+            inputs=split.details.inputs + [next(records) for _ in split.inputs],
+            is_converted=bool(split.inputs or (split.rewrites and split.details.is_converted)),
+        )
+        return replace(split, details=details)
 
     return replace(source, splits=list(map(described, source.splits)))
 
 
-def _record(files: inputs.InputFiles, worker: Worker) -> inputs.InputRecord:
+def _record(files: inputs.InputFiles, worker: Worker) -> InputRecord:
     return files.record()

@@ -162,11 +162,11 @@ class _Export:
 
     def _check(self, snapshot: Snapshot, assignment: SplitAssignment) -> None:
         widening.require_exact(self._export, self._written, snapshot, assignment)
-        known = {s.key: inputs.records_of(s) for s in self._snapshot.splits}
+        known = {s.key: s.details.inputs for s in self._snapshot.splits}
         now = {split.key: split for split in snapshot.splits}
         for new in self._written:
-            if new.append and new.key in now and (own := inputs.records_in(new.details)):
-                arrived = set(inputs.records_of(now[new.key])).difference(known.get(new.key, ()))
+            if new.append and new.key in now and (own := new.details.inputs):
+                arrived = set(now[new.key].details.inputs).difference(known.get(new.key, ()))
                 if inputs.match(list(arrived), own):
                     raise StartAgainError  # Another writer has just appended the same files.
 

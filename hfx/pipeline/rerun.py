@@ -1,6 +1,5 @@
 """Tell, by content alone, whether a destination already holds what a call would write."""
 
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -17,9 +16,8 @@ from hfx.common.threads import map_io
 from hfx.data.compare import Digest
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec
-from hfx.format import details, inputs, names
+from hfx.format import names
 from hfx.format.assignment import NewSplit, SplitAssignment
-from hfx.format.consistency import split_disagreements
 from hfx.format.intent import Intent
 from hfx.format.manifest import SplitRecord, StoredFile
 from hfx.format.snapshot import Snapshot
@@ -31,7 +29,7 @@ from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
 from hfx.sources.base import Attachment, ReadContext, Source, Split
 from hfx.sources.parquet import ParquetPart
 from hfx.sources.rows import RowRanges, RowReader
-from hfx.sources.stored import shards_of, with_belongings
+from hfx.sources.stored import with_belongings
 
 
 class Rerun:
@@ -46,8 +44,9 @@ class Rerun:
         self.is_possible = all(
             not split.append
             and split.key in self._stored
-            and _json(split.details.get(details.SETTINGS))
-            == _json(self._stored[split.key].details.get(details.SETTINGS))
+            and split.details.settings == (stored := self._stored[split.key]).details.settings
+            and not stored.details.is_appended
+            and all(shard.footer for shard in stored.shards)
             for split in source.splits
         )
 
@@ -99,7 +98,7 @@ class Rerun:
             return (
                 _description(after.splits) == _description(snapshot.splits)
                 and snapshot.card.inheriting(source.card) is snapshot.card
-                and not any(any(split_disagreements(snapshot, record)) for record in records)
+                and not any(any(snapshot.disagreements(record)) for record in records)
                 and all(
                     snapshot.infos.get(record.card_config, {}).get(key) == text
                     for record in records
@@ -188,15 +187,11 @@ def _description(splits: Sequence[SplitRecord]) -> list[Any]:
             split.key,
             split.card_key,
             Schema(split.features or {}),
-            _json(details.without(split.details, details.INPUTS)),
-            [(each.name, each.content) for each in inputs.records_in(split.details)],
+            replace(split.details, inputs=[]),
+            [(each.name, each.content) for each in split.details.inputs],
         )
         for split in sorted(splits, key=lambda split: split.config)
     ]
-
-
-def _json(content: Any) -> str:
-    return json.dumps(content, sort_keys=True)
 
 
 def rewritten(
@@ -205,7 +200,7 @@ def rewritten(
     """The source that replaces these splits by themselves."""
     splits = []
     for record in records:
-        parts = map_io(lambda file: ParquetPart(file, file.name, {}), shards_of(snapshot, record))
+        parts = map_io(lambda file: ParquetPart(file, file.name, {}), snapshot.shards_of(record))
         schema = Schema(features or snapshot.features_of(record))
         split = Split(*record.key, parts, schema, rewrites=record)
         splits.append(with_belongings(split, snapshot, record))

@@ -39,9 +39,9 @@ class _OpenShard:
 
     def store(self, sources: list[str], stop: Event) -> UploadedFile:
         with closing(self):
-            self.file.finish()
+            footer = self.file.finish()
             facts = {"rows": self.file.rows, "arrow_bytes": self._arrow_bytes, "sources": sources}
-            finished = self._out.finish(stop, **facts)
+            finished = self._out.finish(stop, footer=footer, **facts)
         digest = self._digest.hexdigest() if self._digest else ""
         return replace(finished, schema=self.schema, digest=digest)
 

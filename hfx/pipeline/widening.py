@@ -13,7 +13,6 @@ from hfx.data.cast import cast_table
 from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError, Spec
 from hfx.data.widening import Widening, widen
-from hfx.format import details
 from hfx.format.assignment import NewSplit, SplitAssignment
 from hfx.format.manifest import StoredFile
 from hfx.format.snapshot import Snapshot
@@ -63,10 +62,11 @@ def _shared(splits: Sequence[Split]) -> Sequence[Split]:
     widened = []
     for split, own in zip(splits, specs, strict=True):
         if own != wide:
-            widening, topics = Widening(own, wide), {details.OWN_FEATURES: own, **split.details}
+            widening = Widening(own, wide)
+            details = replace(split.details, own_features=split.details.own_features or own)
             if not widening.keeps_shapes or (widening.doubtful_columns and not _fits(split, wide)):
                 return []
-            widened.append(replace(split, schema=Schema(wide), details=topics))
+            widened.append(replace(split, schema=Schema(wide), details=details))
     return widened
 
 

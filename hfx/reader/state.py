@@ -11,9 +11,9 @@ import datasets
 
 from hfx.common.errors import HfxError
 from hfx.data.schema import Schema
+from hfx.format.manifest import Details
 from hfx.reader import compat
 
-_TOPIC = "saved"
 _FORMAT_KEYS = {
     "type": "_format_type",
     "format_kwargs": "_format_kwargs",
@@ -51,14 +51,14 @@ class SavedState:
         return cls.of_files(compat.state_of(dataset), compat.info_as_json(dataset.info), in_dict)
 
     @classmethod
-    def from_details(cls, details: Mapping[str, Any], unrecorded: "SavedState") -> "SavedState":
-        if not isinstance(recorded := details.get(_TOPIC), dict):
+    def from_details(cls, details: Details, unrecorded: "SavedState") -> "SavedState":
+        if not (recorded := details.saved):
             return unrecorded
         return cls(**{key: recorded[key] for key in vars(unrecorded) if key in recorded})
 
     @property
-    def details(self) -> dict[str, Any]:
-        return {_TOPIC: json.loads(json.dumps(vars(self), sort_keys=True))}
+    def details(self) -> Details:
+        return Details(saved=json.loads(json.dumps(vars(self), sort_keys=True)))
 
     def dataset_info(self, schema: Schema) -> Any:
         try:

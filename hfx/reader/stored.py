@@ -22,7 +22,6 @@ from hfx.common.text import counted, fingerprint
 from hfx.common.threads import io_pool
 from hfx.data.reshape import Integers, conform_table
 from hfx.data.schema import Schema
-from hfx.format.details import OWN_FEATURES
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.reader.rows import ShardRows
@@ -194,7 +193,7 @@ def may_change(file: File) -> bool:
 def recorded_split(snapshot: Snapshot, split: SplitRecord) -> tuple[StoredSplit, Schema]:
     """With the features that it was saved with. Of the shards that hfx wrote, none is read."""
     rows, shared = rows_of(snapshot, split), Schema(snapshot.features_of(split))
-    own = Schema(split.details.get(OWN_FEATURES) or shared.spec)
+    own = Schema(split.details.own_features or shared.spec)
     pairs = list(zip(split.shards, rows.shards, strict=True))
     contents = [stored.xxh3 or version_of(shard.file) for stored, shard in pairs]
     nbytes = sum(stored.arrow_bytes or _ASSUMED_RATIO * stored.bytes for stored in split.shards)

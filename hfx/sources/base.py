@@ -13,7 +13,7 @@ from hfx.data.schema import Schema
 from hfx.data.spec import Spec
 from hfx.format.card import Card
 from hfx.format.inputs import InputFiles
-from hfx.format.manifest import SplitRecord
+from hfx.format.manifest import Details, SplitRecord
 from hfx.format.names import Key
 from hfx.stores.base import File, Store
 
@@ -94,6 +94,8 @@ class Batch(NamedTuple):
     rejects: Sequence[bytes] = ()
     # A topic and a message. Only the first on each topic is shown.
     warnings: Sequence[tuple[str, str]] = ()
+    # With the last batch of a compressed file: the checksum of all that it inflated to.
+    content: str = ""
 
 
 class Part(ABC):
@@ -153,8 +155,7 @@ class Split:
     append: bool = False
     attachments: Sequence[Attachment] = ()
     group_bytes: int = ROW_GROUP_BYTES
-    # For the manifest, as JSON by topic. An append extends lists, and keeps other topics.
-    details: Mapping[str, Any] = field(default_factory=dict)
+    details: Details = field(default_factory=Details)
     # What its rows are converted from, for a later append to know.
     inputs: Sequence[InputFiles] = ()
     # The split that it only stores anew.

@@ -17,7 +17,6 @@ from hfx.common.threads import map_io
 from hfx.data import compat
 from hfx.data.schema import Schema, schema_of
 from hfx.data.spec import NULL, Spec
-from hfx.format import details
 from hfx.format.inputs import InputFiles
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
@@ -26,7 +25,7 @@ from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
 from hfx.sources.columns import kept, widest
 from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.media import MediaFiles
-from hfx.sources.stored import shards_of, with_belongings
+from hfx.sources.stored import with_belongings
 from hfx.stores.base import File
 
 
@@ -171,7 +170,7 @@ def _from_card(snapshot: Snapshot, request: Request) -> Source | None:
     splits = []
     for record in records:
         key = request.config or record.config, request.split or record.name
-        files = shards_of(snapshot, record)
+        files = snapshot.shards_of(record)
         shards = [Input(PARQUET.name, folder, file.name, [file], file.name) for file in files]
         stated = snapshot.card_features(record.card_config) if shards else record.features
         given = request.schema or (None if stated is None else Schema(stated))
@@ -179,7 +178,7 @@ def _from_card(snapshot: Snapshot, request: Request) -> Source | None:
         whole = InputFiles(f"{posixpath.basename(folder.address)}/", folder.address, files)
         split = replace(with_belongings(split, snapshot, record), inputs=[whole])
         if request.schema or request.columns:
-            split = replace(split, details=details.without(split.details, details.OWN_FEATURES))
+            split = replace(split, details=replace(split.details, own_features=None))
         splits.append(split)
     if len({split.key for split in splits}) < len(splits):
         raise HfxError(f"The card in {folder} names several splits, which cannot share one name.")

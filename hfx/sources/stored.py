@@ -9,12 +9,10 @@ from typing import Any
 
 import datasets
 
-from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.data import compat
 from hfx.data.compat import datasets_behind
 from hfx.data.schema import Schema
-from hfx.format import details, inputs
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import PRIVATE
 from hfx.format.snapshot import Snapshot
@@ -25,22 +23,14 @@ from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 
 
-def shards_of(snapshot: Snapshot, record: SplitRecord) -> list[File]:
-    if record.patterns and not record.shards:
-        raise HfxError(
-            f"The card in {snapshot.store} names {record.patterns[0]}, which is missing."
-        )
-    return [snapshot.file(shard.path) for shard in record.shards]
-
-
 def with_belongings(split: Split, snapshot: Snapshot, record: SplitRecord) -> Split:
     """The split with all that goes wherever the record's rows go."""
     attachments = [copy_of(snapshot.file(each.path)) for each in record.attachments]
     return replace(
         split,
         attachments=attachments,
-        group_bytes=record.details.get(details.GROUP_BYTES, split.group_bytes),
-        details=record.details | inputs.as_topic(inputs.records_of(record)),
+        group_bytes=record.details.group_bytes or split.group_bytes,
+        details=record.details,
     )
 
 

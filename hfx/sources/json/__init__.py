@@ -9,7 +9,6 @@ from hfx.common.errors import HfxError
 from hfx.common.threads import map_io
 from hfx.data.batches import in_turn, is_huge
 from hfx.data.schema import Schema
-from hfx.format import details
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 from hfx.sources.formats import Description, Format, Groups, Request
 from hfx.sources.json.build import without_columns
@@ -121,7 +120,7 @@ def _known_text(request: Request, config: str) -> frozenset[str]:
     """New values of these fields must be JSON text too, even if they are all strings."""
     splits = request.appended_to.splits if request.appended_to else ()
     members = (split for split in splits if split.config == config)
-    return frozenset(path for split in members for path in split.details.get(details.JSON_TEXT, ()))
+    return frozenset(path for split in members for path in split.details.json_text)
 
 
 def _json_fields(request: Request) -> tuple[str, ...]:
