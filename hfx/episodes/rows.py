@@ -136,7 +136,7 @@ class AttributeColumn:
                 spec = list_of(spec)
             return cls(name, spec, True)
         shape = JsonTypes.of([{name: as_json(given, name)} for given in present])
-        return cls(name, shape.recipe.get(name, value("null")), False)
+        return cls(name, shape.spec.get(name, value("null")), False)
 
     @property
     def spec(self) -> Spec:

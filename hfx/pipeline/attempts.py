@@ -11,6 +11,7 @@ from functools import reduce
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
+from hfx.data.infer import InferredTypes, is_outgrown
 from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError
 from hfx.format.assignment import NewSplit, SplitAssignment
@@ -18,7 +19,7 @@ from hfx.format.namer import ShardNamer
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.plan import in_fixed_shards
 from hfx.pipeline.tasks import Mode, Outgrown, Task, TaskResult, UploadedFile, Written
-from hfx.sources.base import InferredTypes, Split, is_outgrown
+from hfx.sources.base import Split
 
 # A rare key usually shows early, when starting over is cheap. After this many restarts, all that
 # is left gets read before anything more is written.
@@ -58,7 +59,7 @@ class SplitState:
     @property
     def own_schema(self) -> Schema | None:
         """What its own rows need."""
-        is_known = self.types and (self.types.recipe or self.results)
+        is_known = self.types and (self.types.spec or self.results)
         return self.types.schema if self.types and is_known else self.split.schema
 
     @property
@@ -121,7 +122,7 @@ def first_attempt(planned: Sequence[SplitState], destination: Destination) -> At
     for state in fitted(with_shared_types(planned), destination):
         split = state.split
         must_count = destination.options.shards_for(split.name) and split.rows is None
-        must_scan = (must_count or (state.types and not state.types.recipe)) and not split.is_stream
+        must_scan = (must_count or (state.types and not state.types.spec)) and not split.is_stream
         state = _with_tasks(state, state.tasks, Mode.SCAN if must_scan else Mode.WRITE)
         states.append(replace(state, guess=state.types))
     return Attempt(states)

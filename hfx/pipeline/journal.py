@@ -13,13 +13,13 @@ from typing import Any
 
 from hfx.common.errors import MissingError
 from hfx.common.threads import map_io
+from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.format import names
 from hfx.format.manifest import FORMAT, StoredFile, checksum
 from hfx.format.patterns import PatternResolver
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile, Written
-from hfx.sources.base import InferredTypes
 from hfx.stores.base import Change, OnDisk, OnHub, Removal, Repository, UploadReceipt
 
 _PUBLISHED_AT_ONCE = 100

@@ -7,12 +7,12 @@ from typing import Any
 
 from hfx.common.progress import progress
 from hfx.common.threads import Result
+from hfx.data.infer import is_outgrown
 from hfx.pipeline import verify, write
 from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.journal import Journal
 from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.tasks import Mode, Task, TaskResult, Written
-from hfx.sources.base import is_outgrown
 
 
 def write_all(

@@ -16,11 +16,12 @@ from hfx.common.options import DEFAULT_MAX_SHARD_SIZE, Options
 from hfx.common.progress import log
 from hfx.common.text import counted, size
 from hfx.common.threads import CorePool
+from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.format.names import ShardNames, harmless_stem
 from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.tasks import ExportContext, Task
-from hfx.sources.base import InferredTypes, Part, ReadContext, Split
+from hfx.sources.base import Part, ReadContext, Split
 from hfx.sources.lines import COMPRESSED
 from hfx.sources.rows import RowRanges, RowReader
 

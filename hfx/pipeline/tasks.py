@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hfx.common.text import fingerprint
+from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.format.manifest import StoredFile
 from hfx.format.names import Key, ShardNames, staged
 from hfx.parquet.encode import Encoder
-from hfx.sources.base import InferredTypes, Part
+from hfx.sources.base import Part
 from hfx.stores.base import File, FileInfo, OnDisk, Store, UploadReceipt
 
 
@@ -128,7 +129,7 @@ class Task:
     def key(self) -> str:
         """Equal for tasks of different runs that would write the same shards."""
         inputs = [part.identity or (self.names.task, part.rows) for part in self.parts]
-        types = self.schema.key, (self.types.recipe or None) if self.types else None
+        types = self.schema.key, (self.types.spec or None) if self.types else None
         # The last item keeps the keys of earlier releases, whose shards can then be reused.
         how = self.max_shard_bytes, self.cuts, repr(self.export.encoder), False
         return fingerprint(self.split, inputs, types, how)

@@ -10,12 +10,13 @@ import pyarrow as pa
 from hfx.common.errors import explained
 from hfx.data.batches import is_huge
 from hfx.data.compare import Digest
+from hfx.data.infer import is_outgrown
 from hfx.pipeline.outgoing import RejectsFile, renamed
 from hfx.pipeline.readback import digest_of
 from hfx.pipeline.runner import Worker
 from hfx.pipeline.shards import ShardSeries
 from hfx.pipeline.tasks import Mode, Outgrown, Scanned, Task, TaskResult, UploadedFile, Written
-from hfx.sources.base import ReadContext, is_outgrown
+from hfx.sources.base import ReadContext
 from hfx.sources.rows import Cursor, RowReader, Rows, row_groups
 
 # Each column of each row group costs time and metadata, so very wide rows get larger groups.

@@ -11,9 +11,10 @@ from typing import Any
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.data.chat import Varied, Widener
+from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError, Spec
-from hfx.sources.base import Batch, InferredTypes, Part, ReadContext, Source, Split
+from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 
 
 def widest(
@@ -69,12 +70,12 @@ def with_columns(source: Source, columns: Columns | None) -> Source:
 def _columns_seen(splits: Sequence[Split], columns: Columns) -> Iterator[Iterable[str]]:
     """Where only the rows tell the columns, any row may bring a column."""
     for split in splits:
-        yield split.schema.spec if split.schema else split.types.recipe if split.types else ()
-    for split in (each for each in splits if each.types and not each.types.recipe):
+        yield split.schema.spec if split.schema else split.types.spec if split.types else ()
+    for split in (each for each in splits if each.types and not each.types.spec):
         context = ReadContext(Schema({}), split.types, skip_bad_lines=True, columns=columns)
         for part in split.parts:
             batches = part.batches(replace(context, batch_bytes=1 << 20))
-            yield from (batch.types.recipe for batch in batches if batch.types)
+            yield from (batch.types.spec for batch in batches if batch.types)
 
 
 def _with_columns(split: Split, columns: Columns) -> Split:
@@ -98,8 +99,8 @@ class _KeptTypes(InferredTypes):
         return Schema(kept(self.whole.schema.spec, self.columns))
 
     @property
-    def recipe(self) -> Spec:
-        return kept(self.whole.recipe, self.columns)
+    def spec(self) -> Spec:
+        return kept(self.whole.spec, self.columns)
 
     def merge(self, other: "_KeptTypes") -> "_KeptTypes":
         return replace(self, whole=self.whole.merge(other.whole))

@@ -21,6 +21,7 @@ import pyarrow as pa
 from hfx.common.errors import HfxError
 from hfx.data import chat, compat
 from hfx.data.cast import cast_table
+from hfx.data.infer import InferredTypes
 from hfx.data.reshape import conform
 from hfx.data.schema import Schema, schema_of, spec_of
 from hfx.data.spec import (
@@ -40,7 +41,7 @@ from hfx.format import names
 from hfx.reader.state import SavedState
 from hfx.reader.stored import Rows
 from hfx.reader.table import LazyTable
-from hfx.sources.base import Batch, InferredTypes, Part, ReadContext, Source, Split, about_of
+from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
 from hfx.sources.media import MediaFiles
 from hfx.sources.stored import LazyPart, attachments_of, loss_warning
 from hfx.sources.table import SharedTable, TablePart, as_indices
@@ -250,14 +251,14 @@ class StreamTypes(InferredTypes):
 
     def merge(self, other: "StreamTypes") -> "StreamTypes":
         widener = chat.Widener()
-        schema = Schema(widener.widen(self.recipe, other.recipe))
+        schema = Schema(widener.widen(self.spec, other.spec))
         return replace(self, schema=schema, varied=self.varied | other.varied | widener.varied)
 
     def warnings(self) -> Iterator[tuple[str, str]]:
-        return chat.warnings(self.recipe, self.varied)
+        return chat.warnings(self.spec, self.varied)
 
     def notes(self) -> Iterator[tuple[str, str]]:
-        return chat.notes(self.recipe, self.varied)
+        return chat.notes(self.spec, self.varied)
 
 
 class StreamPart(Part):

@@ -13,8 +13,9 @@ import pyarrow as pa
 from hfx.common.errors import HfxError
 from hfx.data.batches import row_sizes
 from hfx.data.cast import cast_table
+from hfx.data.infer import is_outgrown
 from hfx.data.schema import Schema
-from hfx.sources.base import Batch, Part, ReadContext, is_outgrown
+from hfx.sources.base import Batch, Part, ReadContext
 
 _MAX_GROUP_ROWS = 1 << 20
 

@@ -11,9 +11,10 @@ from typing import IO, Any, cast
 from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.compat import MEDIA_BY_EXTENSION, samples, stream_of
+from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError, Spec, is_list, is_struct
-from hfx.sources.base import Batch, InferredTypes, Part, ReadContext, Source, Split
+from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 from hfx.sources.dataset import StreamPart, StreamTypes
 from hfx.sources.formats import Description, Format, Groups, Input, Rank, Request
 from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, inflated
@@ -37,7 +38,7 @@ class _SampleTypes(StreamTypes):
             ) from None
 
     def ordered_after(self, guess: InferredTypes) -> "_SampleTypes":
-        return replace(self, schema=Schema(_ordered(self.recipe, guess.recipe)))
+        return replace(self, schema=Schema(_ordered(self.spec, guess.spec)))
 
 
 class _ArchivePart(Part):
@@ -55,7 +56,7 @@ class _ArchivePart(Part):
             try:
                 for batch in StreamPart(stream_of(rows), None).batches(context):
                     seen = cast(StreamTypes, batch.types)
-                    spec = {name: _media(name) or each for name, each in seen.recipe.items()}
+                    spec = {name: _media(name) or each for name, each in seen.spec.items()}
                     types = types.merge(_SampleTypes(Schema(spec), seen.varied))
                     yield Batch(batch.table, raw.used - used, types)
                     used = raw.used

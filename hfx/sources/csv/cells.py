@@ -21,9 +21,9 @@ from hfx.common.errors import HfxError
 from hfx.common.text import counted
 from hfx.data.batches import offsets_of
 from hfx.data.cast import cast_table
+from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, describe, kind, value
-from hfx.sources.base import InferredTypes
 from hfx.sources.csv.dialect import Header, Quotes, Record, records_in
 from hfx.sources.lines import AS_UTF8
 

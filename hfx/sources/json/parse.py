@@ -150,7 +150,7 @@ def parse_fast(data: memoryview, schema: Schema, types: JsonTypes | None) -> pa.
     """One row for each line, or None where the exact parser has to decide."""
     if is_huge(len(data)):  # Arrow would take many times its size.
         return None
-    if not _is_plain(schema) or (types and types.recipe != schema.spec):
+    if not _is_plain(schema) or (types and types.spec != schema.spec):
         return None
     if not (lines := _lines_of_one_object(np.frombuffer(data, np.uint8))):
         return None
@@ -300,7 +300,7 @@ class Parsed:
     def add(self, table: pa.Table) -> None:
         self.tables.append(table)
         if self.types:
-            self.recipes.append(self.types.recipe)
+            self.recipes.append(self.types.spec)
 
 
 def parse_block(
@@ -328,7 +328,7 @@ def parse_block(
                 return result
         else:
             final = result.types
-            if not final or all(recipe == final.recipe for recipe in result.recipes):
+            if not final or all(recipe == final.spec for recipe in result.recipes):
                 return result
         types = result.types
 
@@ -375,7 +375,7 @@ def _parse_piece(
         result.types = types = types.merge(JsonTypes.of(records.values))
         if result.lines > _most_lines(types.schema):
             return False
-        table = build_table(records.values, types.recipe, types.schema)
+        table = build_table(records.values, types.spec, types.schema)
     else:
         if columns:
             records.values = [kept(record, columns) for record in records.values]

@@ -11,6 +11,7 @@ from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.data import chat, compat
+from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.data.spec import (
     JSON,
@@ -25,7 +26,6 @@ from hfx.data.spec import (
     walk,
 )
 from hfx.data.widening import widen
-from hfx.sources.base import InferredTypes
 
 MAX_DEPTH = 32
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
@@ -200,12 +200,12 @@ class JsonTypes(InferredTypes):
         return replace(self, records=self.records.with_late_keys_sorted(guess.records))
 
     @property
-    def recipe(self) -> Spec:
-        return self._choice.recipe
+    def spec(self) -> Spec:
+        return self._choice.spec
 
     @cached_property
     def schema(self) -> Schema:  # type: ignore[override]
-        return Schema(with_text_as_strings(self.recipe))
+        return Schema(with_text_as_strings(self.spec))
 
     def warnings(self) -> Iterator[tuple[str, str]]:
         yield from self._choice.warnings
@@ -217,7 +217,7 @@ class JsonTypes(InferredTypes):
         return self._choice.notes
 
     def text_fields(self) -> list[str]:
-        return [path for path, node in walk(self.recipe) if node == JSON_TEXT]
+        return [path for path, node in walk(self.spec) if node == JSON_TEXT]
 
     def to_json(self) -> list[Any]:
         return self.records.to_json()
@@ -238,7 +238,7 @@ class _Choice:
         self.notes: list[tuple[str, str]] = []
         self._json_fields, self._known_text = set(types.json_fields), types.known_text
         self._as_text: list[str] = []
-        self.recipe = self._struct(types.records, "", False)
+        self.spec = self._struct(types.records, "", False)
 
     def is_kept(self, name: str) -> bool:
         """Whether the field is kept as it is, perhaps as a part of another."""
