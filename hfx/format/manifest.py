@@ -45,6 +45,8 @@ class InputRecord:
     version: str = ""
     # The hash of its bytes. For a remote input, which is read only once, its version.
     content: str = ""
+    # The hash of its first bytes after decompression, which tells most files apart.
+    start: str = ""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class ReadContext:
     is_second: bool = False
     # The only columns that are wanted. A part may leave the others out.
     columns: Sequence[str] | None = None
+    # A folder besides the source's own in which rows may name media.
+    media_root: Store | None = None
 
 
 class Batch(NamedTuple):

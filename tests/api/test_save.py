@@ -371,7 +371,7 @@ def test_a_shard_that_was_damaged_between_two_runs_is_not_reused(local):
         ({".huggingface.yaml": PUSHED_CARD.strip(b"-\n")}, "overrides the card"),
         ({"README.md": b"---\na: [\n---\n"}, "YAML"),
         ({"README.md": "Café".encode("cp1252")}, "not UTF-8"),
-        ({"README.md": b"---\nhfx: {format: 2}\n---\n"}, "Upgrade hfx"),
+        ({"README.md": b"---\nhfx: {format: 3}\n---\n"}, "Upgrade hfx"),
         ({"state.json": b'{"step": 3}'}, "not written by save_to_disk"),
     ],
 )
@@ -427,7 +427,7 @@ def test_a_file_or_a_number_is_refused(out):
             lambda out: _edit(out / "README.md", "num_examples: 4", "num_examples: 5"),
             "number of rows",
         ),
-        (lambda out: _edit(next(out.glob(".hfx/*")), '"format": 1', '"format": 2'), "Upgrade hfx"),
+        (lambda out: _edit(next(out.glob(".hfx/*")), '"format": 2', '"format": 3'), "Upgrade hfx"),
         (
             lambda out: _edit(next(out.glob(".hfx/*")), '"data/train-00000', '"../x'),
             "outside its folder",
