@@ -40,7 +40,7 @@ from hfx.sources.registry import FORMATS, format_of
 from hfx.sources.rows import RowReader, Rows
 from hfx.sources.saved import SavedDirectory, find_saved, name_in_parent
 from hfx.stores import open_store
-from hfx.stores.base import CARD, OnDisk, Store
+from hfx.stores.base import Store
 from hfx.stores.requests import without_credentials
 
 
@@ -298,7 +298,7 @@ def export(snapshot: Snapshot, manifest: Manifest, problems: Sequence[str], quot
     caveats = [f"{'; '.join(problems)}."] if problems else []
     caveats += [*filter(None, map(difference_to_stock, manifest.splits))]
     caveats += stock.path_warnings(store)
-    if not (isinstance(store, OnDisk) or stock.folder_call(store)):
+    if not (store.is_local or stock.folder_call(store)):
         caveats.append("It cannot take this kind of folder, but hfx.load and the call below can.")
     notes = [] if problems else [f"Load it with: {stock.call_for(store, snapshot.splits)}"]
     if unfinished_in(snapshot):
@@ -355,7 +355,7 @@ def examine(given: PathLike, request: Request, access: Access) -> tuple[Report, 
     """The report, and the rows as a source where the path has any."""
     store, path = open_store(given, access), os.fspath(given)
     quoted = shlex.quote(without_credentials(path))
-    if whole := _dataset_around(store.url if isinstance(store, OnDisk) else path, access):
+    if whole := _dataset_around(store.url if store.is_local else path, access):
         report, source = examine(whole, request, access)
         return replace(report, notes=[f"{store} is one of its files.", *report.notes]), source
     snapshot = Snapshot.read(store)
@@ -397,7 +397,7 @@ def _dataset_around(path: str, access: Access) -> str | None:
         return folder if any(markers) else None
     for _ in range(_FOLDERS_ABOVE_A_SHARD):
         around = open_store(folder := _parted(folder)[0], access)
-        if Snapshot(around, {}, around.read(CARD)).marker:
+        if Snapshot(around, {}, around.read(names.CARD)).marker:
             return folder
     return None
 

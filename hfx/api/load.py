@@ -22,7 +22,7 @@ from hfx.format.assignment import difference_to_stock
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.stores import open_store
-from hfx.stores.base import OnDisk, Repository, Store
+from hfx.stores.base import Store
 from hfx.stores.bucket import BucketStore
 from hfx.stores.hub import HubReader
 from hfx.stores.local import LocalStore
@@ -48,7 +48,11 @@ def load(
     try:
         snapshot = Snapshot.read(store)
     except OutageError as outage:
-        if streaming or not isinstance(store, HubReader) or not (cached := store.cached()):
+        if (
+            streaming
+            or not isinstance(store, HubReader)
+            or not (cached := store.cached(names.CARD))
+        ):
             raise
         return _load_offline(store, Snapshot.read(cached), name, split, arguments, outage)
     _require_export(snapshot)
@@ -86,7 +90,7 @@ class _Loader:
         members = [each for each in snapshot.splits if each.card_config == config and each.patterns]
         if isinstance(store, FsspecStore | BucketStore):
             arguments["storage_options"] = store.stock_options()
-        if any(each.foreign for each in members) and not isinstance(store, Repository):
+        if any(each.foreign for each in members) and not store.has_history:
             # Other tools reuse file names, and stock's caches go by names alone.
             arguments.setdefault("download_mode", "force_redownload")
         if arguments.get("filters") is not None:  # Stock would compare with the card's row counts.
@@ -181,7 +185,7 @@ def _require_export(snapshot: Snapshot) -> None:
 
 def _plainly_named(store: Store) -> Store:
     """Stock splits a path at "::", and nothing escapes that, so such a folder gets a link."""
-    if not isinstance(store, OnDisk) or "::" not in store.url:
+    if not store.is_local or "::" not in store.url:
         return store
     link = Path(datasets.config.HF_DATASETS_CACHE, "hfx-links", fingerprint(store.address))
     link.parent.mkdir(parents=True, exist_ok=True)

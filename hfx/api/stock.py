@@ -11,7 +11,7 @@ from hfx.data import compat
 from hfx.data.schema import Schema
 from hfx.format import names
 from hfx.format.manifest import SplitRecord
-from hfx.stores.base import OnDisk, Store
+from hfx.stores.base import Store
 from hfx.stores.hub import HubReader
 from hfx.stores.local import LocalStore
 from hfx.stores.remote import FsspecStore
@@ -26,7 +26,7 @@ def folder_call(store: Store) -> tuple[str, dict[str, Any]] | None:
         return None if store.folder else (store.repo_id, revision)
     if store.url.startswith("hf://buckets/"):
         return store.url, {}
-    return None if not isinstance(store, OnDisk) or _path_problem(store) else (store.url, {})
+    return None if not store.is_local or _path_problem(store) else (store.url, {})
 
 
 def data_files(store: Store, splits: Sequence[SplitRecord]) -> dict[str, list[str]]:
@@ -42,7 +42,7 @@ def call_for(store: Store, splits: Sequence[SplitRecord]) -> str:
     loadable = [split for split in splits if split.patterns]
     config = (loadable or splits)[0].card_config if splits else names.DEFAULT_CONFIG
     named = [] if config == names.DEFAULT_CONFIG else [config]
-    if not loadable or (isinstance(store, OnDisk) and "::" in store.address):
+    if not loadable or (store.is_local and "::" in store.address):
         return _source("hfx.load", [store.url, *named], {})
     if call := folder_call(store):
         return _source("load_dataset", [call[0], *named], call[1])
@@ -71,7 +71,7 @@ def open_call_for(store: Store, splits: Sequence[SplitRecord]) -> str:
 def path_warnings(store: Store) -> Iterator[str]:
     if isinstance(store, LocalStore) and store.given in compat.BUILDER_NAMES:
         yield f"load_dataset takes {store.given!r} for a builder. Write './{store.given}' there."
-    if isinstance(store, OnDisk) and (problem := _path_problem(store)):
+    if store.is_local and (problem := _path_problem(store)):
         yield (
             f"load_dataset misreads the path {store.url}, because {problem}. Rename the folder, "
             "or use hfx.load or the call in the summary."

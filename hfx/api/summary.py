@@ -192,7 +192,7 @@ def of_plan(
     states: Sequence[SplitState],
     assignment: SplitAssignment,
 ) -> Export:
-    summaries, notes = [], [*source.notes, *_type_notes(states)]
+    summaries, notes = [], [*source.notes, *_type_notes(states), *snapshot.store.notes]
     for split, plan in zip(source.splits, plans, strict=True):
         rows, before = plan.estimated_rows, previous.get(split.key)
         if split.append and rows is not None:
@@ -258,7 +258,7 @@ def of_commit(
     if default and not default & keys:
         notes.append("The config 'default' stays, and is what a load without a config name gives.")
     notes += on_second_split(source, snapshot)
-    notes += committed.notes
+    notes += [*committed.notes, *store.notes]
     notes += on_size(source, store, states, options)
     notes += on_small_shards(source, written)
     if reused := sum(result.reused for result in results):

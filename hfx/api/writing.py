@@ -18,7 +18,7 @@ from hfx.pipeline.export import require_storable
 from hfx.pipeline.recovery import sweep, with_destination
 from hfx.sources.base import Source
 from hfx.sources.saved import SavedDirectory, name_in_parent
-from hfx.stores.base import File, OnDisk, Removal, Store
+from hfx.stores.base import File, Removal, Store
 
 _NOTHING_NEW = "There are no new files, so nothing was changed."
 
@@ -114,8 +114,7 @@ class SavedMigration:
         ]
         caches, note = retired_caches(self.saved.caches, self.remove_cache, options.dry_run)
         retired, notes = retired + caches, notes + note
-        if isinstance(store, OnDisk):
-            store.require_removable(removal.path for removal in retired)
+        store.require_removable(removal.path for removal in retired)
         verb, paths = "move" if kept_in else "remove", listed(each.path for each in retired)
         done = f"Compared every value that was written, then {verb}d the save_to_disk files."
         notes.append(f"Would then {verb} {paths}." if options.dry_run else done)

@@ -17,7 +17,7 @@ from hfx.format import cleanup, names
 from hfx.format.snapshot import Snapshot
 from hfx.sources.saved import SavedDirectory, find_saved
 from hfx.stores import open_store
-from hfx.stores.base import OnDisk, Store
+from hfx.stores.base import Store
 from hfx.stores.requests import without_credentials
 
 _MOST_HOPS = 40
@@ -98,7 +98,7 @@ def items_for(
         for name in inside:
             to = dest and _joined(dest, top, name)
             item = MigrationItem(folder.locate(name), _joined(path, name), to)
-            if not dest and isinstance(folder, OnDisk):
+            if not dest and folder.is_local:
                 links.add(folders.setdefault(item.path, folder.at(name)))
                 item = item._replace(check=partial(links.require_unneeded, folders[item.path]))
             items.append(item)

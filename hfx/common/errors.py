@@ -32,8 +32,8 @@ class DiskFullError(HfxError):
     """A disk has no room left, so unfinished work must give its space back."""
 
 
-class CardChangedError(HfxError):
-    """Another writer replaced the card since it was read."""
+class ConflictError(HfxError):
+    """Another writer has replaced a file since it was read."""
 
 
 class SupersededError(HfxError):

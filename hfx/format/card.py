@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from hfx.common.errors import HfxError
-from hfx.stores.base import CARD
+from hfx.format.names import CARD
 
 # The block that `huggingface_hub` takes for the metadata.
 _HEADER = re.compile(r"\A(\s*---(?:\r\n|\r|\n))(.*?)((?:\r\n|\r|\n)---[ \t]*(?:\r\n|\n|\Z))", re.S)

@@ -13,7 +13,6 @@ from hfx.format.card import Card
 from hfx.format.manifest import FORMAT, SplitRecord
 from hfx.format.patterns import literal_prefix, pinned
 from hfx.format.snapshot import NOTHING, Entry, Snapshot
-from hfx.stores.base import CARD
 
 _OVERRIDING_FILE = ".huggingface.yaml"
 # Options for the reader describe the old files, and would misread or hide the new ones.
@@ -36,7 +35,7 @@ def require_card_in_charge(snapshot: Snapshot) -> None:
     if "configs" in overrides or "dataset_info" in overrides:
         raise HfxError(
             f"{snapshot.store.locate(_OVERRIDING_FILE)} overrides the card, so load_dataset would "
-            f"not see the export. Move its settings to {CARD}."
+            f"not see the export. Move its settings to {names.CARD}."
         )
 
 

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from hfx.format import names
-from hfx.format.names import Key
+from hfx.format.names import CARD, Key
 from hfx.format.snapshot import Snapshot
-from hfx.stores.base import CARD, Repository
 
 _CROWDED = 4000  # Entries in a folder, beyond which new shards go into folders of their own.
 
@@ -23,7 +22,7 @@ class ShardNamer:
             for split in snapshot.splits
             if split.key in appended and split.shards
         }
-        self._is_limited = isinstance(snapshot.store, Repository)
+        self._is_limited = snapshot.store.has_history
         self.splits = list(dict.fromkeys(splits))
         self._id = export_id
         self._keys, self._counts = splits, Counter(splits)

@@ -12,6 +12,7 @@ from hfx.common.text import fingerprint
 DEFAULT_CONFIG = "default"
 DEFAULT_SPLIT = "train"
 DEFAULT_FOLDER = "data"
+CARD = "README.md"
 PRIVATE = ".hfx"
 # The files by which `save_to_disk` describes a DatasetDict, and each dataset.
 DICT, STATE, INFO = "dataset_dict.json", "state.json", "dataset_info.json"

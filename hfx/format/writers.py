@@ -10,7 +10,6 @@ from hfx.format import names
 from hfx.format.intent import Intent, Scope, read_intents, unfinished_in, writers_of
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
-from hfx.stores.base import OnDisk
 
 # After this long, an export that no lock vouches for is taken for dead.
 _LONGEST_SECONDS = 7 * 24 * 3600
@@ -24,7 +23,7 @@ class OtherWriters:
     """The exports that have an intent in a folder, apart from the one that asks."""
 
     def __init__(self, snapshot: Snapshot, own_id: str = "") -> None:
-        self._snapshot, self._is_on_disk = snapshot, isinstance(snapshot.store, OnDisk)
+        self._snapshot, self._is_on_disk = snapshot, snapshot.store.is_local
         self.ids = [each for each in unfinished_in(snapshot) if each != own_id]
         locks = snapshot.store.locks
         self._running = [each for each in self.ids if locks.is_held(names.lock_of(each))]

@@ -15,7 +15,7 @@ from hfx.format.patterns import PatternResolver
 from hfx.format.snapshot import Snapshot
 from hfx.format.writers import OtherWriters
 from hfx.sources.base import Source
-from hfx.stores.base import CardSwap, Change, Removal
+from hfx.stores.base import Change, Removal, Swap
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def prepare(snapshot: Snapshot, intent: Intent, request: CommitRequest) -> Prepa
     change = Change(
         "Save the dataset",
         {names.manifest_of(intent.id): manifest.dump()},
-        CardSwap(snapshot.card.raw, card),
+        Swap(names.CARD, snapshot.card.raw, card),
         cleanup.after_commit(snapshot, manifest, needed)
         + cleanup.of_exports(snapshot, [*ended, intent], needed),
         abandoned=[each.id for each in (*ended, intent)],

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from hfx.common.errors import (
-    CardChangedError,
+    ConflictError,
     HfxError,
     OutageError,
     StartAgainError,
@@ -19,10 +19,11 @@ from hfx.format import cleanup, names
 from hfx.format.card_edits import guard_card
 from hfx.format.intent import Intent, Scope, is_committed, state_of, unfinished_in
 from hfx.format.manifest import SplitRecord
+from hfx.format.names import CARD
 from hfx.format.snapshot import Snapshot
 from hfx.format.writers import OtherWriters, this_host
 from hfx.pipeline.change import CommitRequest, prepare
-from hfx.stores.base import CARD, CardSwap, Change, OnDisk, Store
+from hfx.stores.base import Change, Store, Swap
 
 _ATTEMPTS = 60
 
@@ -47,7 +48,7 @@ class Transaction:
         self._store, self._snapshot = store, snapshot
         base = state_of(snapshot.splits, scope)
         self._intent = Intent(export_id, scope, base, appends, began=time.time())
-        self._guard: CardSwap | None = None
+        self._guard: Swap | None = None
         self._has_begun = False
         # The exports, this one included, whose leftovers it has removed.
         self.ended: set[str] = set()
@@ -65,17 +66,17 @@ class Transaction:
             return
 
         def attempt(snapshot: Snapshot) -> None:
-            if may_wait and isinstance(self._store, OnDisk):
+            if may_wait and self._store.is_local:
                 if other := OtherWriters(snapshot).in_the_way_of(self._intent):
                     raise StartAgainError(names.lock_of(other.id))
                 if not self._intent.can_commit(snapshot.splits):
                     raise StartAgainError
             guard = guard_card(snapshot, prefixes)
-            self._guard = None if guard is None else CardSwap(snapshot.card.raw, guard)
+            self._guard = None if guard is None else Swap(CARD, snapshot.card.raw, guard)
             record = {names.intent_of(self._intent.id): self._intent.dump()}
             self._store.commit(Change("Begin an export", record, self._guard))
 
-        self._in_turn(attempt, None if isinstance(self._store, OnDisk) else self._snapshot)
+        self._in_turn(attempt, None if self._store.is_local else self._snapshot)
         self._has_begun = True
 
     def commit(self, request: CommitRequest) -> Committed:
@@ -91,9 +92,9 @@ class Transaction:
             # The guard also hides the shards of other unfinished exports.
             is_last = set(unfinished_in(snapshot)) <= self.ended
             if self._guard and snapshot.card.raw == self._guard.new and is_last:
-                with suppress(CardChangedError):
-                    undo = CardSwap(self._guard.new, self._guard.old)
-                    self._store.commit(Change("Undo an export", card=undo))
+                with suppress(ConflictError):
+                    undo = Swap(CARD, self._guard.new, self._guard.old)
+                    self._store.commit(Change("Undo an export", swap=undo))
         log.info("Cleaned up all that export %s had written.", self._intent.id)
 
     def lost_race(self) -> SupersededError | None:
@@ -126,7 +127,7 @@ class Transaction:
         change, splits, warnings = prepare(snapshot, self._intent, request)
         try:
             self._store.commit(change)
-        except CardChangedError:
+        except ConflictError:
             raise
         except HfxError as error:
             if not is_committed(now := Snapshot.read(self._store), export_id):
@@ -163,7 +164,7 @@ class Transaction:
             try:
                 with self._store.turn():
                     return attempt(snapshot or Snapshot.read(self._store))
-            except CardChangedError:
+            except ConflictError:
                 log.info("Another writer has changed the card: trying again.")
                 time.sleep(random.uniform(0, 0.05 * count))
                 snapshot = None

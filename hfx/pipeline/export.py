@@ -33,7 +33,7 @@ from hfx.pipeline.splits import SplitWriter
 from hfx.pipeline.tasks import ExportContext
 from hfx.pipeline.undo import undone_on_failure
 from hfx.sources.base import Source
-from hfx.stores.base import File, FileInfo, OnDisk, OnHub, Removal, Repository, Store
+from hfx.stores.base import File, FileInfo, Removal, Store
 
 _UNCHANGED = "The destination already holds these rows, so nothing was changed."
 _REPEATED = "An interrupted call had already appended these rows, so none were added."
@@ -98,7 +98,7 @@ class _Export:
         self._source = source = source if options.dry_run else with_details(source, options, runner)
         self._snapshot, self._options, self._runner = snapshot, options, runner
         self._retired, store = list(retired), _private_enough(snapshot, source, retired)
-        encoder = Encoder(options.codec, content_defined=isinstance(store, OnHub))
+        encoder = Encoder(options.codec, content_defined=store.deduplicates)
         skip = options.on_error == "skip"
         self._export = ExportContext(names.new_id(), store, encoder, skip, runner.is_remote)
         self.writer = SplitWriter(source, snapshot, self._export, options, runner)
@@ -125,7 +125,7 @@ class _Export:
         rerun = Rerun(self._source, self._snapshot, export, self._options)
         with undone_on_failure(transaction, self._runner):
             # A repository would keep the intent's commit, even if the rows prove to be the same.
-            if not (rerun.is_possible and isinstance(export.store, Repository)) or export.detached:
+            if not (rerun.is_possible and export.store.has_history) or export.detached:
                 begin()
             journal = Journal(self._snapshot, export)
         journal.before_publishing, journal.held_back = begin, rerun.checksums
@@ -216,9 +216,7 @@ class _Export:
 
 def _private_enough(snapshot: Snapshot, source: Source, retired: Sequence[Removal]) -> Store:
     """New files are no more open than those they join or replace, or else than their source."""
-    if not isinstance(store := snapshot.store, OnDisk):
-        return store
     shards = (shard.path for split in snapshot.splits for shard in split.shards[:1])
     paths = [*(removal.path for removal in retired), *shards]
     files = [snapshot.file(path) for path in paths if path in snapshot.files]
-    return store.as_private_as(files or source.inputs)
+    return snapshot.store.as_private_as(files or source.inputs)

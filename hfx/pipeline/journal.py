@@ -20,7 +20,7 @@ from hfx.format.manifest import FORMAT, StoredFile, checksum
 from hfx.format.patterns import PatternResolver
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile, Written
-from hfx.stores.base import Change, OnDisk, OnHub, Removal, Repository, UploadReceipt
+from hfx.stores.base import Change, Removal, UploadReceipt
 
 _PUBLISHED_AT_ONCE = 100
 _DONE = "done"
@@ -32,7 +32,7 @@ class Journal:
     def __init__(self, snapshot: Snapshot, export: ExportContext) -> None:
         self._export, self._store, self._id = export, export.store, export.id
         self._files = snapshot.files
-        self._notes = self._store.scratch() if isinstance(self._store, OnHub) else self._store
+        self._notes = self._store.scratch()
         # Called before files become readable, and the checksums of files that need not, yet.
         self.before_publishing: Callable[[], None] = lambda: None
         self.held_back: Collection[str | None] = ()
@@ -100,7 +100,7 @@ class Journal:
     def publish(self) -> None:
         """Make the finished files readable."""
         with self._lock:
-            if self._unpublished and isinstance(self._store, Repository):
+            if self._unpublished and self._store.has_history:
                 self.before_publishing()
                 with self._export.store.turn():
                     self._store.publish(self._unpublished)
@@ -152,7 +152,7 @@ class Journal:
             stored = self._export.file(file)
             if stored.name not in self._files or self._files[stored.name].size != file.bytes:
                 return False
-            if not isinstance(self._store, OnDisk):
+            if not self._store.is_local:
                 return True
             with stored.open() as stream:
                 return checksum(stream) == file.xxh3

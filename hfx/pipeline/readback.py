@@ -15,7 +15,7 @@ from hfx.parquet.integer_decoder import IntegerDecoder, take
 from hfx.parquet.read import open_parquet
 from hfx.pipeline.runner import Worker
 from hfx.pipeline.tasks import ExportContext, UploadedFile
-from hfx.stores.base import File, OnDisk
+from hfx.stores.base import File
 
 _ZSTD = 6  # Parquet's number for it.
 
@@ -28,7 +28,7 @@ def read_back(export: ExportContext, shard: UploadedFile, worker: Worker) -> Ite
             worker.pool.check()
             table = _read_group(parquet, index, file)
             # Or a large export fills the page cache, and pushes out the source it is compared with.
-            if isinstance(file.folder, OnDisk):
+            if file.folder.is_local:
                 file.folder.uncache(file.name, _end_of(parquet.metadata.row_group(index)))
             try:
                 table = compat.cast_as_stock_does(table, shard.schema.features)

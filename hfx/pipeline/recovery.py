@@ -10,19 +10,19 @@ from hfx.format import cleanup, names
 from hfx.format.intent import Scope, unfinished_in
 from hfx.format.snapshot import Snapshot
 from hfx.format.writers import OtherWriters
-from hfx.stores.base import Change, OnDisk, Removal, Store
+from hfx.stores.base import Change, Removal, Store
 
 Result = TypeVar("Result")
 
 
 def with_destination(store: Store, dry_run: bool, call: Callable[[Snapshot], Result]) -> Result:
     """Call with the destination as it is, and again if another writer came first."""
-    if dry_run:
-        snapshot = Snapshot(store, {}, None)
-        with suppress(MissingError):
-            snapshot = Snapshot.read(store)
-        return call(snapshot)
-    with store.session():
+    with store.session(names.PRIVATE, dry_run):
+        if dry_run:
+            snapshot = Snapshot(store, {}, None)
+            with suppress(MissingError):
+                snapshot = Snapshot.read(store)
+            return call(snapshot)
         while True:
             with store.turn():
                 snapshot = _recovered(store)
@@ -82,7 +82,7 @@ def _clean_up(store: Store, change: Change) -> None:
 
 def _was_migrated_since(snapshot: Snapshot) -> bool:
     """Whether another writer has removed the saved directory that a call set out to read."""
-    is_possible = snapshot.looks_saved and isinstance(snapshot.store, OnDisk)
+    is_possible = snapshot.looks_saved and snapshot.store.is_local
     return (
         is_possible and not (now := Snapshot.read(snapshot.store)).looks_saved and bool(now.marker)
     )

@@ -13,7 +13,7 @@ from hfx.format.manifest import StoredFile
 from hfx.format.names import Key, ShardNames, staged
 from hfx.parquet.encode import Encoder
 from hfx.sources.base import Part
-from hfx.stores.base import File, FileInfo, OnDisk, Store, UploadReceipt
+from hfx.stores.base import File, FileInfo, Store, UploadReceipt
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ExportContext:
 
     def draft_of(self, name: str) -> str:
         """Where a new file lies until the commit."""
-        return staged(name) if isinstance(self.store, OnDisk) else name
+        return staged(name) if self.store.is_local else name
 
     def file(self, stored: StoredFile) -> File:
         """A file of any export, where it lies now."""
@@ -123,7 +123,7 @@ class Task:
     @property
     def needs_digests(self) -> bool:
         """Whether to hash rows on the way: a stream's are gone then, and a remote's far away."""
-        return self.is_stream or not (self.is_provable or isinstance(self.export.store, OnDisk))
+        return self.is_stream or not (self.is_provable or self.export.store.is_local)
 
     @cached_property
     def key(self) -> str:

@@ -26,7 +26,7 @@ from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.reader.rows import ShardRows
 from hfx.reader.shard import WINDOWS, Shard
-from hfx.stores.base import File, Repository
+from hfx.stores.base import File
 
 Rows = range | Integers
 
@@ -187,7 +187,7 @@ def rows_of(snapshot: Snapshot, split: SplitRecord) -> ShardRows:
 
 def may_change(file: File) -> bool:
     """For a file of another tool, in a pinned store."""
-    return not isinstance(file.folder, Repository)
+    return not file.folder.has_history
 
 
 def recorded_split(snapshot: Snapshot, split: SplitRecord) -> tuple[StoredSplit, Schema]:

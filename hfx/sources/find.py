@@ -13,14 +13,14 @@ from fsspec.utils import glob_translate
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
 from hfx.common.text import natural_order
-from hfx.format.names import DICT, INFO, PRIVATE, STATE, exports_in
+from hfx.format.names import CARD, DICT, INFO, PRIVATE, STATE, exports_in
 from hfx.format.patterns import builder_of
 from hfx.format.snapshot import Snapshot
 from hfx.sources.formats import Input, Rank
 from hfx.sources.naming import SPLIT_WORDS
 from hfx.sources.registry import FORMATS, format_named, format_of, sniff
 from hfx.stores import is_url, open_store
-from hfx.stores.base import CARD, File, Listing, Store
+from hfx.stores.base import File, Listing, Store
 from hfx.stores.requests import without_credentials
 
 _DESCRIPTIONS = {INFO, "dataset_infos.json", "config.json", "metadata.json"}

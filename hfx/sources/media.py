@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +20,7 @@ from hfx.data.reshape import Integers, items_of, null_mask, relist
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
 from hfx.sources.base import Batch, ReadContext
-from hfx.stores.base import File, OnDisk, Store
+from hfx.stores.base import File, Store
 from hfx.stores.requests import scrub, without_credentials
 
 _MEDIA_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -147,7 +146,7 @@ class MediaFiles:
 
     @cached_property
     def _is_local(self) -> bool:
-        return self.folder is None or isinstance(self.folder, OnDisk)
+        return self.folder is None or self.folder.is_local
 
     def _names(self, path: str) -> Iterable[str]:
         return dict.fromkeys([posixpath.join(self.subfolder, path), path])
@@ -155,7 +154,7 @@ class MediaFiles:
     def _local(self, path: str) -> str:
         if self.folder is None:
             return path
-        places = [*map(cast("OnDisk", self.folder).local_path, self._names(path)), path]
+        places = [*map(self.folder.locate, self._names(path)), path]
         return next(filter(os.path.exists, places), places[0])
 
     def _size_of(self, path: str) -> int:

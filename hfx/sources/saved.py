@@ -29,7 +29,7 @@ from hfx.reader.stored import cache_folder, version_of
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
 from hfx.sources.media import MediaFiles
 from hfx.sources.table import SharedTable, TablePart, as_indices, require_valid
-from hfx.stores.base import LFS_POINTER, File, FileInfo, Listing, OnDisk, Store
+from hfx.stores.base import LFS_POINTER, File, FileInfo, Listing, Store
 from hfx.stores.local import LocalStore
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -48,7 +48,7 @@ def read_schema(file: File) -> pa.Schema:
 
 def parts_of(data: Sequence[File], indices: Sequence[File], schema: Schema) -> list[Part]:
     media = MediaFiles.beside(data[0])
-    if not isinstance(data[0].folder, OnDisk):
+    if not data[0].folder.is_local:
         if indices:
             return [_FetchedPart(data, indices, schema, media)]
         return [_StreamedPart(file, schema, media) for file in data]
@@ -380,7 +380,7 @@ def tables_of(split: SavedSplit, schema: Schema) -> tuple[Any, Any | None]:
     """Its rows, and the indices that choose among them."""
     if not split.data:
         return InMemoryTable(pa.Table.from_batches([], schema.features.arrow_schema)), None
-    if not isinstance(split.state.folder, OnDisk):
+    if not split.state.folder.is_local:
         split = _downloaded(split)
     parts_of(split.data, split.indices, schema)  # Refuses damaged files.
     indices = _mapped(split.indices) if split.indices else None

@@ -1,19 +1,22 @@
 """What every place that holds files can do. A store knows bytes, not datasets."""
 
+# ruff: noqa: B027  (An empty method is what most stores need to do.)
+
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from threading import Event
-from typing import Any, BinaryIO, NamedTuple, Protocol, runtime_checkable
+from typing import Any, BinaryIO, NamedTuple
 
 from filelock import FileLock, Timeout
 from huggingface_hub.constants import HF_HOME
 
-from hfx.common.errors import CardChangedError, HfxError, explained
+from hfx.common.errors import ConflictError, HfxError, explained
 from hfx.common.progress import log
 from hfx.common.text import fingerprint
 from hfx.common.threads import map_io
@@ -21,6 +24,12 @@ from hfx.common.threads import map_io
 TURN = "lock"
 _POLL_SECONDS = 0.03
 _PATIENCE_SECONDS = 10
+# Reading the bytes between two ranges is cheaper than a second request, up to this many.
+_WIDEST_GAP = 16 << 10
+_LONGEST_REQUEST = 16 << 20
+
+# The offsets of a first byte, and of the one after the last.
+Range = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -78,7 +87,6 @@ class Locks:
             lock.release()
 
 
-CARD = "README.md"
 PARTIAL = ".partial"
 LFS_POINTER = b"version https://git-lfs"
 
@@ -110,25 +118,26 @@ class Removal(NamedTuple):
         return self.path in files and self.stamp in (None, files[self.path].stamp)
 
 
-class CardSwap(NamedTuple):
-    """Replace the card in one step, provided that it is still `old`. None means no card."""
+class Swap(NamedTuple):
+    """Replace a file in one step, provided that it still holds `old`. None means no file."""
 
+    name: str
     old: bytes | None
     new: bytes | None
 
 
 @dataclass(frozen=True)
 class Change:
-    """Moves, small writes, the card, then removals. No step shows before those ahead of it."""
+    """Moves, small writes, the swap, then removals. No step shows before those ahead of it."""
 
     title: str
     writes: Mapping[str, bytes] = field(default_factory=dict)
-    card: CardSwap | None = None
+    swap: Swap | None = None
     # Each group is done before the next one starts.
     removals: Sequence[Sequence[Removal]] = ()
-    # Half-sent uploads whose names hold one of these are dropped, ahead of the removals.
+    # Half-sent uploads and empty workspaces whose names hold one of these go ahead of the removals.
     abandoned: Collection[str] = ()
-    # Old names to new ones. Only for a store that is `OnDisk`.
+    # Old names to new ones. Only for a local store.
     moves: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -147,7 +156,7 @@ class Upload(ABC):
             self._file.write(data)
             self._file.flush()
 
-    def flush(self) -> None:  # noqa: B027
+    def flush(self) -> None:
         """There is time to spare: do now what `finish` would have to wait for."""
 
     @abstractmethod
@@ -162,12 +171,19 @@ class Upload(ABC):
 
 
 class Store(ABC):
-    """A folder somewhere. Names are relative to it, with slashes. Stores can be pickled.
-
-    What only some stores can do is in the protocols below.
-    """
+    """A folder somewhere. Names are relative to it, with slashes. Stores can be pickled."""
 
     url: str
+    # This machine can open, map, rename and reread its files at little cost.
+    is_local = False
+    # It keeps every version, and shows an upload only once `publish` has added it.
+    has_history = False
+    # It keeps only once the bytes that its files share.
+    deduplicates = False
+    # The folder for locks and drafts, as the session was given it.
+    workspace = ""
+    # What the user should know of the session, such as that it made a private repository.
+    notes: Sequence[str] = ()
 
     def __repr__(self) -> str:
         return self.url
@@ -198,19 +214,53 @@ class Store(ABC):
     @abstractmethod
     def read(self, name: str) -> bytes | None: ...
 
+    @abstractmethod
     def read_range(self, name: str, start: int, stop: int) -> bytes:
         """These bytes of a file and no others. Safe from any thread, and after a fork."""
-        with self.open(name) as stream:
-            stream.seek(start)
-            return stream.read(stop - start)
+
+    def read_ranges(self, name: str, ranges: Sequence[Range]) -> list[bytes]:
+        """The bytes of each range, in the order given. Close ranges share one request."""
+        groups = _close_together(ranges)
+
+        def read(group: list[Range]) -> list[tuple[Range, bytes]]:
+            first = group[0][0]
+            data = self.read_range(name, first, max(stop for _, stop in group))
+            return [((start, stop), data[start - first : stop - first]) for start, stop in group]
+
+        pieces = dict(read(groups[0]) if len(groups) == 1 else chain(*map_io(read, groups)))
+        return [pieces[each] for each in ranges]
+
+    def uncache(self, name: str, size: int) -> None:
+        """The first `size` bytes of a file were read, and will not be needed again soon."""
 
     def pinned(self) -> "Store":
         """The folder as it is now, for good, where the store keeps its history."""
         return self
 
-    def session(self) -> AbstractContextManager[None]:
-        """Before writing: create the place if needed, and check that it can be reached."""
+    @contextmanager
+    def session(self, workspace: str, dry_run: bool = False) -> Iterator[None]:
+        """Check that the place may be written to and, except in a dry run, create it."""
+        self.workspace = workspace
+        self._check_destination()
+        with nullcontext() if dry_run else self._writing():
+            yield
+
+    def _check_destination(self) -> None:
+        """Refuse what can be refused without changing anything."""
+
+    def _writing(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def as_private_as(self, files: Iterable["File"]) -> "Store":
+        """The same folder, whose new files are closed to all to whom one of these is."""
+        return self
+
+    def require_removable(self, names: Iterable[str]) -> None:
+        """Fail before the work if a removal would fail after it, where that can be known."""
+
+    def scratch(self) -> "Store":
+        """Where frequent small notes go: here, or on this machine if each would cost a call."""
+        return self
 
     @property
     def locks(self) -> Locks:
@@ -218,7 +268,7 @@ class Store(ABC):
         return Locks(Path(HF_HOME, "hfx", "locks"), f"{fingerprint(self.address)}.")
 
     def turn(self) -> AbstractContextManager[object]:
-        """Keep the writers that share `locks` from changing the card meanwhile."""
+        """Keep the writers that share `locks` from committing meanwhile."""
         return self.locks.held(TURN)
 
     @abstractmethod
@@ -229,41 +279,36 @@ class Store(ABC):
     def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
         """Give a stored file a second name, without sending its bytes again."""
 
+    def publish(self, receipts: Mapping[str, UploadReceipt]) -> None:
+        """Make uploaded files readable, where storing them is not enough."""
+
     @abstractmethod
     def commit(self, change: Change) -> None:
-        """Raises CardChangedError, with nothing removed, if the card is not the expected one."""
+        """Raises ConflictError, with nothing removed, if the swapped file is not as expected."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Remove one file by one operation, and do nothing after it. It may be gone already."""
 
 
-@runtime_checkable
-class OnDisk(Protocol):
-    """A store whose files this machine can open, map, rename and read again at little cost."""
-
-    def local_path(self, name: str) -> str: ...
-
-    def uncache(self, name: str, size: int) -> None:
-        """The first `size` bytes of a file were read, and will not be needed again soon."""
-
-    def require_removable(self, names: Iterable[str]) -> None:
-        """Fail before the work if a removal would fail after it."""
-
-    def as_private_as(self, files: Iterable["File"]) -> Store:
-        """The same folder, whose new files are closed to all to whom one of these is."""
+def exactly(data: bytes, start: int, stop: int, where: str) -> bytes:
+    if len(data) != stop - start:
+        raise HfxError(
+            f"{where} gave {len(data)} bytes for the {stop - start} at offset {start}. It was "
+            "replaced or cut short since it was opened, or the server ignores ranges."
+        )
+    return data
 
 
-@runtime_checkable
-class OnHub(Protocol):
-    """A store that allows few calls, and keeps what its files share only once."""
-
-    def scratch(self) -> Store:
-        """A place on this machine for the frequent small notes that would each cost a call."""
-
-
-@runtime_checkable
-class Repository(OnHub, Protocol):
-    """A store that keeps its history, and shows uploads only when a commit adds them."""
-
-    def publish(self, receipts: Mapping[str, UploadReceipt]) -> None:
-        """Make uploaded files readable."""
+def _close_together(ranges: Iterable[Range]) -> list[list[Range]]:
+    groups: list[list[Range]] = []
+    end = 0
+    for start, stop in sorted(set(ranges)):
+        if not groups or start - end > _WIDEST_GAP or stop - groups[-1][0][0] > _LONGEST_REQUEST:
+            groups.append([])
+        groups[-1].append((start, stop))
+        end = max(end, stop)
+    return groups
 
 
 class StepwiseStore(Store):
@@ -272,8 +317,8 @@ class StepwiseStore(Store):
     def commit(self, change: Change) -> None:
         for name, data in change.writes.items():
             self._write(name, data)
-        if change.card:
-            self._swap_card(change.card)
+        if change.swap:
+            self._swap(change.swap)
         if change.abandoned:
             self._abort_uploads(change.abandoned)
         for group in change.removals:
@@ -285,14 +330,17 @@ class StepwiseStore(Store):
     @abstractmethod
     def _write(self, name: str, data: bytes) -> None: ...
 
-    def _swap_card(self, swap: CardSwap) -> None:
+    def _swap(self, swap: Swap) -> None:
         """Safe under a lock. Without one, the best that a store without conditions allows."""
-        if self.read(CARD) != swap.old:
-            raise CardChangedError(self.locate(CARD))
+        if self.read(swap.name) != swap.old:
+            raise ConflictError(self.locate(swap.name))
         if swap.new is None:
-            self._remove(Removal(CARD))
+            self.remove(swap.name)
         else:
-            self._write(CARD, swap.new)
+            self._write_durably(swap.name, swap.new)
+
+    def _write_durably(self, name: str, data: bytes) -> None:
+        self._write(name, data)
 
     @abstractmethod
     def _remove(self, removal: Removal) -> None:
@@ -321,7 +369,7 @@ class File:
 
     @property
     def local_path(self) -> str | None:
-        return self.folder.local_path(self.name) if isinstance(self.folder, OnDisk) else None
+        return str(self) if self.folder.is_local else None
 
     def open(self) -> AbstractContextManager[BinaryIO]:
         return self.folder.open(self.name)

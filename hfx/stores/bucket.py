@@ -12,17 +12,16 @@ from urllib.parse import quote
 
 from huggingface_hub import HfFileSystem
 
-from hfx.common.errors import CardChangedError, HfxError, MissingError
+from hfx.common.errors import ConflictError, HfxError, MissingError
 from hfx.common.options import Access
 from hfx.stores import compat
 from hfx.stores.base import (
-    CARD,
-    CardSwap,
     Change,
     FileInfo,
     Listing,
     Removal,
     Store,
+    Swap,
     Upload,
     UploadReceipt,
 )
@@ -33,7 +32,9 @@ _URL = re.compile(r"hf://buckets/(?P<bucket>[^/@]+/[^/@]+)(?:/(?P<folder>.*?))?/
 
 
 class BucketStore(Store):
-    """It is `OnHub`. Unlike `HfFileSystem`, it caches no listing."""
+    """Unlike `HfFileSystem`, it caches no listing."""
+
+    deduplicates = True
 
     def __init__(self, url: str, access: Access, options: Mapping[str, Any]) -> None:
         if not (match := _URL.fullmatch(url)):
@@ -84,7 +85,7 @@ class BucketStore(Store):
         return self._client.read_range(self._file_url(name), start, stop, self.locate(name))
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         self._client.require_token(self.url)
         try:
             is_private = self._call("bucket_info").private
@@ -106,7 +107,7 @@ class BucketStore(Store):
             self._call("batch_bucket_files", add=[(path, self._path(name))])
             return {}
 
-        return HubUpload(Path(self.scratch().local_path(workspace)), self.url, send)
+        return HubUpload(Path(self.scratch().locate(workspace)), self.url, send)
 
     def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
         if (info := self.info(name)) is None:
@@ -120,24 +121,27 @@ class BucketStore(Store):
     def commit(self, change: Change) -> None:
         """A batch is neither atomic nor ordered, so each step is one of its own."""
         self._write(change.writes)
-        if change.card:
-            self._swap_card(change.card)
+        if change.swap:
+            self._swap(change.swap)
         files = self.files() if any(change.removals) else {}
         for group in change.removals:
             self._remove([removal for removal in group if removal.applies_to(files)], files)
+
+    def remove(self, name: str) -> None:
+        self._call("batch_bucket_files", delete=[self._path(name)])
 
     def _write(self, writes: Mapping[str, bytes]) -> None:
         if added := [(data, self._path(name)) for name, data in writes.items()]:
             with compat.without_progress_bars():
                 self._call("batch_bucket_files", add=added)
 
-    def _swap_card(self, swap: CardSwap) -> None:
-        if self.read(CARD) != swap.old:
-            raise CardChangedError(self.locate(CARD))
+    def _swap(self, swap: Swap) -> None:
+        if self.read(swap.name) != swap.old:
+            raise ConflictError(self.locate(swap.name))
         if swap.new is None:
-            self._call("batch_bucket_files", delete=[self._path(CARD)])
+            self.remove(swap.name)
         else:
-            self._write({CARD: swap.new})
+            self._write({swap.name: swap.new})
 
     def _remove(self, removals: Sequence[Removal], files: Listing) -> None:
         if moved := [self._copy_of(files[r.path], r.move_to) for r in removals if r.move_to]:

@@ -4,7 +4,7 @@ import mmap
 import re
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from threading import Lock
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -14,9 +14,9 @@ from fsspec.asyn import sync
 from hfx.common.errors import HfxError, MissingError, explained
 from hfx.common.text import fingerprint
 from hfx.common.threads import map_io
-from hfx.stores.base import FileInfo, Listing
+from hfx.stores.base import FileInfo, Listing, exactly
 from hfx.stores.remote import Details, FsspecStore
-from hfx.stores.requests import RangeFile, Result, exactly, retried
+from hfx.stores.requests import RangeFile, Result, retried
 
 _KEPT_DOWNLOADS = 16
 _BLOCK = 1 << 20
@@ -42,7 +42,7 @@ class HttpStore(FsspecStore):
         self._add_option("client_kwargs", requote_redirect_url=False, trust_env=True)
         self._downloads = _Downloads()
 
-    def session(self) -> AbstractContextManager[None]:
+    def _check_destination(self) -> None:
         raise HfxError(f"{self} can only be read. Choose another destination.")
 
     def files(self, depth: int | None = None) -> Listing:

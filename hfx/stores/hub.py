@@ -25,10 +25,10 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import EntryNotFoundError
 
-from hfx.common.errors import CardChangedError, HfxError, MissingError
+from hfx.common.errors import ConflictError, HfxError, MissingError
 from hfx.common.options import Access
 from hfx.stores import compat
-from hfx.stores.base import CARD, Change, FileInfo, Listing, Removal, Store, Upload, UploadReceipt
+from hfx.stores.base import Change, FileInfo, Listing, Removal, Store, Upload, UploadReceipt
 from hfx.stores.hub_client import HubClient, HubUpload, Login, retried, scratch_for
 from hfx.stores.local import LocalStore
 from hfx.stores.requests import Result
@@ -41,6 +41,8 @@ _URL = re.compile(
 
 class HubReader(Store):
     """The reading half of `HubStore`."""
+
+    has_history = deduplicates = True
 
     def __init__(self, url: str, access: Access) -> None:
         if not (match := _URL.fullmatch(url)):
@@ -100,10 +102,10 @@ class HubReader(Store):
         with suppress(HfxError), compat.without_progress_bars():  # The cache may be read-only.
             self._call(self._api.hf_hub_download, filename=self._path(name), revision=self._commit)
 
-    def cached(self) -> LocalStore | None:
-        """What is cached of the commit whose card stock fetched last. Its folder is named so."""
-        card = try_to_load_from_cache(self.repo_id, CARD, None, self.revision, "dataset")
-        return LocalStore(Path(card).parent) if isinstance(card, str) and not self.folder else None
+    def cached(self, name: str) -> LocalStore | None:
+        """What is cached of the commit from which `name` came last. Its folder is named so."""
+        path = try_to_load_from_cache(self.repo_id, name, None, self.revision, "dataset")
+        return LocalStore(Path(path).parent) if isinstance(path, str) and not self.folder else None
 
     def at(self, name: str) -> "HubReader":
         other = copy.copy(self)
@@ -178,10 +180,10 @@ _RECENT_PULL_REQUESTS = 5
 
 
 class HubStore(HubReader):
-    """A `Repository`."""
+    """Writes by commits."""
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         if self.folder:
             raise HfxError(
                 f"load_dataset reads a card only at the top of a repository, so hfx cannot write "
@@ -192,11 +194,12 @@ class HubStore(HubReader):
             self._refresh()
         except MissingError:
             self._create()
-        self._preupload(CommitOperationAdd(".hfx/probe", b""))  # Needs the right, adds nothing.
+        # This needs the right to write, and adds nothing.
+        self._preupload(CommitOperationAdd(posixpath.join(self.workspace, "probe"), b""))
         yield
 
     def create(self, name: str, workspace: str) -> Upload:
-        scratch = Path(self.scratch().local_path(workspace))
+        scratch = Path(self.scratch().locate(workspace))
         return HubUpload(scratch, self.url, lambda path: self._upload(path, name))
 
     def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
@@ -215,7 +218,7 @@ class HubStore(HubReader):
                 self._commit_once("Add shards", operations, conditional=False)
         except HfxError as error:
             if type(error) is HfxError:  # The Hub may have dropped the uploads of an old run.
-                shutil.rmtree(self.scratch().local_path(""), ignore_errors=True)
+                shutil.rmtree(self.scratch().locate(""), ignore_errors=True)
                 raise HfxError(f"{error} Run again to upload the shards anew.") from None
             raise
 
@@ -235,10 +238,13 @@ class HubStore(HubReader):
             is_last = True
             return todo
 
-        conditional, mark = bool(change.card or removals), next(iter(change.writes), None)
+        conditional, mark = bool(change.swap or removals), next(iter(change.writes), None)
         while not is_last:
             self._commit_once(change.title, operations, conditional=conditional, mark=mark)
             rest = Change(change.title)  # From now on, another writer may replace the card.
+
+    def remove(self, name: str) -> None:
+        self.commit(Change("Clean up", removals=[[Removal(name)]]))
 
     def scratch(self) -> LocalStore:
         return scratch_for(self._client.login.endpoint, self.repo_id)
@@ -337,13 +343,13 @@ def _writes(change: Change, head: HubReader, files: Listing) -> list[Any]:
     if change.writes and not absent:
         return []
     todo = [CommitOperationAdd(name, data) for name, data in absent.items()]
-    if not change.card or (current := head.read(CARD)) == change.card.new:
+    if not change.swap or (current := head.read(change.swap.name)) == change.swap.new:
         return todo
-    if current != change.card.old:
-        raise CardChangedError(head.locate(CARD))
-    if change.card.new is None:
-        return [*todo, CommitOperationDelete(CARD)]
-    return [*todo, CommitOperationAdd(CARD, change.card.new)]
+    if current != change.swap.old:
+        raise ConflictError(head.locate(change.swap.name))
+    if change.swap.new is None:
+        return [*todo, CommitOperationDelete(change.swap.name)]
+    return [*todo, CommitOperationAdd(change.swap.name, change.swap.new)]
 
 
 def _removal(removal: Removal, head: HubReader) -> list[Any]:

@@ -22,9 +22,9 @@ from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
 from hfx.common.progress import log
 from hfx.common.text import fingerprint
 from hfx.stores import compat
-from hfx.stores.base import Upload, UploadReceipt
+from hfx.stores.base import Upload, UploadReceipt, exactly
 from hfx.stores.local import LocalStore
-from hfx.stores.requests import CONFLICTS, RangeFile, Result, backoff, exactly, scrub, wait_turn
+from hfx.stores.requests import CONFLICTS, RangeFile, Result, backoff, scrub, wait_turn
 
 ATTEMPTS = 8
 _LONGEST_WAIT = 3600  # The limit on commits is counted by the hour.

@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,6 @@ from typing import BinaryIO
 
 from hfx.common.errors import HfxError, explained
 from hfx.stores.base import (
-    CARD,
     PARTIAL,
     TURN,
     Change,
@@ -23,10 +22,12 @@ from hfx.stores.base import (
     FileInfo,
     Listing,
     Locks,
+    Range,
     Removal,
     StepwiseStore,
     Upload,
     UploadReceipt,
+    exactly,
 )
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
@@ -76,7 +77,7 @@ def move(old: Path, new: Path) -> None:
             ) from error
         if error.errno != errno.EXDEV:
             raise
-        # The shard's folder is a link to another disk. No card names the shard yet.
+        # The folder is a link to another disk. Nothing refers to the file yet.
         with open(shutil.move(old, new), "ab") as copy:
             _flush(copy.fileno(), is_barrier=True)
 
@@ -102,13 +103,14 @@ def _flush(descriptor: int, is_barrier: bool) -> None:
             raise
 
 
-_PRIVATE = ".hfx"
 _SAMPLED_MODES = 100
 _NEVER_LISTED = (".git", "lost+found")
 
 
 class LocalStore(StepwiseStore):
-    """It is `OnDisk`. A file appears by a rename, after it was flushed."""
+    """A file appears by a rename, after it was flushed."""
+
+    is_local = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(path)))
@@ -119,7 +121,11 @@ class LocalStore(StepwiseStore):
 
     def files(self, depth: int | None = None) -> Listing:
         with explained(self._root):
-            return dict(_walk(self._root, "", depth, frozenset()))
+            found = _walk(self._root, "", depth, frozenset())
+            return {name: info for name, info in found if not self._is_lock(name)}
+
+    def _is_lock(self, name: str) -> bool:
+        return name.endswith(TURN) and name.rpartition("/")[0] == self.workspace != ""
 
     def info(self, name: str) -> FileInfo | None:
         with explained(self._root / name), suppress(FileNotFoundError, NotADirectoryError):
@@ -137,6 +143,21 @@ class LocalStore(StepwiseStore):
             return (self._root / name).read_bytes()
         return None
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        return self.read_ranges(name, [(start, stop)])[0]
+
+    def read_ranges(self, name: str, ranges: Sequence[Range]) -> list[bytes]:
+        path, pieces = f"{self.url}/{name}", []  # A `Path` would cost more than a small read.
+        with explained(path), open(path, "rb", buffering=0) as file:
+            for start, stop in ranges:
+                file.seek(start)
+                piece = file.read(stop - start)
+                # One call gives 2 GB at most.
+                while len(piece) < stop - start and (more := file.read(stop - start - len(piece))):
+                    piece += more
+                pieces.append(exactly(piece, start, stop, path))
+        return pieces
+
     def at(self, name: str) -> "LocalStore":
         return LocalStore(self._root / name)
 
@@ -145,19 +166,16 @@ class LocalStore(StepwiseStore):
             with suppress(OSError), (self._root / name).open("rb", buffering=0) as file:
                 os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
 
-    def local_path(self, name: str) -> str:
-        return str(self._root / name)
-
     def locate(self, name: str) -> str:
-        return self.local_path(name)
+        return str(self._root / name)
 
     @property
     def address(self) -> str:
         return self._root.resolve().as_posix()
 
     @contextmanager
-    def session(self) -> Iterator[None]:
-        private = self._root / _PRIVATE
+    def _writing(self) -> Iterator[None]:
+        private = self._root / self.workspace
         missing = [folder for folder in (private, *private.parents) if not folder.exists()]
         with explained(self._root):
             private.mkdir(parents=True, exist_ok=True)
@@ -170,7 +188,7 @@ class LocalStore(StepwiseStore):
 
     @property
     def locks(self) -> Locks:
-        return Locks(self._root / _PRIVATE)
+        return Locks(self._root / self.workspace)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -223,24 +241,39 @@ class LocalStore(StepwiseStore):
             flush_folder(folder)
         super().commit(change)
 
+    def remove(self, name: str) -> None:
+        with explained(self._root / name):
+            (self._root / name).unlink(missing_ok=True)
+
     def _tidy(self, is_alone: bool) -> None:
-        """Remove what writers that were stopped have left, and no listing shows to others."""
-        with suppress(OSError):
-            for path in list((self._root / _PRIVATE).iterdir()):
+        """Remove the locks and drafts that stopped writers have left."""
+        for path in self._in_workspace():
+            with suppress(OSError):
                 if path.suffix == ".lock":
                     self.locks.is_held(path.name)
                 elif path.suffix == PARTIAL and is_alone:
                     path.unlink()
-                elif path.suffix == ".work" and not path.with_suffix(".intent").exists():
-                    with suppress(OSError):
-                        path.rmdir()
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _abort_uploads(self, marks: Collection[str]) -> None:
+        for path in self._in_workspace():
+            with suppress(OSError):
+                if any(mark in path.name for mark in marks) and path.is_dir():
+                    path.rmdir()
+
+    def _in_workspace(self) -> list[Path]:
+        with suppress(OSError):
+            return list((self._root / self.workspace).iterdir()) if self.workspace else []
+        return []
+
+    def _write_durably(self, name: str, data: bytes) -> None:
+        """Removals follow, so all that was written up to here must be on the disk."""
+        self._write(name, data, is_barrier=True)
+
+    def _write(self, name: str, data: bytes, is_barrier: bool = False) -> None:
         final = self._root / name
-        # Drafts directly in the private folder are made only during a turn.
-        workspace = final.parent if name.startswith(_PRIVATE) else self._root / _PRIVATE
-        # Files are removed once the card is replaced, so all that it names must be on the disk.
-        upload = DiskUpload(workspace, final, self._denied, is_barrier=name == CARD)
+        # Drafts directly in the workspace are made only during a turn.
+        folder = final.parent if name.startswith(self.workspace) else self._root / self.workspace
+        upload = DiskUpload(folder, final, self._denied, is_barrier)
         try:
             upload.write(data)
             upload.finish(Event())
@@ -267,10 +300,10 @@ def _walk(
     if depth == 0 or not folder.is_dir() or (real := folder.resolve()) in above:
         return
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        # The private folder first: a listing that shows a manifest then shows its shards too.
-        for entry in sorted(entries, key=lambda entry: entry.name != _PRIVATE):
+        # Hidden names first: what is written there last then vouches for the files listed later.
+        for entry in sorted(entries, key=lambda entry: not entry.name.startswith(".")):
             name = prefix + entry.name
-            if entry.name in _NEVER_LISTED or (prefix == f"{_PRIVATE}/" and name.endswith(TURN)):
+            if entry.name in _NEVER_LISTED:
                 continue
             if entry.is_dir():
                 yield from _walk(Path(entry), f"{name}/", depth and depth - 1, above | {real})

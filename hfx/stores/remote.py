@@ -14,9 +14,16 @@ import fsspec
 from fsspec.utils import infer_storage_options, tokenize
 
 from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
-from hfx.stores.base import FileInfo, Listing, Removal, StepwiseStore, Upload, UploadReceipt
-from hfx.stores.requests import (
+from hfx.stores.base import (
+    FileInfo,
+    Listing,
+    Removal,
+    StepwiseStore,
+    Upload,
+    UploadReceipt,
     exactly,
+)
+from hfx.stores.requests import (
     filesystem,
     forget,
     reading_ahead,
@@ -170,8 +177,11 @@ class FsspecStore(StepwiseStore):
     def _remove(self, removal: Removal) -> None:
         if removal.move_to and self.info(removal.path):
             self.copy(removal.path, {}, removal.move_to)
-        with self._explained(removal.path), suppress(FileNotFoundError):
-            self._delete(removal.path)
+        self.remove(removal.path)
+
+    def remove(self, name: str) -> None:
+        with self._explained(name), suppress(FileNotFoundError):
+            self._delete(name)
 
     def _delete(self, name: str) -> None:
         self._fs.rm_file(self._path(name))

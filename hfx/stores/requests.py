@@ -13,7 +13,7 @@ import fsspec.asyn
 from fsspec.caching import ReadAheadCache
 from fsspec.spec import AbstractBufferedFile
 
-from hfx.common.errors import HfxError, OutageError
+from hfx.common.errors import OutageError
 from hfx.common.progress import log
 
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection_string", re.IGNORECASE)
@@ -118,15 +118,6 @@ def _own(key: str) -> tuple[int, int, str]:
 
 
 _LEAST, _MOST = 64 << 10, 16 << 20
-
-
-def exactly(data: bytes, start: int, stop: int, where: str) -> bytes:
-    if len(data) != stop - start:
-        raise HfxError(
-            f"{where} gave {len(data)} bytes for the {stop - start} at offset {start}. It was "
-            "replaced or cut short since it was opened, or the server ignores ranges."
-        )
-    return data
 
 
 class RangeFile(AbstractBufferedFile):  # type: ignore[misc]

@@ -9,8 +9,8 @@ from typing import Any
 
 from botocore import exceptions
 
-from hfx.common.errors import CardChangedError, HfxError, MissingError, OutageError
-from hfx.stores.base import CARD, CardSwap, FileInfo, Listing
+from hfx.common.errors import ConflictError, HfxError, MissingError, OutageError
+from hfx.stores.base import FileInfo, Listing, Swap
 from hfx.stores.remote import DeniedError, FsspecStore, file_info
 from hfx.stores.requests import CONFLICTS, filesystem, wait_turn
 
@@ -162,23 +162,23 @@ class S3Store(FsspecStore):
                     raise
         self._reached = True
 
-    def _swap_card(self, swap: CardSwap) -> None:
+    def _swap(self, swap: Swap) -> None:
         if swap.new is None:
-            return super()._swap_card(swap)
-        before = self.info(CARD)  # Its tag is older than, or as old as, what is read next.
-        if self.read(CARD) != swap.old:
-            raise CardChangedError(self.locate(CARD))
+            return super()._swap(swap)
+        before = self.info(swap.name)  # Its tag is older than, or as old as, what is read next.
+        if self.read(swap.name) != swap.old:
+            raise ConflictError(self.locate(swap.name))
         condition = {"IfMatch": before.version} if before else {"IfNoneMatch": "*"}
-        with self._explained(CARD):
+        with self._explained(swap.name):
             try:
-                self._call("put_object", CARD, Body=swap.new, **condition)
+                self._call("put_object", swap.name, Body=swap.new, **condition)
             except OSError as error:
                 if _code(error) == "NotImplemented":
-                    return super()._swap_card(swap)
+                    return super()._swap(swap)
                 if _code(error) not in _LOST_RACE and error.errno != errno.EEXIST:
                     raise
-                if self.read(CARD) != swap.new:  # Otherwise a retry met our own first attempt.
-                    raise CardChangedError(self.locate(CARD)) from None
+                if self.read(swap.name) != swap.new:  # Otherwise a retry met our own first attempt.
+                    raise ConflictError(self.locate(swap.name)) from None
         return None
 
     def _make_parent(self, name: str) -> None:

@@ -15,8 +15,6 @@ from hfx.stores.base import PARTIAL, Change, Removal, Upload
 from hfx.stores.remote import DeniedError, Details, FsspecStore, RemoteUpload
 from hfx.stores.requests import RangeFile, filesystem, forget
 
-_DRAFTS = ".hfx"
-
 
 class SftpStore(FsspecStore):
     """SFTP writes in place, so a file is sent under a hidden name and renamed once it is whole."""
@@ -72,12 +70,12 @@ class SftpStore(FsspecStore):
     def _write(self, name: str, data: bytes) -> None:
         self._upload(BytesIO(data), name, Event())
 
-    def _upload(self, file: BinaryIO, name: str, stop: Event, workspace: str = _DRAFTS) -> None:
+    def _upload(self, file: BinaryIO, name: str, stop: Event, workspace: str = "") -> None:
         def check(sent: int, total: int) -> None:
             if stop.is_set():
                 raise StoppedError
 
-        draft = f"{workspace}/{uuid.uuid4().hex}{PARTIAL}"
+        draft = posixpath.join(workspace or self.workspace, f"{uuid.uuid4().hex}{PARTIAL}")
         file.seek(0)
         with self._explained(name):
             self._make_parent(draft)

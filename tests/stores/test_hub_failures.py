@@ -9,10 +9,11 @@ from huggingface_hub import HfApi, constants
 from huggingface_hub.utils import are_progress_bars_disabled
 
 import hfx
-from hfx.common.errors import CardChangedError, OutageError
+from hfx.common.errors import ConflictError, OutageError
 from hfx.common.options import Access
+from hfx.format.names import CARD
 from hfx.stores import open_store
-from hfx.stores.base import CARD, CardSwap, Change, Removal
+from hfx.stores.base import Change, Removal, Swap
 from tests.support.checks import jsonl, numbered, span
 from tests.support.hub_server import Fault
 
@@ -52,7 +53,9 @@ def test_a_commit_that_another_follows_at_once_has_still_succeeded(hub):
             hub.write(others.pop())
         return done
 
-    change = Change("Mine", card=CardSwap(b"first", b"second"), removals=[list(map(Removal, old))])
+    change = Change(
+        "Mine", swap=Swap(CARD, b"first", b"second"), removals=[list(map(Removal, old))]
+    )
     with mock.patch.object(HfApi, "create_commit", followed):
         open_store(hub.url, Access()).commit(change)
     assert hub.contents() == {CARD: b"third"}
@@ -70,8 +73,8 @@ def test_racing_writers_lose_no_change_of_the_card(hub):
     def append(letter):
         store = open_store(hub.url, Access())
         while store.files() and (card := store.read(CARD)).count(letter) < 2:
-            with suppress(CardChangedError):
-                store.commit(Change("Add", card=CardSwap(card, card + letter)))
+            with suppress(ConflictError):
+                store.commit(Change("Add", swap=Swap(CARD, card, card + letter)))
 
     threads = [threading.Thread(target=append, args=(b"%d" % n,)) for n in range(8)]
     for thread in threads:

@@ -91,7 +91,7 @@ def test_no_file_is_mapped_or_open_when_it_is_removed_as_windows_demands(local, 
     def remove(self, removal):
         opened = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
         in_use = Path("/proc/self/maps").read_text() + "\n".join(opened)
-        removed[removal.path] = self.local_path(removal.path) in in_use
+        removed[removal.path] = self.locate(removal.path) in in_use
         original(self, removal)
 
     removed, original = {}, LocalStore._remove
@@ -140,7 +140,6 @@ def test_a_failed_write_leaves_no_empty_folder(out):
         raise ZeroDivisionError
 
     hfx.save(numbered(0, 1), out)
-    (out / ".hfx" / "0123456789ab.work").mkdir()  # As the first release left them.
     with pytest.raises(ZeroDivisionError):
         hfx.save(stream(rows), out, max_shard_size="50kB")
     assert [path.suffix for path in (out / ".hfx").iterdir()] == [".json"]

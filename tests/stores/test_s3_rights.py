@@ -8,8 +8,9 @@ from botocore.exceptions import ClientError
 
 import hfx
 from hfx.common.options import Access
+from hfx.format.names import CARD
 from hfx.stores import open_store
-from hfx.stores.base import CARD, CardSwap, Change, Removal
+from hfx.stores.base import Change, Removal, Swap
 from tests.support import servers
 from tests.support.checks import assert_no_leftovers, ids, jsonl, numbered, parquet_bytes, span
 from tests.support.crashes import before_s3_calls
@@ -97,7 +98,7 @@ def test_requests_that_collide_are_repeated(s3, code):
             left[operation] -= 1
             raise refusal(code, operation)
 
-    change = Change("", card=CardSwap(b"old", b"new"), removals=[[Removal("gone")]])
+    change = Change("", swap=Swap(CARD, b"old", b"new"), removals=[[Removal("gone")]])
     with before_s3_calls(collide):
         open_store(s3.url, Access()).commit(change)
     assert s3.contents() == {CARD: b"new"}

@@ -16,5 +16,5 @@ def bytes_read():
             counts.append(len(data := super().read(size)))
             return data
 
-    with mock.patch.object(LocalStore, "open", lambda self, name: Counted(self.local_path(name))):
+    with mock.patch.object(LocalStore, "open", lambda self, name: Counted(self.locate(name))):
         yield counts
