@@ -47,7 +47,7 @@ def read_schema(file: File) -> pa.Schema:
 
 
 def parts_of(data: Sequence[File], indices: Sequence[File], schema: Schema) -> list[Part]:
-    media = MediaFiles.beside(data[0])
+    media = MediaFiles(data[0].folder, subfolder=posixpath.dirname(data[0].name))
     if not data[0].folder.is_local:
         if indices:
             return [_FetchedPart(data, indices, schema, media)]
