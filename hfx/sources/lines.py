@@ -1,4 +1,4 @@
-"""Open a file of text, however it is compressed, as blocks of whole lines or records."""
+"""Read a file of text, however it is compressed or encoded, as blocks of whole lines."""
 
 import bz2
 import codecs
@@ -9,8 +9,10 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -19,8 +21,14 @@ import pyarrow as pa
 import xxhash
 
 from hfx.common.errors import BadLineError, HfxError
+from hfx.common.threads import Item, Result
 from hfx.data import compat
 from hfx.data.reshape import Integers
+from hfx.data.schema import Schema
+from hfx.data.spec import Spec
+from hfx.sources.base import Batch, Part, ReadContext
+from hfx.sources.formats import Request
+from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 
 if sys.version_info >= (3, 14):
@@ -38,7 +46,214 @@ except ImportError:  # No build for this processor.
 
 COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)"
 ARCHIVE_ERRORS = (EOFError, OSError, zlib.error, _GzipError, lzma.LZMAError, zstd.ZstdError)
+MAX_LINE_BYTES = 256 << 20
+NOT_UTF8 = "it is not UTF-8. Save it as UTF-8, or convert it: iconv -f ENCODING -t UTF-8"
 _LARGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+_TAIL_BYTES, _CACHED_BYTES = 64 << 10, 256 << 10
+
+ReadInto = Callable[[memoryview], int]
+
+
+class BrokenFileError(Exception):
+    """Reading cannot go on. Without a `line`, it lies `further` lines after the last block."""
+
+    def __init__(self, reason: str, line: int | None = None, further: int = 0) -> None:
+        self.reason, self.line, self.further = reason, line, further
+
+
+class LinesPart(Part):
+    """One file of a text format, which a subclass parses."""
+
+    def __init__(self, file: File, name: str, schema: Schema | None, settings: object) -> None:
+        """`settings` are all else that its rows depend on."""
+        self.file, self.schema = file, schema
+        self.name, self.files, self.weight = name, [file], file.info.size
+        if file.identity and not (schema and schema.has_media):
+            self.identity = f"{file.identity} {settings!r}"
+
+    @abstractmethod
+    def parse(self, text: "Text", context: ReadContext) -> Iterator[Batch]: ...
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        media = MediaFiles.beside(self.file)
+        with self.open(context) as text:
+            yield from media.embedded(self.parse(text, context), self.schema or Schema({}), context)
+            yield Batch(pa.table({}), text.weight(), content=text.digest.hexdigest())
+
+    @contextmanager
+    def open(self, context: ReadContext | None = None) -> Iterator["Text"]:
+        context = context or ReadContext(Schema({}), batch_bytes=1 << 20)
+        with inflated(self.file, max(16 << 10, context.batch_bytes // 64)) as (stream, raw):
+            text = Text(self, context, stream, raw)
+            try:
+                text.decode()
+                yield text
+            except BrokenFileError as error:
+                line = error.line or text.line + error.further
+                raise HfxError(f"{self.file}, line {line}: {error.reason}.") from None
+
+
+class Text:
+    """An open file, which is read once from its start, as UTF-8."""
+
+    def __init__(
+        self, part: LinesPart, context: ReadContext, stream: Any, raw: "CountingReader"
+    ) -> None:
+        self.file, self.name, self._context = part.file, part.name, context
+        # The number of the next line, which the parser keeps.
+        self.line = 1
+        self.digest = xxhash.xxh3_128()
+        self._stream, self._raw, self._weighed = stream, raw, 0
+        self._read: ReadInto = self._read_inflated
+
+    def decode(self) -> None:
+        head = self.peek(4)
+        if (encoding := json.detect_encoding(head)) == "utf-8-sig":
+            self.read(len(codecs.BOM_UTF8))
+        elif encoding != "utf-8" and head.strip(b"\0"):
+            self.go_on_with(map(str.encode, codecs.iterdecode(self.chunks(), encoding)))
+
+    def read(self, count: int) -> bytes:
+        return _read_up_to(self._read, count)
+
+    def peek(self, count: int) -> bytes:
+        head = self.read(count)
+        self._read = _reader(iter([head]), then=self._read)
+        return head
+
+    def chunks(self) -> Iterator[bytes]:
+        return iter(partial(_read_up_to, self._read, _CACHED_BYTES), b"")
+
+    def go_on_with(self, chunks: Iterator[bytes]) -> None:
+        """Read these in place of the rest, from whose `chunks` they are made."""
+        self._read = _reader(chunks, then=lambda view: 0)
+
+    def blocks(self, end_of: Callable[[memoryview], int]) -> Iterator[memoryview]:
+        """Of about a batch each. `end_of` tells where the last whole line in a view ends."""
+        carried, size = memoryview(b""), self._context.batch_bytes
+        while True:
+            capacity = min(max(size, 2 * len(carried)), MAX_LINE_BYTES + 2)
+            # Arrow's pool hands back used memory, which is neither cleared nor faulted in again.
+            # But it would also keep each buffer that a long line has outgrown.
+            pool = pa.system_memory_pool() if capacity > size else None
+            view = memoryview(pa.allocate_buffer(capacity, pool)).cast("B")
+            view[: len(carried)], filled = carried, len(carried)
+            del carried
+            filled = _fill(self._read, view, filled)
+            if filled < capacity:
+                if filled:
+                    yield view[:filled]
+                return
+            end = end_of(view)
+            if not end and filled > MAX_LINE_BYTES:
+                limit = MAX_LINE_BYTES >> 20
+                raise BrokenFileError(f"the line is longer than the limit of {limit} MB")
+            carried = view[end:]
+            if end:
+                yield view[:end]
+
+    def map(
+        self,
+        parse: Callable[[Item], Result],
+        blocks: Iterable[Item],
+        is_huge: Callable[[Item], bool] = lambda block: False,
+    ) -> Iterator[Result]:
+        """Parse on idle cores. A fault in reading waits until the lines before it are counted."""
+        faults = []
+
+        def until_broken() -> Iterator[Item]:
+            try:
+                yield from blocks
+            except BrokenFileError as error:
+                faults.append(error)
+
+        yield from self._context.pool.map(parse, until_broken(), is_huge)
+        if faults:
+            raise faults[0]
+
+    def weight(self) -> int:
+        """The bytes of the stored file that were read since this was last asked."""
+        before, self._weighed = self._weighed, self._raw.used
+        return self._weighed - before
+
+    def reject(self, line: int, reason: str, text: bytes) -> bytes:
+        """A bad line as the rejects file holds it, if such lines are to be skipped."""
+        if not self._context.skip_bad_lines:
+            raise BadLineError(
+                f"{self.file}, line {line}: {reason}. Fix the line, or set bad lines aside with "
+                "--on-error skip (on_error='skip')."
+            )
+        escaped = text.decode(errors="surrogateescape")
+        record = {"file": self.name, "line": line, "error": reason, "text": escaped}
+        return json.dumps(record).encode() + b"\n"
+
+    def _read_inflated(self, view: memoryview) -> int:
+        count: int = self._stream.readinto(view)
+        self.digest.update(view[:count])
+        return count
+
+
+def known_columns(request: Request, config: str) -> Spec:
+    """The features that are given, or else those that the config has before an append."""
+    if request.schema or not (export := request.appended_to):
+        return request.schema.spec if request.schema else {}
+    stored = (export.features_of(split) for split in export.splits if split.config == config)
+    return {name: spec for features in stored for name, spec in features.items()}
+
+
+def _reader(chunks: Iterator[bytes], then: ReadInto) -> ReadInto:
+    held = memoryview(b"")
+
+    def read(view: memoryview) -> int:
+        nonlocal held
+        held = held or memoryview(next(filter(None, chunks), b""))
+        count = min(len(view), len(held))
+        view[:count], held = held[:count], held[count:]
+        return count or then(view)
+
+    return read
+
+
+def _read_up_to(read: ReadInto, count: int) -> bytes:
+    view = memoryview(bytearray(count))
+    return bytes(view[: _fill(read, view, 0)])
+
+
+def _fill(read: ReadInto, view: memoryview, filled: int) -> int:
+    try:
+        while filled < len(view) and (count := read(view[filled : filled + (1 << 20)])):
+            filled += count
+    except ARCHIVE_ERRORS as error:
+        reason = f"the archive is cut short or corrupt at or after this line ({error})"
+        raise BrokenFileError(reason, further=count_of(view[:filled], b"\n")) from None
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        further = count_of(view[:filled], b"\n") + before.count("\n")
+        raise BrokenFileError(f"it is not valid {error.encoding}", further=further) from None
+    return filled
+
+
+def places_of(view: memoryview, byte: bytes) -> Integers:
+    return np.concatenate([flags.nonzero()[0] + start for start, flags in _flags(view, byte)])
+
+
+def count_of(view: memoryview, byte: bytes) -> int:
+    return sum(int(np.count_nonzero(flags)) for _, flags in _flags(view, byte))
+
+
+def after_last(view: memoryview, ending: bytes = b"\n") -> int:
+    for stop in range(len(view), 0, -_TAIL_BYTES):
+        start = max(0, stop - _TAIL_BYTES)
+        if found := bytes(view[start:stop]).rfind(ending) + 1:
+            return start + found
+    return 0
+
+
+def _flags(view: memoryview, byte: bytes) -> Iterator[tuple[int, npt.NDArray[np.bool_]]]:
+    """Where the view has that byte, in steps that stay in the processor's cache."""
+    data = np.frombuffer(view, np.uint8)
+    for start in range(0, len(data) or 1, _CACHED_BYTES):
+        yield start, data[start : start + _CACHED_BYTES] == byte[0]
 
 
 class CountingReader(io.RawIOBase):
@@ -46,7 +261,8 @@ class CountingReader(io.RawIOBase):
 
     def __init__(self, stream: BinaryIO, step: int) -> None:
         self._stream, self.step = stream, step
-        self.used = 0
+        self.used, self.magic = 0, stream.read(8)
+        stream.seek(0)
 
     def readable(self) -> bool:
         return True
@@ -61,36 +277,34 @@ class CountingReader(io.RawIOBase):
 def inflated(file: File, step: int) -> Iterator[tuple[Any, CountingReader]]:
     file.refuse_lfs_pointer()
     with file.open() as stream:
-        magic = stream.read(8)
-        stream.seek(0)
         raw = CountingReader(stream, step)
-        if not magic and re.search(f"(?i){COMPRESSED}$", file.name):
+        if not raw.magic and re.search(f"(?i){COMPRESSED}$", file.name):
             raise HfxError(f"{file} is empty, which no archive is. Download it again.")
-        if magic.startswith((b"PK\3\4", b"\4\x22\x4d\x18", b"7z\xbc\xaf", b"PAR1\x15")):
+        if raw.magic.startswith((b"PK\3\4", b"\4\x22\x4d\x18", b"7z\xbc\xaf", b"PAR1\x15")):
             raise HfxError(
                 f"{file} is not what its name says, nor gzip, zstd, bzip2 or xz. Unpack it, or "
                 "give it the right suffix."
             )
-        with _decoder(magic, raw) as decoded:
+        with _decoder(raw) as decoded:
             yield compat.direct_reader(decoded), raw
 
 
-def content_of(file: File) -> str:
-    """The digest of any file after decompression, as `Batch.content` gives it."""
-    digest, block = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
-    with file.open() as stream:
-        magic = stream.read(8)
-        stream.seek(0)
-        with _decoder(magic, CountingReader(stream, len(block))) as decoded:
-            try:
-                while count := decoded.readinto(block):
-                    digest.update(block[:count])
-            except ARCHIVE_ERRORS as error:
-                raise HfxError(f"{file} is cut short or corrupt ({error}).") from error
+def content_of(file: File, limit: int | None = None) -> str:
+    """The digest of any file after decompression, as in `Batch.content`, or of its first bytes."""
+    digest, step = xxhash.xxh3_128(), limit or _CACHED_BYTES
+    with file.open() as stream, _decoder(CountingReader(stream, step)) as decoded:
+        try:
+            for chunk in iter(partial(_read_up_to, decoded.readinto, step), b""):
+                digest.update(chunk)
+                if limit:
+                    break
+        except BrokenFileError as error:
+            raise HfxError(f"{file} is cut short or corrupt.") from error
     return digest.hexdigest()
 
 
-def _decoder(magic: bytes, raw: Any) -> Any:
+def _decoder(raw: CountingReader) -> Any:
+    magic = raw.magic
     if magic.startswith(b"\x1f\x8b"):
         return _GzipFile(fileobj=raw, mode="rb")
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):  # Or a skippable frame.
@@ -129,103 +343,3 @@ class _Streams(io.RawIOBase):
             if data := self._current.decompress(packed, len(buffer)):
                 buffer[: len(data)] = data
                 return len(data)
-
-
-MAX_LINE_BYTES = 256 << 20
-AS_UTF8 = "Save it as UTF-8, or convert it: iconv -f ENCODING -t UTF-8"
-_TAIL_BYTES = 64 << 10
-_CACHED_BYTES = 256 << 10
-
-ReadInto = Callable[[memoryview], int]
-
-
-class BrokenFileError(Exception):
-    """Reading cannot go on. Without a `line`, the fault lies after the last block."""
-
-    def __init__(self, reason: str, line: int | None = None, further: int = 0) -> None:
-        self.reason, self.line, self.further = reason, line, further
-
-    def located(self, file: File, next_line: int) -> HfxError:
-        return HfxError(f"{file}, line {self.line or next_line + self.further}: {self.reason}.")
-
-
-def rejected(file: File, name: str, line: int, reason: str, text: bytes, skip: bool) -> bytes:
-    """A bad line as the rejects file holds it, if such lines are to be skipped."""
-    if not skip:
-        raise BadLineError(
-            f"{file}, line {line}: {reason}. Fix the line, or set bad lines aside with "
-            "--on-error skip (on_error='skip')."
-        )
-    escaped = text.decode(errors="surrogateescape")
-    record = {"file": name, "line": line, "error": reason, "text": escaped}
-    return json.dumps(record).encode() + b"\n"
-
-
-def places_of(view: memoryview, byte: bytes) -> Integers:
-    return np.concatenate([flags.nonzero()[0] + start for start, flags in _flags(view, byte)])
-
-
-def count_of(view: memoryview, byte: bytes) -> int:
-    return sum(int(np.count_nonzero(flags)) for _, flags in _flags(view, byte))
-
-
-def after_last(view: memoryview, ending: bytes = b"\n") -> int:
-    for stop in range(len(view), 0, -_TAIL_BYTES):
-        start = max(0, stop - _TAIL_BYTES)
-        if found := bytes(view[start:stop]).rfind(ending) + 1:
-            return start + found
-    return 0
-
-
-def whole_lines(
-    head: bytes, read: ReadInto, size: int, end_of: Callable[[memoryview], int] = after_last
-) -> Iterator[memoryview]:
-    """Blocks of about `size` bytes. `end_of` tells where the last whole line in a view ends."""
-    carried = memoryview(head)
-    while True:
-        capacity = min(max(size, 2 * len(carried)), MAX_LINE_BYTES + 2)
-        # Arrow's pool hands back used memory, which is neither cleared nor faulted in again. But
-        # it would also keep each buffer that a long line has outgrown.
-        pool = pa.system_memory_pool() if capacity > size else None
-        view = memoryview(pa.allocate_buffer(capacity, pool)).cast("B")
-        view[: len(carried)], filled = carried, len(carried)
-        del carried
-        filled = _fill(read, view, filled)
-        if filled < capacity:
-            if filled:
-                yield view[:filled]
-            return
-        end = end_of(view)
-        if not end and filled > MAX_LINE_BYTES:
-            raise BrokenFileError(f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MB")
-        carried = view[end:]
-        if end:
-            yield view[:end]
-
-
-def require_single_bytes(head: bytes) -> None:
-    """UTF-16 and UTF-32 could pass for UTF-8 with zeros in it."""
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
-        raise BrokenFileError(f"it is UTF-16, or no text at all. {AS_UTF8}", line=1)
-
-
-def read_up_to(read: ReadInto, count: int) -> bytes:
-    view = memoryview(bytearray(count))
-    return bytes(view[: _fill(read, view, 0)])
-
-
-def _flags(view: memoryview, byte: bytes) -> Iterator[tuple[int, npt.NDArray[np.bool_]]]:
-    """Where the view has that byte, in steps that stay in the processor's cache."""
-    data = np.frombuffer(view, np.uint8)
-    for start in range(0, len(data) or 1, _CACHED_BYTES):
-        yield start, data[start : start + _CACHED_BYTES] == byte[0]
-
-
-def _fill(read: ReadInto, view: memoryview, filled: int) -> int:
-    try:
-        while filled < len(view) and (count := read(view[filled : filled + (1 << 20)])):
-            filled += count
-    except ARCHIVE_ERRORS as error:
-        reason = f"the archive is cut short or corrupt at or after this line ({error})"
-        raise BrokenFileError(reason, further=bytes(view[:filled]).count(b"\n")) from None
-    return filled

@@ -1,6 +1,5 @@
 """Plain text as an entry of the registry: each line is a row."""
 
-import codecs
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,58 +8,35 @@ import pyarrow.compute as pc
 
 from hfx.data.schema import Schema
 from hfx.data.spec import value
-from hfx.sources.base import Batch, Part, ReadContext, Source, Split
+from hfx.sources.base import Batch, ReadContext, Source, Split
 from hfx.sources.dataset import StreamTypes
-from hfx.sources.formats import Description, Format, Groups, Rank, Request
-from hfx.sources.lines import (
-    AS_UTF8,
-    COMPRESSED,
-    BrokenFileError,
-    after_last,
-    inflated,
-    places_of,
-    read_up_to,
-    rejected,
-    require_single_bytes,
-    whole_lines,
-)
-from hfx.stores.base import File
+from hfx.sources.formats import Description, Format, Groups, Request
+from hfx.sources.lines import COMPRESSED, NOT_UTF8, LinesPart, Text, after_last, places_of
 
 _TYPES = StreamTypes(Schema({"text": value("string")}))
 
 
-class TextPart(Part):
+class TextPart(LinesPart):
     """One file. Its lines end as in Python and stock `datasets`: at LF, CRLF or CR."""
 
-    def __init__(self, file: File, name: str) -> None:
-        self._file, self.identity = file, file.identity
-        self.name, self.files, self.weight = name, [file], file.info.size
+    def parse(self, text: Text, context: ReadContext) -> Iterator[Batch]:
+        for lines in map(_lines, text.blocks(_end_of_lines)):
+            texts, rejects = _decoded(lines, text)
+            text.line += len(lines)
+            yield Batch(pa.table({"text": texts}), text.weight(), rejects=rejects)
 
-    def batches(self, context: ReadContext) -> Iterator[Batch]:
-        size, line, used = context.batch_bytes, 1, 0
-        try:
-            with inflated(self._file, max(16 << 10, size // 64)) as (stream, raw):
-                require_single_bytes(head := read_up_to(stream.readinto, 4))
-                head = head.removeprefix(codecs.BOM_UTF8)
-                for view in whole_lines(head, stream.readinto, size, _end_of_lines):
-                    lines = _lines(view)
-                    texts, rejects = self._decoded(lines, line, context.skip_bad_lines)
-                    yield Batch(pa.table({"text": texts}), raw.used - used, rejects=rejects)
-                    line, used = line + len(lines), raw.used
-        except BrokenFileError as error:
-            raise error.located(self._file, line) from None
 
-    def _decoded(self, lines: pa.Array, first: int, skip: bool) -> tuple[pa.Array, list[bytes]]:
+def _decoded(lines: pa.Array, text: Text) -> tuple[pa.Array, list[bytes]]:
+    try:
+        return lines.cast(pa.string()), []
+    except pa.ArrowInvalid:
+        texts, rejects = [], []
+    for number, line in enumerate(lines.to_pylist(), text.line):
         try:
-            return lines.cast(pa.string()), []
-        except pa.ArrowInvalid:
-            texts, rejects, reason = [], [], f"it is not UTF-8. {AS_UTF8}"
-        for number, line in enumerate(lines.to_pylist(), first):
-            try:
-                texts.append(line.decode())
-            except UnicodeDecodeError:
-                rejects.append(rejected(self._file, self.name, number, reason, line, skip))
-        return pa.array(texts, pa.string()), rejects
+            texts.append(line.decode())
+        except UnicodeDecodeError:
+            rejects.append(text.reject(number, NOT_UTF8, line))
+    return pa.array(texts, pa.string()), rejects
 
 
 def _end_of_lines(view: memoryview) -> int:
@@ -78,8 +54,11 @@ def _lines(view: memoryview) -> pa.Array:
 
 
 def _source(groups: Groups, request: Request) -> Source:
-    parts = {key: [TextPart(e.files[0], e.name) for e in inputs] for key, inputs in groups.items()}
-    return Source([Split(*key, each, None, _TYPES) for key, each in parts.items()])
+    splits = []
+    for key, inputs in groups.items():
+        parts = [TextPart(each.files[0], each.name, None, None) for each in inputs]
+        splits.append(Split(*key, parts, None, _TYPES))
+    return Source(splits)
 
 
 def _describe(*_: object) -> Description:
@@ -93,5 +72,4 @@ TEXT = Format(
     aliases=("txt",),
     suffix=rf"\.(txt|text)({COMPRESSED})?",
     stock_builder="text",
-    rank=Rank.LOOSE,
 )

@@ -71,6 +71,7 @@ FORMS = {
     "commas.tsv": CLEAN,
     "stated.csv": b"sep=;\r\n" + saved(CELLS, delimiter=";"),
     "mark.csv": b"\xef\xbb\xbf" + saved(CELLS, quoting=csv.QUOTE_ALL),
+    "wide.csv": CLEAN.decode().encode("utf-16"),
     "no end.csv": CLEAN.rstrip(),
     "empty rows.csv": b"\n,,,\n" + CLEAN.replace(b"\n3", b"\n\n,,,\n  \n,\n3") + b",,,\n\n",
     "padded.csv": saved([*row, "", ""] for row in CELLS),
@@ -154,7 +155,7 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path, rows, delimiter, quoting, 
         ("a.tsv", b'a\tb\nx\t1\n"y\tz"\t2\n', ["x", "y\tz"]),
         ("a.tsv", b"a\nx, y\nz, w\nv, u\n", ["x, y", "z, w", "v, u"]),
         ("a.csv", b'a\nx; y\n""\n\nz\n', ["x; y", None, "z"]),
-        ("a.csv", b"b, c;a\n1,5;x\n2,5;y\n", ["x", "y"]),
+        ("a.csv", b"b, c;a\nv,w;x\nw,v;y\n", ["x", "y"]),
         ("a.csv", b"b;c,a\n1,x\n2,y\n", ["x", "y"]),
     ],
 )
@@ -185,12 +186,10 @@ def test_an_unnamed_column_with_values_stays(tmp_path):
         (CLEAN + b'4,5,"a \\"b\\" c",7\n', "line 6: text follows the quote"),
         (CLEAN.decode().encode("cp1252"), "line 3: it is not UTF-8.*iconv"),
         ("é,b\n1,2\n".encode("cp1252"), "line 1: it is not UTF-8.*iconv"),
-        (CLEAN.decode().encode("utf-16"), "line 1: it is UTF-16.*iconv"),
-        (CLEAN.decode().encode("utf-16-be"), "line 1: it is UTF-16.*iconv"),
         (b"Sales\n\n" + CLEAN, "line 1: 'Sales' looks like a title"),
         (b"Sales\n" + saved(CELLS, delimiter=";"), "line 1: 'Sales' looks like a title"),
         (b"Sales,2024,,\n,,,\n" + CLEAN, "line 1: 'Sales' looks like a title"),
-        (b"Sales, 2024\n" + CLEAN, "line 2: it has 4 cells.*no title"),
+        (b"Sales,2024\n" + CLEAN, "line 2: it has 4 cells.*no title"),
         (b"a,b,a\n1,2,3\n", "line 1: two columns are named 'a'"),
         (gzip.compress(CLEAN)[:-9], r"line \d: the archive is cut short"),
         (b"a,b\n", "is empty"),
@@ -214,16 +213,16 @@ def test_bad_lines_can_be_set_aside(tmp_path, batch_bytes):
 
 
 @pytest.mark.parametrize(
-    ("data", "warning", "row"),
+    ("data", "cause"),
     [
-        (b"a;b\n1,5;2\n3;4\n", "'a' stays text.*decimal commas", {"a": "1,5", "b": 2}),
-        (b"1.5,2\n3,4\n", "line 1: the column names are numbers", {"1.5": 3, "2": 4}),
-        (b"a, b\n1, 2\n", "line 1: a space follows each delimiter", {"a": 1, " b": " 2"}),
+        (b"a;b\n1,5;2\n3;4\n", "column 'a' have decimal commas"),
+        (b"1.5,2\n3,4\n", "line 1: the column names are numbers"),
+        (b"a, b\n1, 2\n", "line 1: a space follows each delimiter"),
     ],
 )
-def test_what_may_be_meant_otherwise_gets_a_warning(tmp_path, data, warning, row):
-    with pytest.warns(UserWarning, match=warning):
-        assert converted(tmp_path, {"a.csv": data}).to_pylist()[0] == row
+def test_what_may_be_meant_otherwise_is_refused(tmp_path, data, cause):
+    with pytest.raises(hfx.HfxError, match=cause):
+        converted(tmp_path, {"a.csv": data})
 
 
 def test_files_with_other_columns(tmp_path, out):

@@ -1,8 +1,10 @@
 """Plain text: each line is a row."""
 
+import bz2
 import gzip
 
 import pytest
+import xxhash
 from datasets import load_dataset
 
 import hfx
@@ -10,6 +12,7 @@ from hfx.common.options import Access
 from hfx.sources.base import ReadContext
 from hfx.sources.files import files_source
 from hfx.sources.formats import Request
+from hfx.sources.lines import content_of
 from tests.support.inputs import converted, inspected, rejects, written
 
 TEXT = '007\n\n  "é", x \t\r\nNA\u2028\x0c\rlast'.encode()
@@ -27,7 +30,7 @@ def test_a_mark_an_archive_and_the_blocks_change_nothing(tmp_path, end):
     written(tmp_path, {"a.txt.gz": gzip.compress(b"\xef\xbb\xbf" + TEXT + end)})
     (split,) = files_source(tmp_path, Request(), Access(), None).splits
     for size in range(1, 30):
-        batches = split.parts[0].batches(ReadContext(split.types.schema, batch_bytes=size))
+        *batches, _ = split.parts[0].batches(ReadContext(split.types.schema, batch_bytes=size))
         assert [line for each in batches for line in each.table["text"].to_pylist()] == LINES
 
 
@@ -35,7 +38,7 @@ def test_a_mark_an_archive_and_the_blocks_change_nothing(tmp_path, end):
     ("data", "message"),
     [
         (b"a\r\n\xe9\n", ", line 2: it is not UTF-8"),
-        ("a\nb".encode("utf-16"), ", line 1: it is UTF-16"),
+        ("a\nb".encode("utf-16")[:-1], ", line 2: it is not valid utf-16"),
         (gzip.compress(b"a\n" * 9)[:-4], r", line \d+: the archive is cut short"),
         (b"", " is empty"),
     ],
@@ -43,6 +46,18 @@ def test_a_mark_an_archive_and_the_blocks_change_nothing(tmp_path, end):
 def test_bad_input_is_named_with_its_line(tmp_path, data, message):
     with pytest.raises(hfx.HfxError, match=rf"a\.txt{message}"):
         converted(tmp_path, {"a.txt": data})
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress])
+def test_the_last_batch_has_the_digest_of_the_inflated_bytes(tmp_path, name, pack):
+    data = b"\xef\xbb\xbf" + b"".join(b'{"a":%d}\n' % n for n in range(40_000))
+    (split,) = files_source(written(tmp_path, {name: pack(data)}), Request(), Access(), None).splits
+    (part,) = split.parts
+    *batches, last = part.batches(ReadContext(split.types.schema, split.types, batch_bytes=1 << 17))
+    assert last.content == content_of(part.file) == xxhash.xxh3_128_hexdigest(data)
+    assert content_of(part.file, 100) == xxhash.xxh3_128_hexdigest(data[:100])
+    assert sum(each.weight for each in (*batches, last)) == part.weight
 
 
 def test_bad_lines_can_be_set_aside(tmp_path, out):

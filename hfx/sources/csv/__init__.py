@@ -1,6 +1,5 @@
 """CSV and TSV files."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial, reduce
 from typing import NamedTuple, cast
@@ -14,7 +13,7 @@ from hfx.common.threads import map_io
 from hfx.data.schema import Schema
 from hfx.data.spec import value
 from hfx.format.snapshot import Snapshot
-from hfx.sources.base import Batch, Part, ReadContext, Source, Split
+from hfx.sources.base import Batch, ReadContext, Source, Split
 from hfx.sources.csv.cells import (
     PADDING,
     UNSEEN,
@@ -26,21 +25,12 @@ from hfx.sources.csv.cells import (
     sorted_out,
 )
 from hfx.sources.csv.dialect import Quotes, Record, end_of_records, quotes_in, read_header
-from hfx.sources.formats import Description, Format, Groups, Input, Rank, Request
-from hfx.sources.lines import (
-    COMPRESSED,
-    BrokenFileError,
-    count_of,
-    inflated,
-    places_of,
-    read_up_to,
-    rejected,
-    whole_lines,
-)
-from hfx.sources.media import MediaFiles
+from hfx.sources.formats import Description, Format, Groups, Input, Request
+from hfx.sources.lines import COMPRESSED, LinesPart, Text, count_of, known_columns, places_of
 from hfx.stores.base import File
 
-_SURVEYED_AT_ONCE = 1 << 20
+_USUAL = {"csv": ",", "tsv": "\t"}
+_TEXT = (value("string"), value("large_string"))
 
 
 class _Parsed(NamedTuple):
@@ -55,55 +45,40 @@ class _Parsed(NamedTuple):
     weight: int
 
 
-class CsvPart(Part):
+class CsvPart(LinesPart):
     """Parses blocks of records on idle cores, while it reads the next."""
 
     def __init__(self, file: File, name: str, delimiter: str, given: Schema | None) -> None:
-        self._file, self.schema = file, given
-        self.name, self.files, self.weight = name, [file], file.info.size
-        try:
-            self.header = read_header(file, delimiter, list(given.spec) if given else [])
-        except BrokenFileError as error:
-            raise error.located(file, 1) from None
-        if file.identity and not (given and given.has_media):
-            self.identity = f"{file.identity} {self.header.delimiter!r}"
+        super().__init__(file, name, given, delimiter)
+        with self.open() as text:
+            self.header = read_header(text, delimiter, list(given.spec) if given else [])
 
     @property
     def unread_types(self) -> CsvTypes:
         padding = dict.fromkeys(self.header.padding, UNSEEN | {PADDING})
         return CsvTypes(dict.fromkeys(self.header.names, UNSEEN) | padding)
 
-    def batches(self, context: ReadContext) -> Iterator[Batch]:
-        batches = self._batches(context) if self.header.names else ()
-        return MediaFiles.beside(self._file).embedded(batches, self.schema or Schema({}), context)
-
-    def _batches(self, context: ReadContext) -> Iterator[Batch]:
-        types, line = cast("CsvTypes | None", context.types), self.header.line
-        skip = context.skip_bad_lines
-
-        def parsed(block: Block | BrokenFileError) -> _Parsed | BrokenFileError:
-            return self._parse(block, types, context) if isinstance(block, Block) else block
-
-        for each in context.pool.map(parsed, self._blocks(context.batch_bytes)):
-            if isinstance(each, BrokenFileError):
-                raise each.located(self._file, line)
+    def parse(self, text: Text, context: ReadContext) -> Iterator[Batch]:
+        if not self.header.names:
+            return
+        types = cast("CsvTypes | None", context.types)
+        blocks = self._cut(text, self._quotes)
+        for each in text.map(lambda block: self._parse(block, types, context), blocks):
             rejects = [
-                rejected(self._file, self.name, line + within, bad.fault or "", bad.text, skip)
-                for within, bad in each.bad
+                text.reject(text.line + at, bad.fault or "", bad.text) for at, bad in each.bad
             ]
-            table, line = each.table, line + each.lines
+            text.line += each.lines
+            table = each.table
             if types and each.types and (types := types.merge(each.types)) != each.types:
                 table = types.typed(each.cells)  # A block ahead of it has shown more.
             yield Batch(table, each.weight, types, rejects)
+        if types and (names := types.with_commas()):
+            raise HfxError(
+                f"In {self.file}, the numbers of column {names[0]!r} have decimal commas, or group "
+                "digits. Save them with points, or keep them as text with features=."
+            )
 
-    def _blocks(self, size: int) -> Iterator[Block | BrokenFileError]:
-        """A fault comes in its turn, when the lines before it have been counted."""
-        try:
-            yield from self._cut(size, self.header.size, self._quotes)
-        except BrokenFileError as error:
-            yield error
-
-    def _cut(self, size: int, start: int, find: Callable[[memoryview], Quotes]) -> Iterator[Block]:
+    def _cut(self, text: Text, find: Callable[[memoryview], Quotes]) -> Iterator[Block]:
         found: Quotes | None = None
 
         def end_of(view: memoryview) -> int:
@@ -112,12 +87,11 @@ class CsvPart(Part):
             found = quotes.before(end) if end else None
             return end
 
-        with inflated(self._file, max(16 << 10, size // 64)) as (stream, raw):
-            read_up_to(stream.readinto, start)
-            used = 0
-            for view in whole_lines(b"", stream.readinto, size, end_of):
-                yield Block(view, found or find(view), raw.used - used)
-                used, found = raw.used, None
+        text.read(self.header.size)
+        text.line = self.header.line
+        for view in text.blocks(end_of):
+            yield Block(view, found or find(view), text.weight())
+            found = None
 
     def _quotes(self, view: memoryview) -> Quotes:
         quotes = quotes_in(view, self.header.delimiter)
@@ -133,12 +107,14 @@ class CsvPart(Part):
             quotes = quotes_in(view, b"\t")
             return quotes if quotes.is_regular else Quotes(is_regular=False)
 
-        for block in self._cut(_SURVEYED_AT_ONCE, self.header.size, regular):
-            edges = block.quotes.edges
-            if block.quotes.is_open or not block.quotes.is_regular:
-                return False
-            if np.any(edges[2::2] == edges[1:-1:2] + 1):  # Only a writer doubles a quote.
-                break
+        with self.open() as text:
+            for block in self._cut(text, regular):
+                edges = block.quotes.edges
+                if block.quotes.is_open or not block.quotes.is_regular:
+                    return False
+                if np.any(edges[2::2] == edges[1:-1:2] + 1):  # Only a writer doubles a quote.
+                    break
+                text.line += count_of(block.data, self.header.ending)
         return True
 
     def _parse(self, block: Block, types: CsvTypes | None, context: ReadContext) -> _Parsed:
@@ -173,15 +149,11 @@ class CsvPart(Part):
         return pa.concat_tables(tables), misfits
 
 
-_USUAL = {"csv": ",", "tsv": "\t"}
-_TEXT = (value("string"), value("large_string"))
-
-
 def _source(groups: Groups, request: Request) -> Source:
     def opened(each: Input) -> CsvPart:
         return CsvPart(each.files[0], each.name, _USUAL[each.format or ""], request.schema)
 
-    splits, notes, warnings = [], list[str](), list[str]()
+    splits, notes = [], list[str]()
     for key, inputs in groups.items():
         parts = map_io(opened, inputs)
         headed = [part for part in parts if part.header.names]
@@ -190,18 +162,12 @@ def _source(groups: Groups, request: Request) -> Source:
         for part in headed:
             _require_features(part, request)
         notes += [*_differences(headed)][:1]
-        warnings += [warning for part in headed for warning in _doubts(part)][:1]
         types = reduce(CsvTypes.merge, (part.unread_types for part in parts))
-        types = types.with_text(_stored_as_text(request.appended_to, key[0]))
+        # Where earlier rows had the code 00601, an appended 10001 is no number either.
+        known = known_columns(request, key[0])
+        types = types.with_text(name for name, spec in known.items() if spec in _TEXT)
         splits.append(Split(*key, parts, request.schema, None if request.schema else types))
-    return Source(splits, notes=notes, warnings=warnings)
-
-
-def _stored_as_text(export: Snapshot | None, config: str) -> Iterator[str]:
-    """Where earlier rows had the code 00601, an appended 10001 is no number either."""
-    for split in export.splits if export else ():
-        features = export.features_of(split) if export and split.config == config else {}
-        yield from (name for name, spec in features.items() if spec in _TEXT)
+    return Source(splits, notes=notes)
 
 
 def _require_features(part: CsvPart, request: Request) -> None:
@@ -234,18 +200,6 @@ def _named(part: CsvPart) -> set[str]:
     return set(part.header.names) - set(part.header.padding)
 
 
-def _doubts(part: CsvPart) -> Iterator[str]:
-    names, where = part.header.names, f"{part.files[0]}, line {part.header.line}"
-    is_counted = list(names) == list(map(str, range(len(names))))  # As pandas names columns.
-    if not is_counted and all(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", n) for n in names):
-        yield f"{where}: the column names are numbers. If that is a row, add a header above it."
-    elif len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
-        yield (
-            f"{where}: a space follows each delimiter. It stays in the names and cells, which "
-            "makes numbers text. Save the file without those spaces."
-        )
-
-
 def _describe(splits: Sequence[Split], formats: set[str], _: Snapshot) -> Description:
     parts = [part for split in splits for part in split.parts if isinstance(part, CsvPart)]
     assumed = _USUAL[min(formats)]
@@ -264,7 +218,6 @@ _table = partial(
     describe=_describe,
     options=("features",),
     stock_builder="csv",
-    rank=Rank.TABLE,
 )
 
 CSV = _table("csv", suffix=rf"\.csv({COMPRESSED})?")

@@ -25,10 +25,10 @@ from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, describe, kind, value
 from hfx.sources.csv.dialect import Header, Quotes, Record, records_in
-from hfx.sources.lines import AS_UTF8
+from hfx.sources.lines import NOT_UTF8
 
 _TYPES = ("null", "bool", "int64", "float64")
-# Not types: a column without name or values is left out, and one of decimal commas gets a warning.
+# Not types: a column without name or values is left out, and one of decimal commas is refused.
 PADDING, _COMMAS = "padding", "commas"
 UNSEEN = frozenset([*_TYPES, _COMMAS])
 
@@ -36,6 +36,7 @@ _BOOLEANS = ("true", "false", "True", "False", "TRUE", "FALSE")
 _WITH_COMMAS = r"-?(\d+,\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?|\d{1,3}(\.\d{3})+,\d+)"
 _SURE_DIGITS = 15  # A float64 keeps any number of so many digits, within its range.
 _GLANCE = 16
+_STEP_BYTES, _STEP_BYTES_PER_COLUMN = 512 << 10, 16 << 10
 _IS_DIGIT, _MAY_FOLLOW_ZERO = (np.isin(range(256), list(each)) for each in (b"0123456789", b".eE"))
 
 Readings = frozenset[str]
@@ -74,10 +75,9 @@ class CsvTypes(InferredTypes):
         ]
         return pa.Table.from_arrays(columns, schema=fields) if columns else cells.select([])
 
-    def warnings(self) -> Iterator[tuple[str, str]]:
-        for name in (name for name, each in self.readings.items() if each == {_COMMAS}):
-            cure = "For numbers, save them with decimal points and nothing between the thousands."
-            yield name, f"stays text: its numbers have decimal commas, or group digits. {cure}"
+    def with_commas(self) -> list[str]:
+        """The columns of numbers with decimal commas, or commas between thousands."""
+        return [name for name, each in self.readings.items() if each == {_COMMAS}]
 
     def to_json(self) -> Any:
         return {name: sorted(each) for name, each in self.readings.items()}
@@ -148,9 +148,6 @@ def _is_kept(text: str) -> bool:
         return written.copy_abs() <= 2**53
     digits = len(written.as_tuple().digits)
     return written in (Decimal(repr(number)), Decimal(f"{number:.{digits - 1}e}"))
-
-
-_STEP_BYTES, _STEP_BYTES_PER_COLUMN = 512 << 10, 16 << 10
 
 
 class Block(NamedTuple):
@@ -244,7 +241,7 @@ def _fault(record: Record, header: Header) -> str | None:
     try:
         record.text.decode()
     except UnicodeDecodeError:
-        return f"it is not UTF-8. {AS_UTF8}"
+        return NOT_UTF8
     return None
 
 

@@ -3,7 +3,6 @@
 Arrow's parser takes any quoting without a word, and cannot tell a record's line.
 """
 
-import codecs
 import csv
 import re
 from collections import Counter
@@ -17,18 +16,14 @@ import numpy as np
 import numpy.typing as npt
 
 from hfx.data.reshape import Integers
-from hfx.sources.lines import (
-    AS_UTF8,
-    BrokenFileError,
-    after_last,
-    inflated,
-    places_of,
-    read_up_to,
-    require_single_bytes,
-)
-from hfx.stores.base import File
+from hfx.sources.lines import NOT_UTF8, BrokenFileError, Text, after_last, places_of
 
 _NOWHERE = np.zeros(0, np.int64)
+_HEAD_BYTES = 1 << 20
+_SAMPLED_ROWS = 20
+# Where several fit all rows, the first wins: with semicolons, commas are decimal signs.
+_DELIMITERS = "\t;,|"
+_QUOTED = re.compile(r'"[^"]*"')
 
 
 class Quotes(NamedTuple):
@@ -104,13 +99,6 @@ def records_in(view: memoryview, quotes: Quotes, delimiter: bytes) -> Iterator[R
         yield Record(int(starts[index]), text, int(cells[index]), faults.get(int(index)))
 
 
-_HEAD_BYTES = 1 << 20
-_SAMPLED_ROWS = 20
-# Where several fit all rows, the first wins: with semicolons, commas are decimal signs.
-_DELIMITERS = "\t;,|"
-_QUOTED = re.compile(r'"[^"]*"')
-
-
 @dataclass(frozen=True)
 class Header:
     """What the rows of a file must be read by."""
@@ -126,13 +114,10 @@ class Header:
     padding: Sequence[str] = ()
 
 
-def read_header(file: File, usual: str, expected: Sequence[str]) -> Header:
-    """A header of the `expected` names is never taken for a title. Raises BrokenFileError."""
-    with inflated(file, 64 << 10) as (stream, _):
-        head = read_up_to(stream.readinto, _HEAD_BYTES)
-    require_single_bytes(head)
-    # Excel's line that states the delimiter is passed over like the byte order mark.
-    preamble = re.match(rb'(?:%s)?(?:"?sep=.?"?(?=[\r\n]))?' % codecs.BOM_UTF8, head)
+def read_header(text: Text, usual: str, expected: Sequence[str]) -> Header:
+    """A header of the `expected` names is never taken for a title."""
+    head = text.read(_HEAD_BYTES)
+    preamble = re.match(rb'"?sep=.?"?(?=[\r\n])', head)  # Excel's line that states the delimiter.
     skipped = preamble.end() if preamble else 0
     if not (rows := _first_rows(memoryview(head)[skipped:])):
         return Header(size=len(head))
@@ -154,6 +139,11 @@ def read_header(file: File, usual: str, expected: Sequence[str]) -> Header:
         if count > 1:
             reason = f"two columns are named {name!r}. Rename one, or add a header if there is none"
             raise BrokenFileError(reason, line)
+    is_counted = names == list(map(str, range(len(names))))  # As pandas names columns.
+    if not is_counted and all(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", n) for n in names):
+        raise BrokenFileError("the column names are numbers. Add a header above that row", line)
+    if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
+        raise BrokenFileError("a space follows each delimiter. Save the file without", line)
     named = max((place for place, cell in enumerate(cells) if cell), default=0) + 1
     return Header(names, delimiter.encode(), ending, line, size, names[named:])
 
@@ -183,7 +173,7 @@ def _cells(row: Record, delimiter: str, line: int) -> list[str]:
     try:
         return next(csv.reader([row.text.decode()], delimiter=delimiter, strict=True))
     except UnicodeDecodeError:
-        raise BrokenFileError(f"it is not UTF-8. {AS_UTF8}", line) from None
+        raise BrokenFileError(NOT_UTF8, line) from None
     except csv.Error as error:
         raise BrokenFileError(f"the header's quotes are not those of CSV ({error})", line) from None
 

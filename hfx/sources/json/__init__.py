@@ -1,7 +1,9 @@
 """JSON and JSON Lines files."""
 
+import posixpath
+import re
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 import pyarrow as pa
 
@@ -9,91 +11,77 @@ from hfx.common.errors import HfxError
 from hfx.common.threads import map_io
 from hfx.data.batches import in_turn, is_huge
 from hfx.data.schema import Schema
-from hfx.sources.base import Batch, Part, ReadContext, Source, Split
-from hfx.sources.formats import Description, Format, Groups, Request
+from hfx.data.spec import Spec, kind
+from hfx.sources.base import Batch, ReadContext, Source, Split
+from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.json.build import without_columns
-from hfx.sources.json.documents import TEXT_COLUMN, Block, blocks, table_warning
-from hfx.sources.json.parse import BadLine, Parsed, parse_block
+from hfx.sources.json.documents import (
+    TEXT_COLUMN,
+    Block,
+    blocks,
+    field_of,
+    is_transposable,
+    only_object,
+    tables_in,
+)
+from hfx.sources.json.parse import Parsed, parse_block
 from hfx.sources.json.types import JsonTypes
-from hfx.sources.lines import COMPRESSED, BrokenFileError, rejected
-from hfx.sources.media import MediaFiles
+from hfx.sources.lines import COMPRESSED, BrokenFileError, LinesPart, Text, known_columns
 from hfx.stores.base import File
 
+_LINES = ("jsonl", "ndjson")
+# A file that is named for lines is more likely to mean its one record as a row.
+_FEWEST_ROWS_IN_A_LINE = 10
+_AS_ROW = "If it is one row, pass format='jsonl' (--format jsonl)."
 
-class JsonPart(Part):
+
+class JsonPart(LinesPart):
     """Parses blocks of lines on idle cores, while it inflates the next."""
 
     def __init__(self, file: File, name: str, schema: Schema | None, field: str | None) -> None:
-        self._file, self._field, self.schema = file, field, schema
-        self.name, self.files, self.weight = name, [file], file.info.size
-        version = None if self.schema and self.schema.has_media else file.identity
-        self.identity = version and f"{version} {self._field!r}"
+        super().__init__(file, name, schema, field)
+        self._field = field
 
-    def batches(self, context: ReadContext) -> Iterator[Batch]:
-        media = MediaFiles.beside(self._file)
-        return media.embedded(self._batches(context), self.schema or Schema({}), context)
-
-    def _batches(self, context: ReadContext) -> Iterator[Batch]:
-        types, line = cast("JsonTypes | None", context.types), 1
+    def parse(self, text: Text, context: ReadContext) -> Iterator[Batch]:
+        types = cast("JsonTypes | None", context.types)
 
         def parse(data: memoryview) -> Parsed:
             with in_turn(len(data)):
                 stop_at_bad = not context.skip_bad_lines
                 return parse_block(data, types, self.schema, stop_at_bad, context.columns)
 
-        def parsed(block: Block | BrokenFileError) -> tuple[Block, Parsed] | BrokenFileError:
-            if isinstance(block, BrokenFileError):
-                return block
+        def parsed(block: Block) -> tuple[Block, Parsed]:
             return block._replace(data=memoryview(b"")), parse(block.data)
 
-        for each in context.pool.map(parsed, self._blocks(context.batch_bytes), _is_huge):
-            if isinstance(each, BrokenFileError):
-                raise self._broken(each, each.line or line + each.further)
-            (block, result), first = each, line
-            weight = block.weight
+        found = self._blocks(text, context.batch_bytes)
+        for block, result in text.map(parsed, found, lambda block: is_huge(len(block.data))):
+            first, weight = text.line, block.weight
             while True:
-                own = range(line, line + result.lines)
-                lines = block.lines[line - first :] if block.lines else own
-                line += result.lines
+                own = range(text.line, text.line + result.lines)
+                lines = block.lines[text.line - first :] if block.lines else own
+                rejects = [
+                    text.reject(lines[bad.line], bad.reason, bad.text.removesuffix(b"\r"))
+                    for bad in result.bad
+                ]
+                text.line += result.lines
                 types = types and types.merge(result.types)
                 weight -= (share := int(weight * result.share))
-                table = _joined(result.tables)
-                yield Batch(table, share, types, *self._faults(result, lines, context))
+                yield Batch(_joined(result.tables), share, types, rejects)
                 if not result.rest:
                     break
                 result = parse(result.rest)
-            del each, result, table  # Or they stay in memory while the next are parsed.
+            del result  # Or it stays in memory while the next is parsed.
 
-    def _broken(self, fault: BrokenFileError, line: int) -> HfxError:
-        is_whole = line == 1 and "limit" in fault.reason and self._field is None
-        cure = " If it holds the records under a key, pass field= (--field)." if is_whole else ""
-        return HfxError(f"{self._file}, line {line}: {fault.reason}.{cure}")
-
-    def _faults(
-        self, result: Parsed, lines: Sequence[int], context: ReadContext
-    ) -> tuple[list[bytes], list[tuple[str, str]]]:
-        """The rejects and warnings of a batch."""
-        return [self._rejected(bad, lines[bad.line], context) for bad in result.bad], [
-            (change, f"{self._file}, line {lines[index]}: {change}. There may be more.")
-            for change, index in result.changes.items()
-        ]
-
-    def _blocks(self, size: int) -> Iterator[Block | BrokenFileError]:
-        """A fault comes in its turn, when the lines before it have been counted."""
+    def _blocks(self, text: Text, size: int) -> Iterator[Block]:
         columns = list(self.schema.spec) if self.schema else []
-        text_column = columns[0] if len(columns) == 1 else TEXT_COLUMN
         try:
-            yield from blocks(self._file, size, self._field, text_column)
+            yield from blocks(
+                text, size, self._field, columns[0] if len(columns) == 1 else TEXT_COLUMN
+            )
         except BrokenFileError as error:
-            yield error
-
-    def _rejected(self, bad: BadLine, line: int, context: ReadContext) -> bytes:
-        text = bad.text.removesuffix(b"\r")
-        return rejected(self._file, self.name, line, bad.reason, text, context.skip_bad_lines)
-
-
-def _is_huge(block: Block | BrokenFileError) -> bool:
-    return isinstance(block, Block) and is_huge(len(block.data))
+            if "limit" in error.reason and not self._field:
+                error.reason += ". If it is a table, pass field= (--field): its key, or '' if none"
+            raise
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
@@ -107,13 +95,48 @@ def _source(groups: Groups, request: Request) -> Source:
     if not isinstance(field, str | None):
         raise HfxError("field= takes the name of one key.")
     json_fields, splits = _json_fields(request), []
+    fields = dict.fromkeys(groups, field)
+    if field is None and request.format not in _LINES:
+        found = map_io(
+            lambda key: _plain_field(groups[key], known_columns(request, key[0])), groups
+        )
+        fields = dict(zip(groups, found, strict=True))
     for key, inputs in groups.items():
         types = JsonTypes(json_fields=json_fields, known_text=_known_text(request, key[0]))
-        parts = [JsonPart(each.files[0], each.name, given, field) for each in inputs]
+        parts = [JsonPart(each.files[0], each.name, given, fields[key]) for each in inputs]
         splits.append(Split(*key, parts, given, None if given else types))
-    # Where a split has several files, each may well be one record.
-    alone = [each[0].files[0] for each in groups.values() if len(each) == 1 and field is None]
-    return Source(splits, warnings=list(filter(None, map_io(table_warning, alone))))
+    return Source(splits)
+
+
+def _plain_field(inputs: Sequence[Input], columns: Spec) -> str | None:
+    """Where the first file is a table in one object, the `field` for all. If unsure, refuse."""
+    file = inputs[0].files[0]
+    with JsonPart(file, "", None, None).open() as text:
+        if not (whole := only_object(text)):
+            return None
+    # Several files may well be a record each, and so is one that fits the known columns.
+    is_expected = len(inputs) > 1 or _fits(whole, columns)
+    is_line = bool(re.search(rf"(?i)\.({'|'.join(_LINES)})\b", posixpath.basename(file.name)))
+    if (field := field_of(whole, may_be_row=is_expected or is_line)) is not None or is_expected:
+        return field
+    rows, key = max(tables_in(whole), default=(0, ""))
+    if is_transposable(whole) and not is_line:
+        raise HfxError(
+            f"{file} is a table in one object, whose keys may name its rows or its columns. Write "
+            f"it with pandas' to_json(orient='records'). {_AS_ROW}"
+        )
+    if rows >= (_FEWEST_ROWS_IN_A_LINE if is_line else 2):
+        raise HfxError(
+            f"{file} is one object, which seems to hold {rows:,} rows under {key!r}. For those, "
+            f"pass field={key!r} (--field). {_AS_ROW}"
+        )
+    return None
+
+
+def _fits(record: dict[str, Any], columns: Spec) -> bool:
+    shared = record.keys() & columns.keys()
+    nested = (key for key in shared if isinstance(record[key], list | dict))
+    return bool(shared) and all(kind(columns[key]) != "Value" for key in nested)
 
 
 def _known_text(request: Request, config: str) -> frozenset[str]:
@@ -141,7 +164,7 @@ JSON = Format(
         doubt="It can fail on late keys, and it alters dates and mixed values.",
         notes=["The features come from the first rows. convert takes them from all rows."],
     ),
-    aliases=("jsonl", "ndjson"),
+    aliases=_LINES,
     suffix=rf"\.(json|jsonl|ndjson)({COMPRESSED})?",
     options=("features", "field", "json_fields"),
     stock_builder="json",

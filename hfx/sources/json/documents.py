@@ -1,108 +1,89 @@
-"""Cut a file, however its records are laid out, into blocks with one record on each line."""
+"""Find the records of a JSON file, however they are laid out, and put each on a line."""
 
 import codecs
 import json
 import re
-from collections import deque
-from collections.abc import Collection, Generator, Iterator
-from contextlib import closing
-from itertools import count, islice
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from enum import Enum, auto
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
-from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.data import chat
-from hfx.sources.json.types import MAX_COLUMNS, TOO_DEEP, reason_of
-from hfx.sources.lines import (
-    MAX_LINE_BYTES,
-    BrokenFileError,
-    ReadInto,
-    inflated,
-    read_up_to,
-    whole_lines,
+from hfx.sources.json.types import TOO_DEEP, reason_of
+from hfx.sources.lines import MAX_LINE_BYTES, BrokenFileError, Text, after_last
+
+TEXT_COLUMN = "text"
+# As `field`: the file's object itself is the table.
+ITSELF = ""
+# So many keys with digits are ids, and so many keys of any kind.
+_FEWEST_NUMBERED, _FEWEST_UNNUMBERED = 10, 100
+# So long a list is a table, whatever it holds.
+_FEWEST_VALUES = 20
+_NO_TABLE = (
+    "the field holds neither an array, nor columns of one length, nor plainly records by their "
+    "ids. Write the table with pandas' to_json(orient='records')"
 )
-from hfx.stores.base import File
-
-_BLOCK_BYTES = 64 << 10
-# A file that is named for lines is more likely to mean its one record as a row.
-_FEWEST_ROWS, _FEWEST_ROWS_IN_LINES = 2, 10
-
-
-def table_warning(file: File) -> str | None:
-    if not isinstance(record := _only_record(file), dict):
-        return None
-    is_lines = re.search(r"(?i)\.(jsonl|ndjson)(\.\w+)?$", file.name)
-    if not (table := _table_in(record, _FEWEST_ROWS_IN_LINES if is_lines else _FEWEST_ROWS)):
-        return None
-    if len(record) > MAX_COLUMNS:
-        raise HfxError(f"{file} is one object with too many keys for a row. It holds {table}")
-    return f"{file} is one object, and so one row. It seems to hold {table}"
-
-
-def _only_record(file: File) -> Any:
-    try:
-        with closing(blocks(file, _BLOCK_BYTES)) as found:
-            first = list(islice(found, 2))
-        if any(bytes(block.data[:_BLOCK_BYTES]).strip() for block in first[1:]):
-            return None
-        if not first or re.search(rb"\}\s*\n\s*\{", first[0].data):  # Spares parsing a long line.
-            return None
-        return json.loads(str(first[0].data, "utf-8"))
-    except (BrokenFileError, ValueError, RecursionError):  # Converting it names a fault's line.
-        return None
-
-
-def _table_in(record: dict[str, Any], fewest: int) -> str | None:
-    """What the table is, with the cure."""
-    values = list(record.values())
-    pandas = "Write it with pandas' to_json(orient='records', lines=True)."
-    if _are_columns(values, fewest) or record.keys() == {"columns", "index", "data"}:
-        return f"the columns of a table. {pandas}"
-    if len(values) >= max(3, fewest) and _are_alike(values):
-        return (
-            f"{len(values):,} records by their ids. Put each on a line: "
-            "jq -c 'to_entries[] | {id: .key} + .value'"
-        )
-    tables = {key: len(each) for key, each in record.items() if _are_records(each, fewest)}
-    if not tables:
-        return None
-    key = max(tables, key=tables.__getitem__)
-    return f"{tables[key]:,} records under {key!r}. For a row each, pass field={key!r} (--field)."
-
-
-def _are_columns(values: list[Any], fewest: int) -> bool:
-    if all(isinstance(each, dict) and all(map(str.isdigit, each)) for each in values):
-        return len({len(each) for each in values}) == 1 and len(values[0]) >= fewest
-    if len(values) < 2 or not all(isinstance(each, list) for each in values):
-        return False
-    has_records = all(_are_records(each, 1) for each in values)  # Splits, more likely.
-    return not has_records and len({len(each) for each in values}) == 1 and len(values[0]) >= fewest
-
-
-def _are_records(given: Any, fewest: int) -> bool:
-    if not (isinstance(given, list) and len(given) >= fewest):
-        return False
-    if all(isinstance(each, str) for each in given):
-        return len(given) >= _FEWEST_ROWS_IN_LINES * fewest
-    return all(isinstance(each, dict) for each in given) and not chat.is_message(given[0])
-
-
-def _are_alike(values: Collection[Any]) -> bool:
-    """Whether they are objects that share a key."""
-    if not all(isinstance(each, dict) for each in values):
-        return False
-    return bool(set.intersection(*map(set, values)))
-
-
+_HEAD_BYTES = 64 << 10
+_SAMPLED_ENTRIES = 1000
 _SPACE = re.compile(r"[ \t\r\n]*")
 _STRUCTURE_ONLY = json.JSONDecoder(parse_int=len, parse_float=len)
 
-
 # The text of a JSON value, after the line on which it begins.
 Found = tuple[int, str]
+Object = dict[str, Any]
 
 
-def spans_lines(head: bytes, has_more: bool) -> bool:
+class Block(NamedTuple):
+    """Whole lines of UTF-8."""
+
+    data: memoryview
+    # The bytes of the stored file that it took.
+    weight: int
+    # Where each record began, in a file that does not have one record to a line.
+    lines: list[int] | None = None
+
+
+def blocks(
+    text: Text, size: int, field: str | None = None, text_column: str = TEXT_COLUMN
+) -> Iterator[Block]:
+    """The records are under the key `field`, if given. Bare strings go into `text_column`."""
+    head = text.peek(_HEAD_BYTES)
+    if b"\n" not in head and re.search(rb"\}\r+\{", head):  # Line ends of the classic Mac OS.
+        text.go_on_with(chunk.replace(b"\r", b"\n") for chunk in text.chunks())
+        head = text.peek(_HEAD_BYTES)
+    if field is None and not _spans_lines(head):
+        yield from (Block(view, text.weight()) for view in text.blocks(after_last))
+        return
+    records, lines, held = [], [], 0
+    for line, record in Scanner(text.chunks(), text_column).records(field):
+        records.append(record.replace("\n", " ").encode(errors="surrogateescape"))
+        lines.append(line)
+        if (held := held + len(record)) >= size:
+            yield Block(memoryview(b"\n".join(records)), text.weight(), lines)
+            records, lines, held = [], [], 0
+    if records:
+        yield Block(memoryview(b"\n".join(records)), text.weight(), lines)
+
+
+def only_object(text: Text) -> Object | None:
+    """The object that a file is, if it has no other record."""
+    try:
+        if not text.peek(_HEAD_BYTES).lstrip().startswith(b"{"):
+            return None
+        first = list(islice(blocks(text, _HEAD_BYTES), 2))
+        if any(bytes(block.data[:_HEAD_BYTES]).strip() for block in first[1:]):
+            return None
+        if not first or re.search(rb"\}\s*\n\s*\{", first[0].data):  # Spares parsing a long line.
+            return None
+        whole = _STRUCTURE_ONLY.decode(str(first[0].data, "utf-8"))
+    except (BrokenFileError, ValueError, RecursionError):  # Converting it names a fault's line.
+        return None
+    return whole if isinstance(whole, dict) else None
+
+
+def _spans_lines(head: bytes) -> bool:
     """Whether this is a JSON array, or indented objects, rather than JSON Lines."""
     text = head.decode(errors="replace").lstrip()
     if not text.startswith(("[", "{")):
@@ -112,7 +93,7 @@ def spans_lines(head: bytes, has_more: bool) -> bool:
     except RecursionError:
         return False
     except json.JSONDecodeError as error:
-        is_cut = has_more and _may_continue(error)
+        is_cut = len(head) == _HEAD_BYTES and _may_continue(error)
         if text[0] == "[":
             return True
         return bool(re.match(r"\{\s*\n\s*\"", text)) or (is_cut and "\n" in text[: error.pos])
@@ -122,14 +103,16 @@ def spans_lines(head: bytes, has_more: bool) -> bool:
 class Scanner:
     """Finds the top-level values of a text that is too large to hold, and the items of arrays."""
 
-    def __init__(self, chunks: Iterator[bytes], text_column: str) -> None:
+    def __init__(self, chunks: Iterator[bytes], text_column: str = TEXT_COLUMN) -> None:
         self._chunks = codecs.iterdecode(chunks, "utf-8", errors="surrogateescape")
         self._text, self._at, self._line = "", 0, 1
         self._text_key = json.dumps(text_column)
 
     def records(self, field: str | None) -> Iterator[Found]:
         while mark := self._peek():
-            if field is not None:
+            if field == ITSELF:
+                yield from self._table()
+            elif field is not None:
                 yield from self._under(field)
             elif mark == "[":
                 yield from self._array()
@@ -148,36 +131,46 @@ class Scanner:
         line, keys = self._line, []
         if self._peek() != "{":
             raise BrokenFileError(f"it is not an object, so it has no field {field!r}", line)
+        is_found = False
         for key in self._keys():
             keys.append(key)
             if key == field:
-                yield from self._array() if self._peek() == "[" else self._columns(field)
+                is_found = True
+                yield from self._table()
+            elif field.startswith(f"{key}.") and self._peek() == "{":
+                is_found = True
+                yield from self._under(field.removeprefix(f"{key}."))
             elif self._peek() == "[":  # Another split, perhaps, and too large to hold.
                 deque(self._array(), maxlen=0)
             else:
                 self._value()
-        if field not in keys:
+        if not is_found:
             reason = f"the object has no field {field!r}, only {listed(map(repr, keys))}"
             raise BrokenFileError(reason, line)
 
-    def _columns(self, field: str) -> Iterator[Found]:
-        """Columns are arrays of one length or, as pandas writes them, objects by row number."""
+    def _table(self) -> Iterator[Found]:
+        if self._peek() == "[":
+            return self._array()
         line = self._line
-        fault = BrokenFileError(f"{field!r} holds neither an array nor columns of one length", line)
+        fault = BrokenFileError(_NO_TABLE, line)
         if self._peek() != "{":
             raise fault
-        columns: dict[str, dict[str, str]] = {}
-        for name in self._keys():
-            if (mark := self._peek()) not in ("[", "{"):
-                raise fault
-            rows = self._keys() if mark == "{" else map(str, self._entries("]"))
-            cells = {row: self._value()[1] for row in rows}
-            first = next(iter(columns.values()), cells)
-            if cells.keys() != first.keys() or not all(map(str.isdigit, cells)):
-                raise fault
-            columns[json.dumps(name)] = cells
-        for row in next(iter(columns.values()), ()):
-            yield line, "{" + ",".join(f"{key}:{each[row]}" for key, each in columns.items()) + "}"
+        rest = ((key, self._value()) for key in self._keys())
+        first = list(islice(rest, _SAMPLED_ENTRIES))
+        sample = {key: _STRUCTURE_ONLY.decode(text) for key, (_, text) in first}
+        form, entries = form_of(sample), chain(first, rest)
+        if form is Form.KEYED:
+            return _keyed_records(entries, sample.values())
+        if form is None:
+            raise fault
+        texts = {key: text for key, (_, text) in entries}
+        rows = _rows_of_columns(texts, fault) if form is Form.COLUMNS else _split_rows(texts, fault)
+        return ((line, row) for row in rows)
+
+    def members(self) -> dict[str, str]:
+        """Those of an object by key, or of an array by number."""
+        keys = self._keys() if self._peek() == "{" else map(str, self._entries("]"))
+        return {key: self._value()[1] for key in keys}
 
     def _entries(self, end: str) -> Iterator[int]:
         """Stops in front of each entry of an array or object, for the caller to read it."""
@@ -245,89 +238,163 @@ class Scanner:
         return bool(added)
 
 
+def _keyed_records(
+    entries: Iterable[tuple[str, Found]], sample: Collection[Any]
+) -> Iterator[Found]:
+    """Each with its key as the first column. A value that is no object is a column too."""
+    taken = {key for each in sample if isinstance(each, dict) for key in each}
+    name = next((each for each in ("id", "key") if each not in taken), "__key__")
+    are_objects = all(isinstance(each, dict | None) for each in sample)
+    for key, (line, text) in entries:
+        members = "" if text == "null" else f'"value":{text}'
+        members = text[1:-1].strip() if are_objects and text[0] == "{" else members
+        yield line, f'{{"{name}":{json.dumps(key)}{"," if members else ""}{members}}}'
+
+
+def _rows_of_columns(texts: dict[str, str], fault: BrokenFileError) -> Iterator[str]:
+    if not all(text[0] in "[{" for text in texts.values()):
+        raise fault
+    columns = [_members(text) for text in texts.values()]
+    labels = columns[0].keys() if columns else {}
+    if any(each.keys() != labels for each in columns):
+        raise fault
+    are_numbers = all(re.fullmatch("0|[1-9][0-9]*", label) for label in labels)
+    index = list(labels if are_numbers else map(json.dumps, labels))
+    return _rows(list(texts), index, ([each[label] for each in columns] for label in labels), fault)
+
+
+def _split_rows(texts: dict[str, str], fault: BrokenFileError) -> Iterator[str]:
+    names, rows = list(map(str, json.loads(texts["columns"]))), _members(texts["data"])
+    index = list(_members(texts["index"]).values() if "index" in texts else rows)
+    if len(index) != len(rows) or any(row[0] != "[" for row in rows.values()):
+        raise fault
+    return _rows(names, index, (list(_members(row).values()) for row in rows.values()), fault)
+
+
+def _rows(
+    names: list[str], index: list[str], rows: Iterable[list[str]], fault: BrokenFileError
+) -> Iterator[str]:
+    """An index becomes a column, unless it only counts the rows."""
+    if index != list(map(str, range(len(index)))):
+        names = ["__index__" if "index" in names else "index", *names]
+        rows = ([label, *row] for label, row in zip(index, rows, strict=True))
+    keys = list(map(json.dumps, names))
+    for row in rows:
+        if len(row) != len(keys):
+            raise fault
+        yield "{" + ",".join(map("{}:{}".format, keys, row)) + "}"
+
+
+def _members(text: str) -> dict[str, str]:
+    return Scanner(iter([text.encode(errors="surrogateescape")])).members()
+
+
 def _may_continue(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos < 16
 
 
-TEXT_COLUMN = "text"
-_HEAD_BYTES = 64 << 10
+class Form(Enum):
+    """How an object holds the rows of a table."""
+
+    # {"a": [1, 2]}, or by row label as pandas writes them: {"a": {"0": 1, "1": 2}}
+    COLUMNS = auto()
+    # pandas' orient="split": {"columns": ["a"], "data": [[1], [2]]}
+    SPLIT = auto()
+    # {"id1": {"a": 1}, "id2": {"a": 2}}
+    KEYED = auto()
 
 
-class Block(NamedTuple):
-    """Whole lines of UTF-8."""
-
-    data: memoryview
-    # The bytes of the stored file that it took.
-    weight: int = 0
-    # Where each record began, in a file that does not have one record to a line.
-    lines: list[int] | None = None
-
-
-def blocks(
-    file: File, size: int, field: str | None = None, text_column: str = TEXT_COLUMN
-) -> Generator[Block]:
-    """The records are under the key `field`, if given. Bare strings go into `text_column`."""
-    with inflated(file, max(16 << 10, size // 64)) as (stream, raw):
-        used = 0
-        for block in _cut(stream, size, field, text_column):
-            yield block._replace(weight=raw.used - used)
-            used = raw.used
-
-
-def _cut(stream: Any, size: int, field: str | None, text_column: str) -> Iterator[Block]:
-    read: ReadInto = stream.readinto
-    head = read_up_to(read, _HEAD_BYTES)
-    if (encoding := json.detect_encoding(head[:4])) == "utf-8-sig":
-        head = head.removeprefix(codecs.BOM_UTF8)
-    elif encoding != "utf-8" and head.strip(b"\0"):
-        read = _reader(_as_utf8(_chunks(head, read), encoding))
-        head = read_up_to(read, _HEAD_BYTES)
-    if b"\n" not in head and re.search(rb"\}\r+\{", head):  # Line ends of the classic Mac OS.
-        read = _reader(chunk.replace(b"\r", b"\n") for chunk in _chunks(head, read))
-        head = read_up_to(read, _HEAD_BYTES)
-    has_more = len(head) >= _HEAD_BYTES - len(codecs.BOM_UTF8)
-    if field is not None or spans_lines(head, has_more):
-        return _documents(Scanner(_chunks(head, read), text_column).records(field), size)
-    return map(Block, whole_lines(head, read, size))
+def form_of(table: Object) -> Form | None:
+    """None if it is no table, or if its rows could as well be its columns."""
+    values = [each for each in table.values() if each is not None]
+    if _are(list, values) and table.keys() - {"index"} == {"columns", "data"}:
+        return Form.SPLIT
+    if _are(list, table.values()) and len(set(map(len, values))) <= 1:
+        return Form.COLUMNS
+    if not (values and _are(dict, values)):
+        return Form.KEYED if _are_ids(table) else None
+    inner = values[0].keys()
+    if not inner or any(each is None or each.keys() != inner for each in table.values()):
+        return Form.KEYED
+    if all(map(str.isdigit, inner)):
+        return Form.COLUMNS
+    could_be_columns = len(inner) > len(table) and all(_is_uniform(v.values()) for v in values)
+    if not could_be_columns or _have_digits(table):
+        return Form.KEYED
+    return Form.COLUMNS if _have_digits(inner) else None
 
 
-def _documents(found: Iterator[Found], size: int) -> Iterator[Block]:
-    records: list[bytes] = []
-    lines: list[int] = []
-    held = 0
-    for line, text in found:
-        records.append(text.replace("\n", " ").encode(errors="surrogateescape"))
-        lines.append(line)
-        if (held := held + len(text)) >= size:
-            yield Block(memoryview(b"\n".join(records)), lines=lines)
-            records, lines, held = [], [], 0
-    if records:
-        yield Block(memoryview(b"\n".join(records)), lines=lines)
+def field_of(whole: Object, may_be_row: bool) -> str | None:
+    """The `field` that reads the object as the table that it plainly is.
+
+    Where a row is to be expected, only forms that no record has are plain.
+    """
+    if whole.keys() == {"schema", "data"} and "fields" in str(whole["schema"]):
+        return "data"  # pandas' orient="table"
+    form, values = form_of(whole), [each for each in whole.values() if each is not None]
+    if form is Form.COLUMNS and _are(list, values):
+        is_one_record = may_be_row or not values or len(values[0]) < 2
+        is_plain = not (is_one_record or _are_ids(whole) or all(map(_are_records, values)))
+    elif form is Form.KEYED and _are(dict, values):
+        is_numbered = _have_digits(whole) and len(whole) >= (_FEWEST_NUMBERED if may_be_row else 2)
+        is_plain = _are_alike(values) and (is_numbered or (len(whole) > 2 and not may_be_row))
+    else:
+        is_plain = form is not None and not (form is Form.KEYED and may_be_row)
+    return ITSELF if is_plain else None
 
 
-def _as_utf8(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    try:
-        for text in codecs.iterdecode(chunks, encoding, errors="surrogatepass"):
-            # Half a character becomes its JSON escape, which the parser reports.
-            yield text.encode(errors="backslashreplace")
-    except UnicodeDecodeError as error:
-        raise BrokenFileError(f"it is cut short or not valid {encoding} ({error.reason})") from None
+def tables_in(whole: Object, depth: int = 3) -> Iterator[tuple[int, str]]:
+    """What could be a table under some key, each with its number of rows and its `field`."""
+    for key, inner in whole.items():
+        if isinstance(inner, list) and inner and not _is_chat(inner):
+            if _are_records(inner) or len(inner) >= _FEWEST_VALUES:
+                yield len(inner), key
+        elif isinstance(inner, dict) and field_of(inner, may_be_row=True) == ITSELF:
+            yield _rows_of(inner), key
+        elif isinstance(inner, dict) and depth > 1:
+            yield from ((rows, f"{key}.{below}") for rows, below in tables_in(inner, depth - 1))
 
 
-def _chunks(head: bytes, read: ReadInto) -> Iterator[bytes]:
-    yield head
-    while chunk := read_up_to(read, 4 * _HEAD_BYTES):
-        yield chunk
+def is_transposable(whole: Object) -> bool:
+    """Whether it is a table in which the keys could name the rows as well as the columns."""
+    form = form_of(whole)
+    if form is Form.COLUMNS:
+        return _are_ids(whole)
+    return form is None and len(whole) > 1 and _are(dict, whole.values())
 
 
-def _reader(chunks: Iterator[bytes]) -> ReadInto:
-    held = memoryview(b"")
+def _rows_of(table: Object) -> int:
+    if form_of(table) is Form.KEYED:
+        return len(table)
+    return len(table.get("data") or next(iter(table.values())))
 
-    def read(view: memoryview) -> int:
-        nonlocal held
-        held = held or memoryview(next(filter(None, chunks), b""))
-        count = min(len(view), len(held))
-        view[:count], held = held[:count], held[count:]
-        return count
 
-    return read
+def _are(kind: type, values: Collection[Any]) -> bool:
+    return all(isinstance(each, kind) for each in values)
+
+
+def _are_records(values: list[Any]) -> bool:
+    return _are(dict, values)
+
+
+def _is_chat(values: list[Any]) -> bool:
+    return _are_records(values) and chat.is_message(values[0])
+
+
+def _are_alike(records: Collection[Object]) -> bool:
+    """Whether most share a key."""
+    counts = Counter(key for record in records for key in record)
+    return 2 * max(counts.values(), default=0) > len(records)
+
+
+def _are_ids(table: Object) -> bool:
+    fewest = _FEWEST_NUMBERED if _have_digits(table) else _FEWEST_UNNUMBERED
+    return len(table) >= fewest and _is_uniform(table.values())
+
+
+def _have_digits(keys: Collection[str]) -> bool:
+    return all(re.search(r"\d", key) for key in keys)
+
+
+def _is_uniform(values: Collection[Any]) -> bool:
+    return len({int if type(v) is float else type(v) for v in values if v is not None}) <= 1
