@@ -291,13 +291,12 @@ def inflated(file: File, step: int) -> Iterator[tuple[Any, CountingReader]]:
 
 def content_of(file: File, limit: int | None = None) -> str:
     """The digest of any file after decompression, as in `Batch.content`, or of its first bytes."""
-    digest, step = xxhash.xxh3_128(), limit or _CACHED_BYTES
-    with file.open() as stream, _decoder(CountingReader(stream, step)) as decoded:
+    digest, left = xxhash.xxh3_128(), sys.maxsize if limit is None else limit
+    with file.open() as stream, _decoder(CountingReader(stream, _TAIL_BYTES)) as decoded:
         try:
-            for chunk in iter(partial(_read_up_to, decoded.readinto, step), b""):
+            while chunk := _read_up_to(decoded.readinto, min(left, _CACHED_BYTES)):
                 digest.update(chunk)
-                if limit:
-                    break
+                left -= len(chunk)
         except BrokenFileError as error:
             raise HfxError(f"{file} is cut short or corrupt.") from error
     return digest.hexdigest()

@@ -56,7 +56,7 @@ def test_the_last_batch_has_the_digest_of_the_inflated_bytes(tmp_path, name, pac
     (part,) = split.parts
     *batches, last = part.batches(ReadContext(split.types.schema, split.types, batch_bytes=1 << 17))
     assert last.content == content_of(part.file) == xxhash.xxh3_128_hexdigest(data)
-    assert content_of(part.file, 100) == xxhash.xxh3_128_hexdigest(data[:100])
+    assert content_of(part.file, 300_000) == xxhash.xxh3_128_hexdigest(data[:300_000])
     assert sum(each.weight for each in (*batches, last)) == part.weight
 
 
