@@ -33,6 +33,7 @@ from hfx.format.snapshot import Snapshot
 from hfx.parquet.encode import Encoder
 from hfx.parquet.join import Bytes, JoinedFile, RowGroup
 from hfx.sources.base import ReadContext, Source, Split
+from hfx.sources.columns import InputPart
 from hfx.sources.files import source_of
 from hfx.sources.find import Found, find, is_metadata
 from hfx.sources.formats import Request
@@ -68,6 +69,8 @@ class Report:
     stock_detail: str
     next_command: str
     notes: list[str] = field(default_factory=list)
+    # Of an export: it changes with the rows or features, as `Export.version` does.
+    version: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """What the command line prints with --json."""
@@ -78,6 +81,8 @@ class Report:
 
     def _lines(self) -> Iterator[str]:
         yield f"{self.path}: {self.kind}"
+        if self.version:
+            yield f"Version: {self.version}"
         if splits := self.splits:
             rows = [
                 [s.name, "?" if s.rows is None else f"{s.rows:,}", f"{s.files:,}", size(s.bytes)]
@@ -187,10 +192,17 @@ def convertible(found: Found, source: Source, snapshot: Snapshot, quoted: str) -
         for split in source.splits
     ]
     entry, command = FORMATS[min(formats)], f"hfx convert {quoted} DEST"
-    kind, own_problems, doubt, own_notes = entry.describe(source.splits, formats, snapshot)
+    own = [
+        replace(split, parts=[p.whole if isinstance(p, InputPart) else p for p in split.parts])
+        for split in source.splits
+    ]
+    kind, own_problems, doubt, own_notes = entry.describe(own, formats, snapshot)
     builder, notes = entry.stock_builder, [*source.notes, *source.warnings, *own_notes]
     problems = list(_file_problems(builder, source.splits, snapshot)) if builder else []
     problems += own_problems
+    added = (p.partition for s in source.splits for p in s.parts if isinstance(p, InputPart))
+    if names := dict.fromkeys(name for partition in added for name in partition):
+        problems.append(f"It drops the columns that only the folders' names hold: {listed(names)}.")
     for bad in map(json.loads, bad_lines[:1]):
         problems.append(f"{bad['file']}, line {bad['line']}: {bad['error']}.")
         command += " --on-error skip"
@@ -305,7 +317,8 @@ def export(snapshot: Snapshot, manifest: Manifest, problems: Sequence[str], quot
         notes.append("An export to it is under way, or was interrupted. Running it again ends it.")
     detail = " ".join(caveats) or "It gives the rows and features that were saved."
     command = f"hfx verify {quoted}"
-    return Report(store.url, "hfx export", splits, not caveats, detail, command, notes)
+    version = snapshot.version
+    return Report(store.url, "hfx export", splits, not caveats, detail, command, notes, version)
 
 
 def unfinished(store: Store) -> Report:

@@ -1,91 +1,226 @@
-"""Remember which files a split was converted from, and know them again."""
+"""Know the files that a split was converted from, whatever they are called by now."""
 
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from hfx.common.errors import HfxError
-from hfx.common.text import fingerprint
+from hfx.common.text import fingerprint, listed
 from hfx.common.threads import map_io
 from hfx.format.manifest import InputRecord, SplitRecord, checksum
+from hfx.format.names import is_shard
 from hfx.stores.base import File
 
+# Files that differ within so many bytes need not be inflated any further to be told apart.
+_START = 4096
+_COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
-class InputFiles(NamedTuple):
+
+@dataclass(frozen=True, eq=False)
+class InputFiles:
     """One input: a file, or the files of a folder that is one dataset."""
 
     name: str
     address: str
     files: Sequence[File]
+    # For a format that may be compressed: the digest of a file's inflated bytes, up to a limit.
+    digest: Callable[[File, int | None], str] | None = None
+    # Two pictures with the same bytes are still two rows, as each has its own name and label.
+    is_media: bool = False
 
-    def record(self, with_content: bool = True) -> InputRecord:
-        files = sorted(self.files, key=lambda file: file.name)
-        version = fingerprint([file.info.version or file.info.stamp for file in files])
-        content = fingerprint(list(map(_content_of, files))) if with_content else ""
-        size = sum(file.info.size for file in files)
-        return InputRecord(self.name, size, fingerprint(self.address), version, content)
+    def listed(self) -> InputRecord:
+        """Its record without the content, which costs little."""
+        return InputRecord(self.name, self.size, self.place, self.version, start=self.start)
+
+    def record(self, digest: str = "", with_content: bool = True) -> InputRecord:
+        """`digest` is that of its inflated bytes, where reading the rows has given one."""
+        if digest or not with_content:
+            return with_digest(self.listed(), digest)
+        return replace(self.listed(), content=self.stored_content)
+
+    @property
+    def size(self) -> int:
+        return sum(file.info.size for file in self.files)
+
+    @property
+    def place(self) -> str:
+        return fingerprint(self.address)
+
+    @property
+    def places(self) -> list[str]:
+        """A file that was compressed or unpacked since is still in its place."""
+        stem = self.address.removesuffix(_compression(self.address))
+        suffixes = ("", *_COMPRESSIONS) if self.digest else ()
+        return [self.place, *(fingerprint(stem + suffix) for suffix in suffixes)]
+
+    @property
+    def version(self) -> str:
+        return fingerprint([file.info.version or file.info.stamp for file in self._sorted])
+
+    @cached_property
+    def start(self) -> str:
+        with suppress(HfxError):  # Reading its rows tells better what is wrong.
+            return fingerprint(self.digest(self.files[0], _START)) if self.digest else ""
+        return ""
+
+    @cached_property
+    def stored_content(self) -> str:
+        return fingerprint(list(map(_stored_digest, self._sorted)))
+
+    def inflated_content(self, limit: int | None = None) -> str:
+        return fingerprint([self.digest(self.files[0], limit)]) if self.digest else ""
+
+    @property
+    def _sorted(self) -> list[File]:
+        return sorted(self.files, key=lambda file: file.name)
+
+
+def with_digest(record: InputRecord, digest: str) -> InputRecord:
+    return replace(record, content=fingerprint([digest]))
+
+
+def overlap(some: Iterable[InputRecord], others: Iterable[InputRecord]) -> bool:
+    """Whether two calls may have converted the same file."""
+    marks = {mark for each in some for mark in (each.place, each.content) if mark}
+    return any(each.place in marks or each.content in marks for each in others)
 
 
 def match(
     old: Sequence[InputRecord], new: Sequence[InputRecord], by_name: bool = False
 ) -> dict[int, InputRecord]:
     """For the places in `new` of the inputs that `old` has too, the old record."""
-    by_place = {record.place: record for record in old if record.place}
-    found = {at: by_place[each.place] for at, each in enumerate(new) if each.place in by_place}
-    taken, left = set(found.values()), defaultdict(list)
-    for record in old:
-        if record not in taken:
-            left[posixpath.basename(record.name)].append(record)
-
-    def pair(is_same: Callable[[InputRecord, InputRecord], object]) -> None:
-        for at, each in enumerate(new):
-            namesakes = [] if at in found else left[posixpath.basename(each.name)]
-            if record := next((one for one in namesakes if is_same(one, each)), None):
-                found[at] = record
-                namesakes.remove(record)
-
-    count = len(found)
-    pair(lambda one, other: one.content and one.content == other.content)
-    # If files were found in a new place, the corpus has moved, and its names still hold.
-    by_name = by_name or len(found) > count
-    pair(lambda one, other: one.name == other.name and (by_name or not one.place))
-    pair(lambda one, other: not one.place and _is_tail(one.name, other.name))
-    return found
+    known = {mark: each for each in old for mark in (each.place, each.content) if mark}
+    found = (known.get(each.place) or known.get(each.content) for each in new)
+    return {at: record for at, record in enumerate(found) if record}
 
 
-def known_among(inputs: Sequence[InputFiles], split: SplitRecord) -> dict[str, InputRecord]:
-    """The inputs whose rows the split has, by name. One that has changed since is an error."""
-    old = split.details.inputs
-    unchanged = {(record.place, record.version) for record in old}
-    sizes = {record.bytes for record in old}
-
-    def record_of(each: InputFiles) -> InputRecord:
-        listed = each.record(with_content=False)
-        is_in_doubt = (listed.place, listed.version) not in unchanged and listed.bytes in sizes
-        return each.record() if is_in_doubt else listed
-
-    new = map_io(record_of, inputs)
-    known = {}
-    for at, record in match(old, new).items():
-        is_listed_alike = (record.place, record.version) == (new[at].place, new[at].version)
-        if record.place and not is_listed_alike and record.content != new[at].content:
-            raise HfxError(
-                f"{inputs[at].name} has changed since its rows went into split {split.name!r}, "
-                "so nothing was appended. Convert all files again without append, or put the new "
-                "rows into a file of their own."
-            )
-        known[inputs[at].name] = record
-    return known
+def not_among(inputs: Sequence[InputFiles], split: SplitRecord) -> list[InputRecord]:
+    """The split's inputs that are neither in the place of one of these, nor have its content."""
+    places = {place for each in inputs for place in each.places}
+    elsewhere = [record for record in split.details.inputs if record.place not in places]
+    moved = {record for records in _records_of(inputs, elsewhere) for record in records}
+    return [record for record in elsewhere if record not in moved]
 
 
-def _content_of(file: File) -> str:
+def known_among(inputs: Sequence[InputFiles], split: SplitRecord) -> set[str]:
+    """The names of the inputs whose rows the split has. One that has changed is an error."""
+    records = split.details.inputs
+    if inputs:
+        _require_contents(split)
+    pairs = list(zip(inputs, _records_of(inputs, records), strict=True))
+    found = {record for _, own in pairs for record in own}
+    by_place = {record.place: record for record in records}
+    # Where files have moved and kept their names, the others of the corpus have moved too.
+    has_moved = any(
+        record.name == each.name and record.bytes and record.place not in each.places
+        for each, own in pairs
+        for record in own
+    )
+    by_name = {record.name: record for record in records if has_moved}
+    for each in (each for each, own in pairs if not own):
+        for record in filter(None, [*map(by_place.get, each.places), by_name.get(each.name)]):
+            # A log that was rotated leaves its name to a new file.
+            is_rotated = record in found and each.inflated_content(record.bytes) != record.content
+            if record.bytes and not is_rotated:
+                raise HfxError(
+                    f"{each.name} has changed since its rows went into split {split.name!r}, so "
+                    "nothing was appended. Convert all files again without append, or put the new "
+                    "rows into a file of their own."
+                )
+    return {each.name for each, own in pairs if own}
+
+
+def copies_among(inputs: Sequence[InputFiles], known: set[str]) -> set[str]:
+    """The names of new files that are another of these, only compressed or rotated."""
+    files = sorted((each for each in inputs if each.digest), key=lambda e: e.name not in known)
+    if len({_ending(each.name) for each in files}) < 2 or files[-1].name in known:
+        return set()
+    by_start = defaultdict(list)
+    for each, start in zip(files, map_io(lambda each: each.start, files), strict=True):
+        by_start[start].append(each)
+    in_doubt = [
+        each
+        for start, alike in by_start.items()
+        if start and alike[-1].name not in known and len({_ending(e.name) for e in alike}) > 1
+        for each in alike
+    ]
+    originals, copies = defaultdict[str, list[str]](list), set()
+    for each, content in zip(in_doubt, map_io(InputFiles.inflated_content, in_doubt), strict=True):
+        twins = (name for name in originals[content] if _in_one_partition(name, each.name))
+        if any(_ending(name) != _ending(each.name) for name in twins):
+            copies.add(each.name)
+        else:
+            originals[content].append(each.name)
+    return copies - known
+
+
+def _records_of(
+    inputs: Sequence[InputFiles], records: Sequence[InputRecord]
+) -> list[list[InputRecord]]:
+    """For each input, the records of its content. A file is read only where that is in doubt."""
+    if not records:
+        return [[] for _ in inputs]
+    unchanged = {(record.place, record.version): record for record in records}
+    by_content = defaultdict(list)
+    for record in records:
+        by_content[record.content].append(record)
+    places = {each.place for each in inputs}
+    sizes, starts = {record.bytes for record in records}, {record.start for record in records}
+    # Older records have no start. That of a plain file still has the digest of its content.
+    has_old_plain = any(not (record.start or _compression(record.name)) for record in records)
+
+    def own(each: InputFiles) -> list[InputRecord]:
+        if record := unchanged.get((each.place, each.version)):
+            return [record]
+        contents = []
+        if each.start and (each.start in starts or (has_old_plain and _compression(each.name))):
+            contents.append(each.inflated_content())
+        if each.size in sizes and not any(map(by_content.get, contents)):
+            contents.append(each.stored_content)
+        return [
+            record
+            for content in contents
+            for record in by_content.get(content, ())
+            if _in_one_partition(record.name, each.name)
+            if not (each.is_media and record.place in places and record.place != each.place)
+        ]
+
+    return map_io(own, inputs)
+
+
+def _require_contents(split: SplitRecord) -> None:
+    """The shards of a compaction or a migration are named as sources too, but are no inputs."""
+    names = [record.name for record in split.details.inputs if not record.place]
+    if names := [name for name in names if not (is_shard(name) or name.endswith(".arrow"))]:
+        raise HfxError(
+            f"Of the files that split {split.name!r} came from, only the names were recorded "
+            f"({listed(names, 3)}), so an append could add their rows twice. Convert all files "
+            "once with overwrite, or add new rows with hfx.save(..., append=True)."
+        )
+
+
+def _in_one_partition(one: str, other: str) -> bool:
+    """The same bytes under `day=1/` and under `day=2/` are different rows."""
+    first, second = (dict(re.findall(r"([^/=]+)=([^/]*)/", name)) for name in (one, other))
+    return all(first[key] == second[key] for key in first.keys() & second.keys())
+
+
+def _compression(name: str) -> str:
+    return next((suffix for suffix in _COMPRESSIONS if name.endswith(suffix)), "")
+
+
+def _ending(name: str) -> str:
+    """What tells `a.jsonl` from `a.jsonl.gz` and `a.jsonl.1`."""
+    return posixpath.splitext(name)[1]
+
+
+def _stored_digest(file: File) -> str:
+    """A remote file is not fetched for this: its store's version stands for the bytes."""
     if not file.local_path:
         return file.info.version or file.info.stamp
     with file.open() as stream:
         return checksum(stream)
-
-
-def _is_tail(one: str, other: str) -> bool:
-    """Names are relative to what the inputs of a call share, so they may be cut differently."""
-    return one.endswith(f"/{other}") or other.endswith(f"/{one}")

@@ -1,20 +1,28 @@
-"""The columns of a source: those that its files have together, and those that are kept.
+"""The columns of a source: those that its files share, its folders add, and the user keeps."""
 
-Parts are told which ones, so that they can leave the others unread.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.data.chat import Varied, Widener
 from hfx.data.infer import InferredTypes
-from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError, Spec
+from hfx.data.schema import Schema, spec_of
+from hfx.data.spec import NULL, ConflictError, Spec
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
+from hfx.sources.formats import Request
+from hfx.stores.base import Store
+
+Columns = tuple[str, ...]
+# The values of a file's partition folders, by column.
+Partition = Mapping[str, pa.Scalar]
+
+_PEEK_BYTES = 64 << 10
 
 
 def widest(
@@ -28,9 +36,6 @@ def widest(
         except ConflictError as conflict:
             raise HfxError(f"In {file}, {conflict} as in the files before it. {cure}.") from None
     return Schema(wide), widener.varied
-
-
-Columns = tuple[str, ...]
 
 
 def column_names(given: str | Iterable[str] | None) -> Columns | None:
@@ -54,102 +59,224 @@ def kept(spec: Spec, columns: Sequence[str] | None) -> Spec:
     return spec if columns is None else {name: spec[name] for name in columns if name in spec}
 
 
-def with_columns(source: Source, columns: Columns | None) -> Source:
+def is_within(path: str, columns: Iterable[str]) -> bool:
+    """Whether a field such as `turns[].role` is in one of the columns."""
+    return f"{path}.".startswith(tuple(name + to for name in columns for to in ".["))
+
+
+def as_requested(
+    source: Source, request: Request, partitions: Mapping[str, Partition], *, is_joined: bool
+) -> Source:
+    """With the columns of `partitions`, which has them by input, and only the requested ones.
+
+    `is_joined` says that nothing but their names has put the files into their splits.
+    """
+    columns = column_names(request.columns)
+    added = {key: spec_of(one.type) for own in partitions.values() for key, one in own.items()}
+    if request.schema and (extra := kept(added, columns).keys() - request.schema.spec.keys()):
+        raise HfxError(
+            f"The folders' names hold the column {min(extra)!r}, which the features lack. Add it "
+            "to them, or leave it out with --columns."
+        )
+    if columns and source.splits:
+        _require_somewhere([name for name in columns if name not in added], source.splits)
+    choice, splits = _Choice(columns, added), []
+    for split in source.splits:
+        first = _first_columns(split, request) if is_joined and not request.schema else None
+        if columns or added or first or request.media_root:
+            parts = [
+                InputPart(part, choice, partitions.get(part.name, {}), first, request.media_root)
+                for part in split.parts
+            ]
+            schema, types = choice.schema(split.schema), choice.types(split.types)
+            split = replace(split, parts=parts, schema=schema, types=types)
+        splits.append(split)
+    return replace(source, splits=splits)
+
+
+def _require_somewhere(columns: Sequence[str], splits: Sequence[Split]) -> None:
     """A split may lack a column, as a test set lacks its labels, but some split must have it."""
-    if columns is None or not source.splits:
-        return source
-    there: dict[str, None] = {}
-    for names in _columns_seen(source.splits, columns):
-        there |= dict.fromkeys(names)
-        if there.keys() >= set(columns):
-            break
+    there = {name: None for split in splits for name in _known_columns(split)}
+    for split in (each for each in splits if not _known_columns(each)):
+        for names in (own for part in split.parts for own in _columns_in(part, split, columns)):
+            there |= names
+            if there.keys() >= set(columns):
+                return
     require_columns(columns, there)
-    return replace(source, splits=[_with_columns(split, columns) for split in source.splits])
 
 
-def _columns_seen(splits: Sequence[Split], columns: Columns) -> Iterator[Iterable[str]]:
-    """Where only the rows tell the columns, any row may bring a column."""
-    for split in splits:
-        yield split.schema.spec if split.schema else split.types.spec if split.types else ()
-    for split in (each for each in splits if each.types and not each.types.spec):
-        context = ReadContext(Schema({}), split.types, skip_bad_lines=True, columns=columns)
-        for part in split.parts:
-            batches = part.batches(replace(context, batch_bytes=1 << 20))
-            yield from (batch.types.spec for batch in batches if batch.types)
+def _known_columns(split: Split) -> Spec:
+    """Empty where only the rows tell them, and any row may bring one."""
+    return split.schema.spec if split.schema else split.types.spec if split.types else {}
 
 
-def _with_columns(split: Split, columns: Columns) -> Split:
-    return replace(
-        split,
-        parts=[_KeptPart(part, columns) for part in split.parts],
-        schema=split.schema and Schema(kept(split.schema.spec, columns)),
-        types=split.types and _KeptTypes(split.types, columns),
-    )
+def _columns_in(part: Part, split: Split, wanted: Sequence[str] | None = None) -> Iterator[Spec]:
+    """The columns so far, batch by batch."""
+    context = ReadContext(Schema({}), split.types, skip_bad_lines=True, columns=wanted)
+    batches = part.batches(replace(context, batch_bytes=_PEEK_BYTES))
+    return (batch.types.spec for batch in batches if batch.types and batch.types.spec)
+
+
+class _FirstColumns(NamedTuple):
+    """The columns that a split begins with. Each of its files must have one of them."""
+
+    owner: str
+    names: Collection[str]
+    # The split with only that file, if later rows of it may bring more.
+    unread: Split
+
+    def require_in(self, part: Part, own: Collection[str]) -> None:
+        later = (spec for first in self.unread.parts for spec in _columns_in(first, self.unread))
+        if own and all(set(own).isdisjoint(names) for names in chain([self.names], later)):
+            raise HfxError(
+                f"{part.name} shares no column with {self.owner}, so it is another table. Convert "
+                "it on its own, or give each file a config: --pattern '{config}.*'."
+            )
+
+
+def _first_columns(split: Split, request: Request) -> _FirstColumns | None:
+    """Refuse files that share no column. Returns what to check if only their rows can tell."""
+    partitions = {name for each in request.found for name in each.partitions}
+    first, empty = None, replace(split, parts=())
+    if (stored := request.stored(split.key)) and stored.features and not request.columns:
+        first = _FirstColumns(f"split {stored.name!r}", stored.features.keys() - partitions, empty)
+    if known := _known_columns(split):
+        for part in (each for each in split.parts if each.rows != 0):
+            if own := (part.schema.spec if part.schema else known).keys() - partitions:
+                first = first or _FirstColumns(part.name, own, empty)
+                first.require_in(part, own)
+        return None
+    for part in split.parts[:-1]:
+        if not first and (own := next(_columns_in(part, split), {}).keys() - partitions):
+            first = _FirstColumns(part.name, own, replace(split, parts=[part]))
+    return first
 
 
 @dataclass(frozen=True)
-class _KeptTypes(InferredTypes):
-    """Inferred types, of which only some columns count."""
+class _Choice:
+    """The columns to keep, or None for all, and those to add."""
+
+    columns: Columns | None
+    added: Spec = field(default_factory=dict)
+
+    def spec(self, own: Spec) -> Spec:
+        added = {name: spec for name, spec in self.added.items() if own.get(name, NULL) == NULL}
+        return kept(own | added, self.columns)
+
+    def schema(self, own: Schema | None) -> Schema | None:
+        return own and Schema(self.spec(own.spec))
+
+    def types(self, own: InferredTypes | None) -> InferredTypes | None:
+        return _ChosenTypes(own, self) if own and (self.columns or self.added) else own
+
+
+@dataclass(frozen=True)
+class _ChosenTypes(InferredTypes):
+    """Inferred types, with some columns left out or added."""
 
     whole: InferredTypes
-    columns: Columns
+    choice: _Choice
 
     @cached_property
     def schema(self) -> Schema:  # type: ignore[override]
-        return Schema(kept(self.whole.schema.spec, self.columns))
+        return Schema(self.choice.spec(self.whole.schema.spec))
 
     @property
     def spec(self) -> Spec:
-        return kept(self.whole.spec, self.columns)
+        return self.choice.spec(self.whole.spec)
 
-    def merge(self, other: "_KeptTypes") -> "_KeptTypes":
+    def merge(self, other: "_ChosenTypes") -> "_ChosenTypes":
         return replace(self, whole=self.whole.merge(other.whole))
 
-    def ordered_after(self, guess: "_KeptTypes") -> "_KeptTypes":
+    def ordered_after(self, guess: "_ChosenTypes") -> "_ChosenTypes":
         return replace(self, whole=self.whole.ordered_after(guess.whole))
 
-    def warnings(self) -> Iterator[tuple[str, str]]:
-        return filter(self._is_kept, self.whole.warnings())
+    def warnings(self) -> list[tuple[str, str]]:
+        return [each for each in self.whole.warnings() if is_within(each[0], self.spec)]
 
-    def notes(self) -> Iterator[tuple[str, str]]:
-        return filter(self._is_kept, self.whole.notes())
+    def notes(self) -> list[tuple[str, str]]:
+        return [each for each in self.whole.notes() if is_within(each[0], self.spec)]
 
     def text_fields(self) -> list[str]:
-        return [path for path in self.whole.text_fields() if self._is_kept((path, ""))]
-
-    def _is_kept(self, remark: tuple[str, str]) -> bool:
-        return f"{remark[0]}.".startswith(tuple(name + to for name in self.columns for to in ".["))
+        return [path for path in self.whole.text_fields() if is_within(path, self.spec)]
 
     def to_json(self) -> Any:
         return self.whole.to_json()
 
-    def from_json(self, content: Any) -> "_KeptTypes":
+    def from_json(self, content: Any) -> "_ChosenTypes":
         return replace(self, whole=self.whole.from_json(content))
 
 
-class _KeptPart(Part):
-    """Some columns of another part."""
+class InputPart(Part):
+    """The part of a format, with what `convert` does to the rows of every format."""
 
-    def __init__(self, whole: Part, columns: Columns) -> None:
-        self._whole, self._columns = whole, columns
+    def __init__(
+        self,
+        whole: Part,
+        choice: _Choice,
+        partition: Partition,
+        first: _FirstColumns | None,
+        media_root: Store | None,
+    ) -> None:
+        self.whole, self._choice, self.partition = whole, choice, partition
+        self._first, self._media_root = first, media_root
         self.weight, self.rows, self.name = whole.weight, whole.rows, whole.name
         self.files, self.is_stream = whole.files, whole.is_stream
-        self.identity = whole.identity and f"{whole.identity} {columns}"
-        self.schema = whole.schema and Schema(kept(whole.schema.spec, columns))
+        self.schema = choice.schema(whole.schema)
+        changes = filter(None, [choice.columns, list(partition.items())])
+        self.identity = whole.identity and " ".join(map(str, [whole.identity, *changes]))
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
-        types = context.types.whole if isinstance(context.types, _KeptTypes) else None
-        for batch in self._whole.batches(replace(context, types=types, columns=self._columns)):
-            there = batch.table.column_names
-            table = batch.table.select([name for name in self._columns if name in there])
-            seen = batch.types and _KeptTypes(batch.types, self._columns)
-            yield batch._replace(table=table, types=seen)
+        types = context.types.whole if isinstance(context.types, _ChosenTypes) else context.types
+        columns, first = self._choice.columns, self._first
+        context = replace(context, types=types, columns=columns, media_root=self._media_root)
+        for batch in self.whole.batches(context):
+            table = batch.table
+            if first and len(table):
+                self._require_shared(first, table)
+                first = None
+            for name, value in self.partition.items():
+                table = self._filled(table, name, value)
+            if columns:
+                table = table.select([name for name in columns if name in table.column_names])
+            yield batch._replace(table=table, types=self._choice.types(batch.types))
+            del batch, table  # Or they stay in memory while the next are read.
 
     def slice(self, start: int, stop: int) -> Part:
-        return _KeptPart(self._whole.slice(start, stop), self._columns)
+        return self._around(self.whole.slice(start, stop))
 
     def for_sampling(self) -> Part:
-        return _KeptPart(self._whole.for_sampling(), self._columns)
+        return self._around(self.whole.for_sampling())
 
     def close(self) -> None:
-        self._whole.close()
+        self.whole.close()
+
+    def _around(self, part: Part) -> Part:
+        return InputPart(part, self._choice, self.partition, self._first, self._media_root)
+
+    def _require_shared(self, first: _FirstColumns, table: pa.Table) -> None:
+        """A table has the columns of other files too, as nulls. One value settles it."""
+        if any(table[n].null_count < len(table) for n in table.column_names if n in first.names):
+            return
+        own: Spec = {}
+        for own in _columns_in(self.whole, first.unread):
+            if not own.keys().isdisjoint(first.names):
+                return
+        first.require_in(self, own)
+
+    def _filled(self, table: pa.Table, name: str, value: pa.Scalar) -> pa.Table:
+        """A row's own value goes before that of its folder."""
+        if name not in table.column_names:
+            return table.append_column(name, pa.repeat(value, len(table)))
+        column = table[name]
+        try:
+            if column.null_count == len(column):
+                column = pa.repeat(value, len(column))
+            elif column.null_count:
+                column = column.fill_null(value.cast(column.type))
+        except pa.ArrowException as error:
+            raise HfxError(
+                f"{self.name}: the column {name!r} has another type than the value in its "
+                "folder's name. Rename the folder."
+            ) from error
+        return table.set_column(table.column_names.index(name), name, column)

@@ -1,60 +1,50 @@
-"""The source of `hfx.convert`: files, sorted into configs and splits."""
+"""The source of `hfx.convert`: files, sorted into configs and splits by their names."""
 
 import os
 import posixpath
+import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
 from hfx.common.text import counted, listed, natural_order
-from hfx.format.inputs import InputFiles, known_among
+from hfx.format.inputs import InputFiles, copies_among, known_among
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
+from hfx.format.patterns import builder_of
 from hfx.format.snapshot import Snapshot
-from hfx.sources import naming
 from hfx.sources.base import Source
-from hfx.sources.columns import column_names, with_columns
-from hfx.sources.find import DELTA_LOG, Found, find
+from hfx.sources.columns import as_requested, column_names
+from hfx.sources.find import Found, find
 from hfx.sources.formats import Format, Groups, Input, Request
-from hfx.sources.naming import partitions
+from hfx.sources.lines import COMPRESSED, content_of
 from hfx.sources.registry import FORMATS, OTHER_FORMATS
+from hfx.stores import open_store
 from hfx.stores.base import Store
 from hfx.stores.requests import without_credentials
 
-
-class KnownInputs:
-    """The inputs of a call that earlier calls have converted. Without an append, none are."""
-
-    def __init__(self, inputs: Mapping[Key, Sequence[InputFiles]], dest: Snapshot | None) -> None:
-        self._is_append = dest is not None
-        self._records = {
-            (split.key, name): record
-            for split in (dest.splits if dest else ())
-            for name, record in known_among(inputs.get(split.key, ()), split).items()
-        }
-
-    def has(self, key: Key, name: str) -> bool:
-        return (key, name) in self._records
-
-    def appended(self, source: Source) -> Source:
-        """The source of the other inputs, as the call is to write it."""
-        if not self._is_append:
-            return source
-        notes, warnings = list(source.notes), list(source.warnings)
-        if self._records:
-            notes.append(f"Skipped {counted(len(self._records), 'file')} that the export has.")
-        if unchecked := [name for (_, name), each in self._records.items() if not each.place]:
-            warnings.append(
-                f"The export knows only the names of {listed(unchecked, 3)}, so they were skipped "
-                "even if they have changed. Convert all files once without append to record more."
-            )
-        splits = [replace(split, append=True) for split in source.splits]
-        return replace(source, splits=splits, notes=notes, warnings=warnings)
-
-
+_CORPORA = [
+    re.compile(r"(?:(?:.*/)?(?P<config>[^/]+)/)?c4-(?P<split>train|validation)\.\d+-of-\d+\..*"),
+    re.compile(r"(?:.*/)?c4-(?P<config>[\w-]+?)(?:-(?P<split>validation))?\.tfrecord-\d+-of-.*"),
+    re.compile(r"(?:.*/)?(?P<config>[A-Za-z]{2,5}(?:-[A-Za-z]+)?)_meta(?:_part_\d+)?\.jsonl.*"),
+]
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 _SPLIT_ORDER = ("train", "validation", "test")
+# The key of a file whose name tells no split.
+_UNTOLD = DEFAULT_CONFIG, ""
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def files_source(
@@ -63,87 +53,104 @@ def files_source(
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not isinstance(paths, Sequence) or not paths:
         raise HfxError("hfx.convert takes one or more paths. For a dataset, use hfx.save.")
-    return source_of(find(paths, request.format, access, dest), request)
+    options = dict(request.options)
+    if (root := options.pop("media_root", None)) is not None:
+        request = replace(request, media_root=open_store(root, access))
+    return source_of(find(paths, request.format, access, dest), replace(request, options=options))
 
 
 def source_of(found: Found, request: Request) -> Source:
-    columns = column_names(request.columns)
-    return with_columns(_whole_source(found, replace(request, columns=columns)), columns)
+    request = replace(request, columns=column_names(request.columns))
+    return _of_card(found, request) or _of_files(found, request)
 
 
-def _whole_source(found: Found, request: Request) -> Source:
-    if carded := _from_card(found, request):
-        known = KnownInputs({s.key: s.inputs for s in carded.splits}, request.appended_to)
-        new = [s for s in carded.splits if not any(known.has(s.key, i.name) for i in s.inputs)]
-        return known.appended(replace(carded, splits=new))
-    if found.is_media_folder and found.inputs and not request.format:
-        raise HfxError(
-            f"{found.inputs[0]} labels the media beside it, which convert would leave out. "
-            f"{OTHER_FORMATS}"
-        )
-    groups, skipped = _grouped(found, request)
+def _of_card(found: Found, request: Request) -> Source | None:
+    """The source that a folder is as a whole, if its card tells the splits."""
+    entries = [e for e in FORMATS.values() if e.from_card and request.format in (None, e.name)]
+    if request.pattern or not (found.only_folder and entries and entries[0].from_card):
+        return None
+    if not (source := entries[0].from_card(Snapshot.of(*found.only_folder), request)):
+        return None
+    known = {split.key: _known(split.inputs, split.key, request) for split in source.splits}
+    new = replace(source, splits=[split for split in source.splits if not known[split.key]])
+    return _appended(as_requested(new, request, {}, is_joined=False), known, request)
+
+
+def _of_files(found: Found, request: Request) -> Source:
+    groups, skipped, is_unnamed = _grouped(found, request)
     inputs = [each for group in groups.values() for each in group]
-    entry = shared_format(inputs, request)
-    columns = partitions([each.name for each in inputs], split_is_named=not request.split)
-    for group in groups.values():
-        group[:] = [replace(each, partitions=columns[each.name]) for each in group]
-    source = _of_new_inputs(entry, groups, replace(request, found=[*found.inputs, *found.metadata]))
-    notes, warnings = list(source.notes), list(source.warnings)
-    keys = dict.fromkeys(key for some in columns.values() for key in some)
-    if keys and not (entry.has_partitions or request.pattern):
-        warnings.append(
-            f"The folders' names hold {listed(keys)}, and only for Parquet do they become columns. "
-            f"For a config each, pass --pattern '{next(iter(keys))}={{config}}/**'."
-        )
-    if any(DELTA_LOG in name.split("/") for name in skipped):
-        warnings.append(
-            "The source is a Delta table, and hfx reads all its files without its log. Rows that "
-            "were deleted or changed come back, unless the table has been vacuumed since."
-        )
+    entry = _shared_format(inputs, request)
+    files = {each.name: _files_of(each, entry) for each in inputs}
+    known, copies, new = {}, set[str](), {}
+    for key, group in groups.items():
+        own = [files[each.name] for each in group]
+        known[key] = _known(own, key, request)
+        copies |= copies_among(own, known[key])
+        if rest := [e for e in group if e.name not in known[key] and e.name not in copies]:
+            new[key] = rest
+    matches = _by_pattern(request.pattern or "**", [each.address for each in found.unread])
+    unread = [] if request.format else list(compress(found.unread, matches))
+    source = _read(entry, new, replace(request, found=[*inputs, *found.metadata]), unread)
+    splits = [replace(s, inputs=[files[e.name] for e in new.get(s.key, ())]) for s in source.splits]
+    notes = list(source.notes)
     if skipped:
         notes.append(f"Skipped {counted(len(skipped), 'file')}: {listed(skipped, 20)}.")
-    if not (request.pattern or request.split or request.config or entry.is_media):
-        notes += _doubts(groups)
-    files = [file for each in (*inputs, *found.metadata) for file in each.files]
-    return replace(source, inputs=files, notes=notes, warnings=warnings)
+    if copies:
+        notes.append(f"Skipped as copies of other files: {listed(sorted(copies), 20)}.")
+    source = replace(
+        source,
+        splits=splits,
+        is_unnamed=is_unnamed,
+        stored_bytes=sum(each.size for split in splits for each in split.inputs),
+        inputs=[file for each in (*inputs, *found.metadata) for file in each.files],
+        notes=notes,
+    )
+    return _appended(source, known, request)
 
 
-def _of_new_inputs(entry: Format, groups: Groups, request: Request) -> Source:
-    def files_of(group: Sequence[Input]) -> list[InputFiles]:
-        return [InputFiles(each.name, each.address, each.files) for each in group]
-
-    known = KnownInputs({key: files_of(each) for key, each in groups.items()}, request.appended_to)
-    groups = {
-        key: new
-        for key, group in groups.items()
-        if (new := [each for each in group if not known.has(key, each.name)])
-    }
-    source = entry.source(groups, request) if groups else Source()
-    splits = [replace(s, inputs=files_of(groups.get(s.key, ()))) for s in source.splits]
-    size = sum(file.info.size for group in groups.values() for each in group for file in each.files)
-    return known.appended(replace(source, splits=splits, stored_bytes=size))
-
-
-def _doubts(groups: Groups) -> Iterator[str]:
-    for (_, split), group in groups.items():
-        if not all(each.key for each in group):
-            yield from naming.doubts(split, [each.name for each in group if not each.partitions])
-        elif len(exports := dict.fromkeys(each.folder.url for each in group)) > 1:
-            yield (
-                f"Split {split!r} joins the exports {listed(exports)}. For a config each, convert "
-                "them one at a time with --config-name."
-            )
+def _read(entry: Format, groups: Groups, request: Request, unread: Sequence[Input]) -> Source:
+    """The splits of these inputs. `unread` are the other files beside them that may be data."""
+    if not groups:
+        return Source()
+    inputs = [] if entry.has_partitions else [each for group in groups.values() for each in group]
+    partitions = {each.name: each.partitions for each in inputs if each.partitions}
+    added = {name for own in partitions.values() for name in own}
+    columns = tuple(name for name in request.columns or () if name not in added)
+    source = entry.source(groups, replace(request, columns=columns or None))
+    schemas = [split.schema for split in source.splits]
+    schemas += [part.schema for split in source.splits for part in split.parts]
+    if any(schema and schema.has_media for schema in schemas):  # The rows name those files.
+        unread = [each for each in unread if not (each.format or builder_of(each.name))]
+    if unread:
+        raise _several_formats([next(iter(groups.values()))[0], *unread])
+    return as_requested(source, request, partitions, is_joined=not entry.is_media)
 
 
-def shared_format(inputs: Sequence[Input], request: Request) -> Format:
+def _files_of(each: Input, entry: Format) -> InputFiles:
+    digest = content_of if COMPRESSED in (entry.suffix or "") else None
+    return InputFiles(each.name, each.address, each.files, digest, entry.is_media)
+
+
+def _known(inputs: Sequence[InputFiles], key: Key, request: Request) -> set[str]:
+    """The names of the inputs that the split has already, if it is appended to."""
+    split = request.stored(key)
+    return known_among(inputs, split) if split else set()
+
+
+def _appended(source: Source, known: Mapping[Key, set[str]], request: Request) -> Source:
+    if request.appended_to is None:
+        return source
+    count = sum(map(len, known.values()))
+    notes = [f"Skipped {counted(count, 'file')} that the export has."] if count else []
+    splits = [replace(split, append=True) for split in source.splits]
+    return replace(source, splits=splits, notes=[*source.notes, *notes])
+
+
+def _shared_format(inputs: Sequence[Input], request: Request) -> Format:
     """The entry that reads all these inputs, and takes the options that were given."""
-    examples = {each.format or "": each.name for each in inputs}
-    entry, *others = (FORMATS[name] for name in examples)
+    entry, *others = (FORMATS[name] for name in dict.fromkeys(e.format or "" for e in inputs))
     if any(other.source is not entry.source for other in others):
-        raise HfxError(
-            f"The files are of several formats, such as {listed(examples.values())}. Choose one "
-            "with --format, or name only the files that you want."
-        )
+        raise _several_formats(inputs)
     for option, given in request.options.items():
         if given not in (None, (), []) and option not in entry.options:
             takers = listed(each.name for each in FORMATS.values() if option in each.options)
@@ -151,57 +158,65 @@ def shared_format(inputs: Sequence[Input], request: Request) -> Format:
     return entry
 
 
-def _from_card(found: Found, request: Request) -> Source | None:
-    for entry in () if request.pattern else FORMATS.values():
-        if found.only_folder and entry.from_card and request.format in (None, entry.name):
-            return entry.from_card(Snapshot.of(*found.only_folder), request)
-    return None
+def _several_formats(inputs: Sequence[Input]) -> HfxError:
+    examples = {each.format: each.name for each in reversed(inputs)}
+    choices = " or ".join(f"--format {name}" for name in sorted(filter(None, examples)))
+    return HfxError(
+        f"The files are of several formats, such as {listed(sorted(examples.values()))}, and one "
+        f"call converts one. Choose it with {choices}, or name only the files that you want."
+        + (f" {OTHER_FORMATS}" if None in examples else "")
+    )
 
 
-def _grouped(found: Found, request: Request) -> tuple[dict[Key, list[Input]], list[str]]:
-    inputs = found.inputs
-    keys: Sequence[Key | None]
-    (config_of, *others) = {FORMATS[each.format or ""].config_of for each in inputs} or [None]
-    if request.pattern:
-        keys = naming.by_pattern(request.pattern, [each.address for each in inputs])
-    elif inputs and all(each.key for each in inputs):
-        keys = [each.key for each in inputs]
-    elif len(inputs) > 1 and config_of and not others:
-        keys = [(config_of(each), DEFAULT_SPLIT) for each in inputs]
-    else:
-        names = [each.name for each in inputs]
-        is_media = any(FORMATS[each.format or ""].is_media for each in inputs)
-        keys_of = naming.of_media if is_media else naming.by_convention
-        keys = keys_of(names, posixpath.basename(found.root), request.split)
+def _grouped(found: Found, request: Request) -> tuple[Groups, list[str], bool]:
+    """The inputs by split, the names of all other files, and whether nothing told the split."""
     groups: dict[Key, list[Input]] = {}
-    skipped = list(found.skipped)
-    for each, key in zip(inputs, keys, strict=True):
+    skipped, keys = list(found.skipped), _keys(found, request)
+    taken = [each.name for each, key in zip(found.inputs, keys, strict=True) if key]
+    partitions = _partitions(taken, split_is_named=not request.split)
+    for each, key in zip(found.inputs, keys, strict=True):
         if key is None:
             skipped.append(each.name)
-        else:
-            groups.setdefault((request.config or key[0], request.split or key[1]), []).append(each)
+            continue
+        key = request.config or key[0], request.split or key[1] or DEFAULT_SPLIT
+        each = replace(each, partitions=partitions[each.name], label=_label(each.name))
+        groups.setdefault(key, []).append(each)
     if not groups:
-        if inputs:
-            raise HfxError(f"None of these files matches {request.pattern!r}: {listed(skipped)}.")
-        if found.exports:
-            raise _only_exports(found.exports)
-        raise HfxError(
+        raise _no_data(found, request, skipped)
+    is_unnamed = set(keys) == {_UNTOLD} and not request.split
+    return {key: groups[key] for key in sorted(groups, key=_order)}, skipped, is_unnamed
+
+
+def _keys(found: Found, request: Request) -> Sequence[Key | None]:
+    inputs = found.inputs
+    entries = [FORMATS[name or ""] for name in {each.format for each in inputs}]
+    if request.pattern:
+        return _by_pattern(request.pattern, [each.address for each in inputs])
+    if all(each.key for each in inputs):
+        return [each.key for each in inputs]
+    if len(inputs) > 1 and len(entries) == 1 and (config_of := entries[0].config_of):
+        return [(config_of(each), DEFAULT_SPLIT) for each in inputs]
+    keys_of = _of_media if any(entry.is_media for entry in entries) else _by_convention
+    return keys_of([each.name for each in inputs], posixpath.basename(found.root), request.split)
+
+
+def _no_data(found: Found, request: Request, skipped: Sequence[str]) -> HfxError:
+    if found.inputs:
+        return HfxError(f"None of these files matches {request.pattern!r}: {listed(skipped)}.")
+    if not found.exports:
+        return HfxError(
             f"None of these is a file of {', '.join(FORMATS)}: {listed(skipped)}. {OTHER_FORMATS}"
         )
-    return {key: groups[key] for key in sorted(groups, key=_order)}, skipped
-
-
-def _only_exports(exports: Sequence[Input]) -> HfxError:
-    first, *others = paths = [shlex.quote(without_credentials(str(each))) for each in exports]
-    cure = f"Name it: hfx convert {first} DEST"
-    if others:
+    paths = [shlex.quote(without_credentials(str(each))) for each in found.exports]
+    cure = f"Name it: hfx convert {paths[0]} DEST"
+    if len(paths) > 1:
         cure = (
             f"To merge them split by split, name each: hfx convert {' '.join(paths[:4])}"
             f"{' ...' if paths[4:] else ''} DEST. For a config each, convert them one at a time "
             "with --config-name."
         )
     return HfxError(
-        f"The source holds only {counted(len(exports), 'hfx export')}, and convert passes over "
+        f"The source holds only {counted(len(paths), 'hfx export')}, and convert passes over "
         f"those that it is not given by name. {cure}"
     )
 
@@ -210,3 +225,125 @@ def _order(key: Key) -> tuple[Any, ...]:
     config, split = key
     rank = _SPLIT_ORDER.index(split) if split in _SPLIT_ORDER else len(_SPLIT_ORDER)
     return config != DEFAULT_CONFIG, natural_order(config), rank, natural_order(split)
+
+
+def _by_pattern(pattern: str, paths: Sequence[str]) -> list[Key | None]:
+    """None for a path that does not match. The pattern may start at any folder of a path."""
+    expression, seen = "", set()
+    for piece in re.split(
+        r"(\{[^{}]*\}|\*\*/?|[*?])", pattern.replace("\\", "/").removeprefix("./")
+    ):
+        if piece in ("{config}", "{split}"):
+            name = piece[1:-1]
+            expression += f"(?P={name})" if name in seen else f"(?P<{name}>[^/]+?)"
+            seen.add(name)
+        elif piece.startswith("{") and piece.endswith("}"):
+            raise HfxError(f"A pattern takes {{config}}, {{split}}, * and ?, but not {piece}.")
+        else:
+            wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+            expression += wildcards.get(piece) or re.escape(piece)
+    matcher = re.compile(f"(?:.*/)?{expression}")
+    return [_key(match) if (match := matcher.fullmatch(path)) else None for path in paths]
+
+
+def _by_convention(paths: Sequence[str], folder: str, split: str | None) -> list[Key]:
+    """Read the names of C4, mC4 and OSCAR, or else words such as train and test."""
+    known = [next(filter(None, (corpus.fullmatch(p) for corpus in _CORPORA)), None) for p in paths]
+    if all(known):
+        return [_key(match) for match in known if match]
+    if any(known):
+        raise _unclear([path for path, match in zip(paths, known, strict=True) if not match])
+    if split:
+        return [(DEFAULT_CONFIG, split)] * len(paths)
+    words = [_split_word(path) for path in paths]
+    if not any(words):
+        return [(DEFAULT_CONFIG, _SPLIT_WORDS.get(folder.lower(), ""))] * len(paths)
+    if not all(words):
+        raise _unclear([path for path, word in zip(paths, words, strict=True) if not word])
+    # Files named dev and files named validation are two splits, not one.
+    meanings = [_SPLIT_WORDS[word] for word in set(words)]
+    return [
+        (DEFAULT_CONFIG, _SPLIT_WORDS[word] if meanings.count(_SPLIT_WORDS[word]) == 1 else word)
+        for word in words
+    ]
+
+
+def _of_media(paths: Sequence[str], folder: str, split: str | None) -> list[Key]:
+    """The outermost folder decides, since a class may be named "train" and a file "test"."""
+    words = [posixpath.basename(_split_folder(path)) for path in paths]
+    if any(words):
+        if not (all(words) or split):
+            raise _unclear([path for path, word in zip(paths, words, strict=True) if not word])
+        return _by_convention([f"{word}/" for word in words], folder, split)
+    with suppress(HfxError):  # Unless all names tell a split, none does.
+        return _by_convention(paths, folder, split)
+    return _by_convention([""] * len(paths), folder, split)
+
+
+def _split_folder(path: str) -> str:
+    """The path up to the outermost folder that is named for a split, if there is one."""
+    folders = path.split("/")[:-1]
+    places = (at for at, name in enumerate(folders, 1) if name.lower() in _SPLIT_WORDS)
+    return "/".join(folders[: next(places, 0)])
+
+
+def _label(path: str) -> str:
+    """The folders of a file, if the innermost can be its class: it is no split or partition."""
+    folders = "/".join(name for name in path.split("/")[:-1] if "=" not in name[1:])
+    return "" if folders == _split_folder(f"{folders}/") else folders
+
+
+def _split_word(path: str) -> str:
+    """The innermost folder that is named for a split decides, and else the file's name."""
+    folder, base = posixpath.split(path.lower())
+    for name in reversed(folder.split("/")):
+        if (word := name.removeprefix("split=")) in _SPLIT_WORDS:
+            return word
+    words = {word for word in re.split(r"[-._ 0-9]+", base) if word in _SPLIT_WORDS}
+    if len(words) > 1:
+        raise _unclear([path])
+    return words.pop() if words else ""
+
+
+def _key(match: re.Match[str]) -> Key:
+    found = match.groupdict()
+    return found.get("config") or DEFAULT_CONFIG, found.get("split") or DEFAULT_SPLIT
+
+
+def _unclear(paths: Sequence[str]) -> HfxError:
+    stem = re.match(r"[^\d.]+?([-_](?=\d)|\.)", base := posixpath.basename(paths[0]))
+    is_generic = "/" in paths[0] and re.match("(part|data|shard|chunk)[-_.]", base)
+    pattern = f"{{split}}{stem[1]}*" if stem and not is_generic else "{split}/*"
+    return HfxError(
+        f"The names do not tell which split these files belong to: {listed(paths)}. Pass a "
+        f"pattern such as --pattern {pattern!r}, name only the files that you want, or put all "
+        "in one split with --split train."
+    )
+
+
+def _partitions(paths: Sequence[str], *, split_is_named: bool) -> dict[str, dict[str, pa.Scalar]]:
+    """By path. A column is text, unless every value of it is an integer without leading zeros."""
+    found = {path: _pairs(path, split_is_named) for path in paths}
+    texts = {
+        name
+        for pairs in found.values()
+        for name, text in pairs.items()
+        if text is not None and not _INTEGER.fullmatch(text)
+    }
+    return {
+        path: {
+            name: pa.scalar(text, pa.string()).cast(pa.string() if name in texts else pa.int64())
+            for name, text in pairs.items()
+        }
+        for path, pairs in found.items()
+    }
+
+
+def _pairs(path: str, split_is_named: bool) -> dict[str, str | None]:
+    folders = (folder.partition("=") for folder in path.split("/")[:-1])
+    return {
+        unquote(name): None if text == _NULL_PARTITION else unquote(text)
+        for name, equals, text in folders
+        if name and equals
+        if not (split_is_named and name.lower() == "split" and text.lower() in _SPLIT_WORDS)
+    }

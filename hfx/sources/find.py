@@ -16,84 +16,40 @@ from hfx.common.text import natural_order
 from hfx.format.names import CARD, DICT, INFO, PRIVATE, STATE, exports_in
 from hfx.format.patterns import builder_of
 from hfx.format.snapshot import Snapshot
-from hfx.sources.formats import Input, Rank
-from hfx.sources.naming import SPLIT_WORDS
+from hfx.sources.formats import Input
 from hfx.sources.registry import FORMATS, format_named, format_of, sniff
 from hfx.stores import is_url, open_store
 from hfx.stores.base import File, Listing, Store
 from hfx.stores.requests import without_credentials
 
-_DESCRIPTIONS = {INFO, "dataset_infos.json", "config.json", "metadata.json"}
-_NOTES = re.compile(r"(?i)(readme|licen[cs]e|checksums?|(md5|sha\d+)sums?)\b")
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # The names that stock takes.
+
+# The companions of data, which are skipped: notes, documentation and code, and small indexes.
+_NOTES = re.compile(
+    r"(?i)(readme|licen[cs]e|checksums?|(md5|sha\d+)sums?)\b.*"
+    r"|(copying|notice|citation|changelog|authors|requirements)(\.\w+)?"
+    r"|_success|_(common_)?metadata|_(started|committed)_.*"
+)
+_DOCUMENTS = re.compile(
+    r"(?i)(\.(md|rst|bib|py|pyc|ipynb|sh|ya?ml|toml|cfg|ini|lock|idx|index|crc|md5|sha\d+)"
+    r"|thumbs\.db)$"
+)
+_INDEX = re.compile(
+    r"(?i)(dataset_|(?P<prefix>.*[._-]))?"
+    r"(index|stats|statistics|summary|manifest|(infos?|config|schema|meta|metadata)(?=\.json$))"
+    r"\.\w+"
+)
 _SMALL = 1 << 20
+# What a failed job has left, and the log of a stream, hold Parquet and JSON too.
+_SPARK_FOLDERS = {"_temporary", "_spark_metadata"}
 
-
-def chosen(
-    inputs: Sequence[Input], wanted: str | None, named: Collection[str]
-) -> tuple[list[Input], list[Input]]:
-    """The data, and if that is media, its metadata. `named` are the addresses given one by one."""
-    known = [each for each in inputs if each.format]
-    media = [e for e in known if FORMATS[e.format or ""].is_media and wanted in (None, e.format)]
-    metadata = [each for each in known if posixpath.basename(each.name) in _METADATA]
-    tables = [each for each in known if _rank(each) < Rank.LOOSE]
-    if media and metadata and (wanted or len(tables) == len(metadata)):
-        return media, metadata
-    if wanted:
-        return [each for each in known if each.format == wanted], []
-    first = min(map(_rank, known), default=None)
-    return [each for each in known if _rank(each) == first or each.address in named], []
-
-
-def without_descriptions(singles: Sequence[Input], has_bundles: bool) -> list[Input]:
-    has_others = has_bundles or any(
-        _rank(each) is Rank.CORPUS and not each.path.lower().endswith(".json") for each in singles
-    )
-    return [
-        replace(each, format=None) if _is_description(each, has_others) else each
-        for each in singles
-    ]
-
-
-def taken_for(wanted: str, each: Input) -> Input:
-    """With no file named for the wanted format, those with a vaguer suffix are taken for it."""
-    base, entry = posixpath.basename(each.path), FORMATS[wanted]
-    own = each.format or format_of(base)
-    is_vague = own is None or FORMATS[own].rank > entry.rank
-    is_aside = each.is_folder or re.match(r"(?i)[._]|readme|license|checksum", base)
-    return replace(each, format=wanted) if is_vague and not (is_aside or entry.is_media) else each
-
-
-def is_metadata(path: str) -> bool:
-    """Whether a file seems to hold the labels of the media beside it."""
-    return posixpath.basename(path).startswith("metadata.")
-
-
-def _rank(each: Input) -> Rank:
-    return FORMATS[each.format].rank if each.format else Rank.LOOSE
-
-
-def _is_description(each: Input, has_others: bool) -> bool:
-    """Whether a file is hidden, a note, or one JSON object among other files."""
-    base = posixpath.basename(each.path)
-    if base.startswith(".") or (_rank(each) is Rank.LOOSE and _NOTES.match(base)):
-        return True
-    if not base.lower().endswith(".json") or not (has_others or base.lower() in _DESCRIPTIONS):
-        return False
-    is_one_row = posixpath.splitext(base)[0].lower() in SPLIT_WORDS
-    return not is_one_row and _is_one_object(each.files[0])
-
-
-def _is_one_object(file: File) -> bool:
-    try:
-        return file.info.size < _SMALL and isinstance(json.loads(file.head(_SMALL)), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-DELTA_LOG = "_delta_log"
-# What a failed job has left, and the logs of tables, hold Parquet and JSON too.
-_SPARK_FOLDERS = {"_temporary", "_spark_metadata", DELTA_LOG}
+# Tables whose log says which of their files count: its folder, a file in it, and their reader.
+_LOGGED_TABLES = {
+    "a Delta": ("_delta_log", ".+", "DeltaTable(path).to_pyarrow_dataset().scanner().to_reader()"),
+    "an Iceberg": ("metadata", r"v?\d.*\.metadata\.json", "table.scan().to_arrow_batch_reader()"),
+    "a Hudi": (".hoodie", ".+", "pyarrow.Table.from_batches(table.read_snapshot())"),
+}
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclass
@@ -101,10 +57,13 @@ class Found:
     """The inputs that some paths mean, and the other files there."""
 
     inputs: list[Input] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
     # The files that label the inputs, where those are media.
     metadata: list[Input] = field(default_factory=list)
-    # The earlier exports among the skipped.
+    # The names of all other files.
+    skipped: list[str] = field(default_factory=list)
+    # Those of them that may be data: media beside tables, and files of no known format.
+    unread: list[Input] = field(default_factory=list)
+    # Those of them that are earlier exports.
     exports: list[Input] = field(default_factory=list)
     # The one folder that was given, with all that it holds.
     only_folder: tuple[Store, Listing] | None = None
@@ -112,48 +71,97 @@ class Found:
 
     @property
     def is_media_folder(self) -> bool:
-        """Whether the inputs only label the images, audio or video beside them."""
+        """Whether the inputs only label media of a kind that `convert` lacks, such as video."""
         if not all(is_metadata(each.name) for each in self.inputs):
             return False
-        return any((builder_of(name) or "").endswith("folder") for name in self.skipped)
+        return any((builder_of(each.name) or "").endswith("folder") for each in self.unread)
 
 
 def find(
     paths: Sequence[PathLike], wanted: str | None, access: Access, dest: Store | None
 ) -> Found:
-    found, roots, wanted = Found(), [], format_named(wanted)
-    one_by_one = set()
+    found, wanted = Found(), format_named(wanted)
+    roots, everything, candidates = [], list[Input](), set[str]()
+    searched: set[str] = set()
     _require_distinct(paths)
     for path in paths:
         folder, files, is_folder = _expand(os.fspath(path), access)
-        roots.append(folder.address)
+        roots.append(f"{folder.address.rstrip('/')}/")
         if dest:
             files = _outside(dest, folder, files, is_folder)
         if not files:
             raise HfxError(
                 f"There are no files at {open_store(path, access)}: it is missing or empty."
             )
+        refuse_logged_table(folder, files, is_folder, searched)
         if is_folder and len(paths) == 1:
             found.only_folder = folder, files
         is_merged = is_folder and len(paths) > 1 and CARD in files and "" in exports_in(files)
         inputs = list(_shards(folder, files) if is_merged else _inputs(folder, files, is_folder))
         if len(files) == 1 and not is_folder:
-            inputs = [
-                replace(each, format=wanted or each.format or sniff(each.files[0]))
-                for each in inputs
-            ]
-            one_by_one |= {each.address for each in inputs}
-        elif wanted and not any(each.format == wanted for each in inputs):
-            inputs = [taken_for(wanted, each) for each in inputs]
-        found.inputs += inputs
-    shared = posixpath.commonprefix([f"{root.rstrip('/')}/" for root in roots])
-    found.root = shared.rpartition("/")[0]
-    named = _named(found.inputs, found.root)
-    found.inputs, found.metadata = chosen(named, wanted, one_by_one)
+            data = [replace(e, format=wanted or e.format or sniff(e.files[0])) for e in inputs]
+        else:
+            data = _without_companions(inputs, wanted)
+        everything += [*inputs, *data]
+        candidates |= {each.address for each in data}
+    found.root = posixpath.commonprefix(roots).rpartition("/")[0]
+    everything = _named(everything, found.root)
+    data = [each for each in everything if each.address in candidates]
+    found.inputs, found.metadata = _chosen(data, wanted)
     taken = {each.name for each in (*found.inputs, *found.metadata)}
-    found.skipped = [each.name for each in named if each.name not in taken]
-    found.exports = [each for each in named if each.is_folder and not each.format]
+    found.skipped = [each.name for each in everything if each.name not in taken]
+    found.unread = [each for each in data if each.name not in taken]
+    found.exports = [each for each in everything if each.is_folder and not each.format]
     return found
+
+
+def is_metadata(path: str) -> bool:
+    """Whether a file seems to hold the labels of the media beside it."""
+    return posixpath.basename(path).startswith("metadata.")
+
+
+def refuse_logged_table(
+    folder: Store, files: Listing, is_whole: bool, searched: set[str] | None = None
+) -> None:
+    """Refuse the files of a Delta, Iceberg or Hudi table. `searched` spares asking twice."""
+    searched = set() if searched is None else searched
+    paths = [folder.locate(name).replace(os.sep, "/") for name in files]
+    for around in _folders_to_search(folder, files, is_whole):
+        if around.url not in searched:
+            searched.add(around.url)
+            for log, _, _ in _LOGGED_TABLES.values():
+                with suppress(HfxError):  # Rights may end at the source.
+                    paths += [f"{around.url}/{log}/{name}" for name in around.at(log).files(1)]
+    for kind, (log, entry, reader) in _LOGGED_TABLES.items():
+        marker = re.compile(f"/{re.escape(log)}/{entry}$")
+        for match in filter(None, map(marker.search, paths)):
+            raise HfxError(
+                f"{match.string[: match.start()]} is {kind} table, whose files also hold rows that "
+                "were deleted or changed. Pass its own library's reader to hfx.save, as in "
+                f"hfx.save({reader}, dest)."
+            )
+
+
+def _folders_to_search(folder: Store, files: Listing, is_whole: bool) -> Iterator[Store]:
+    """Where a table's log may lie that the listing does not show."""
+    names = [name for name in files if name.endswith(".parquet")]
+    # Each look at a remote folder is a request. All three put a UUID into their files' names.
+    is_likely = folder.is_local or any(map(_UUID.search, names))
+    is_alone = len(files) == 1 and "=" not in folder.locate(next(iter(files)))
+    if not names or (is_alone and not (is_likely or is_whole)):
+        return
+    if not is_whole:
+        inner = {path for name in names for path in _folders_above(name)}
+        yield from (folder.at(path) if path else folder for path in inner if "=" not in path)
+    while is_likely or re.search(r"(=[^/]*|/data)/?$", folder.url):
+        if (around := folder.at("..")).url == folder.url:
+            return
+        yield (folder := around)
+
+
+def _folders_above(name: str) -> Iterator[str]:
+    pieces = name.split("/")
+    return ("/".join(pieces[:count]) for count in range(len(pieces)))
 
 
 def _require_distinct(paths: Sequence[PathLike]) -> None:
@@ -165,15 +173,6 @@ def _require_distinct(paths: Sequence[PathLike]) -> None:
                 f"Several sources are {without_credentials(url)} and differ only after the '?'. "
                 "Download them to files of different names, and convert those."
             )
-
-
-def _named(inputs: Sequence[Input], root: str) -> list[Input]:
-    """Each input once, in the order of the names that they have below `root`."""
-    named = [
-        replace(each, name=address.removeprefix(root).lstrip("/") or posixpath.basename(address))
-        for address, each in {each.address: each for each in inputs}.items()
-    ]
-    return sorted(named, key=lambda each: natural_order(each.name))
 
 
 def _expand(text: str, access: Access) -> tuple[Store, Listing, bool]:
@@ -213,28 +212,20 @@ def _outside(dest: Store, folder: Store, files: Listing, is_folder: bool) -> Lis
 
 
 def _inputs(folder: Store, files: Listing, is_folder: bool) -> Iterator[Input]:
+    """Each file outside hidden folders, or the folder that it makes one dataset with."""
     if is_folder and (DICT in files or {STATE, INFO} <= files.keys()):
         raise HfxError(f"{folder} is a save_to_disk directory. Use `hfx migrate` for it.")
-    bundles = _bundles(files)
-    members: dict[str, list[File]] = {path: [] for path in bundles}
-    singles = []
-    for name, info in files.items():
-        pieces = name.split("/")
-        above = ("/".join(pieces[:count]) for count in range(len(pieces)))
-        if (owner := next((path for path in above if path in bundles), None)) is not None:
-            members[owner].append(File(folder, name, info))
-        elif not any(piece.startswith(".") or piece == "__MACOSX" for piece in pieces[:-1]):
-            format = format_of(name) if _SPARK_FOLDERS.isdisjoint(pieces[:-1]) else None
-            singles.append(Input(format, folder, name, [File(folder, name, info)]))
-    yield from (Input(bundles[path], folder, path, own) for path, own in members.items() if own)
-    yield from without_descriptions(singles, bool(bundles)) if len(files) > 1 else singles
-
-
-def _bundles(files: Listing) -> dict[str, str | None]:
-    """The folders that are one thing: those that a format claims, and earlier exports."""
     folders = map(posixpath.split, set(map(posixpath.dirname, files)))
-    exports = dict.fromkeys(folder for folder, base in folders if folder and base == PRIVATE)
-    return exports | {path: each.name for each in FORMATS.values() for path in each.folders(files)}
+    formats: dict[str, str | None] = {path: None for path, base in folders if base == PRIVATE}
+    formats.pop("", None)  # An earlier export has no format, unless it is the source itself.
+    formats |= {path: each.name for each in FORMATS.values() for path in each.folders(files)}
+    members: dict[str, list[File]] = {path: [] for path in formats}
+    for name, info in files.items():
+        if (owner := next((p for p in _folders_above(name) if p in formats), None)) is not None:
+            members[owner].append(File(folder, name, info))
+        elif not re.search(r"(^|/)(\.[^/]*|__MACOSX)/", name):
+            yield Input(format_of(name), folder, name, [File(folder, name, info)])
+    yield from (Input(formats[path], folder, path, own) for path, own in members.items() if own)
 
 
 def _shards(folder: Store, files: Listing) -> Iterator[Input]:
@@ -247,3 +238,65 @@ def _shards(folder: Store, files: Listing) -> Iterator[Input]:
         for path in (shard.path for shard in split.shards):
             shard = Input(format_of(path), folder, path, [snapshot.file(path)])
             yield replace(shard, key=split.key, features=features)
+
+
+def _without_companions(inputs: Sequence[Input], wanted: str | None) -> list[Input]:
+    """The files that may be data."""
+    data = [each for each in inputs if not _is_note(each)]
+    if wanted and not FORMATS[wanted].is_media and all(each.format != wanted for each in data):
+        # No file is named for the format, so it is meant for those whose names say little.
+        data = [replace(e, format=wanted) if e.format in (None, "text") else e for e in data]
+    data = [each for each in data if each.format or not _DOCUMENTS.search(each.path)]
+    others = [each for each in data if not _INDEX.fullmatch(posixpath.basename(each.path))]
+    suffixes = {
+        posixpath.splitext(each.path)[1].lower(): each.format for each in others if each.format
+    }
+    return [each for each in data if not (suffixes and _is_index(each, suffixes))]
+
+
+def _is_note(each: Input) -> bool:
+    """Whether it is hidden, a note such as a README, an earlier export, or left by Spark."""
+    *folders, base = each.path.split("/")
+    if each.is_folder:
+        return each.format is None
+    if base.startswith(".") or not _SPARK_FOLDERS.isdisjoint(folders):
+        return True
+    return each.format in (None, "text") and bool(_NOTES.fullmatch(base))
+
+
+def _is_index(each: Input, beside: dict[str, str]) -> bool:
+    """Whether it is a small index or statistics. `beside` has the data's formats by suffix."""
+    match = _INDEX.fullmatch(posixpath.basename(each.path))
+    if not match or each.is_folder or each.files[0].info.size >= _SMALL:
+        return False
+    if each.path.lower().endswith(".json"):
+        return (not match["prefix"] or ".json" not in beside) and _is_one_object(each.files[0])
+    is_labels = any(FORMATS[name].is_media for name in beside.values())
+    return not (match["prefix"] or is_labels or each.format in beside.values())
+
+
+def _is_one_object(file: File) -> bool:
+    try:
+        return isinstance(json.loads(file.head()), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _named(inputs: Sequence[Input], root: str) -> list[Input]:
+    """The last at each address, in the order of the names that they have below `root`."""
+    named = [
+        replace(each, name=address.removeprefix(root).lstrip("/") or posixpath.basename(address))
+        for address, each in {each.address: each for each in inputs}.items()
+    ]
+    return sorted(named, key=lambda each: natural_order(each.name))
+
+
+def _chosen(data: Collection[Input], wanted: str | None) -> tuple[list[Input], list[Input]]:
+    """The inputs, and if those are media, their metadata."""
+    media = [each for each in data if each.format and FORMATS[each.format].is_media]
+    tables = [each for each in data if each.format and not FORMATS[each.format].is_media]
+    metadata = [each for each in tables if posixpath.basename(each.name) in _METADATA]
+    if wanted:
+        inputs = [each for each in data if each.format == wanted]
+        return inputs, metadata if inputs and FORMATS[wanted].is_media else []
+    return (media, metadata) if media and len(metadata) == len(tables) else (tables, [])

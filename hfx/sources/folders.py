@@ -20,54 +20,55 @@ from hfx.common.text import counted, listed
 from hfx.data import compat
 from hfx.data.cast import cast_table
 from hfx.data.compat import FOLDER_BUILDERS, folder_rows, with_media
-from hfx.data.schema import Schema
+from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import MEDIA, Spec, kind, transform, value, walk
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
 from hfx.sources.arrow import held_part
 from hfx.sources.base import Part, ReadContext, Source, Split
 from hfx.sources.columns import widest
 from hfx.sources.csv import CSV
-from hfx.sources.formats import Description, Format, Groups, Input, Rank, Request
+from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.json import JSON
 from hfx.sources.media import MediaFiles
-from hfx.sources.naming import split_folder
 from hfx.sources.parquet import PARQUET
 from hfx.sources.rows import RowReader
-from hfx.stores.base import Store
 
 _READERS = {each.name: each for each in (CSV, JSON, PARQUET)}
 
 
-class Listing(NamedTuple):
+class _MediaRows(NamedTuple):
     """Rows whose media is given by paths in one folder."""
 
-    folder: Store
+    media: MediaFiles
     schema: Schema
     table: pa.Table
     # For each row, the names of its inputs.
     files: Sequence[Sequence[str]]
 
 
-def by_folders(builder: str, media: Sequence[Input], has_labels: bool) -> Iterator[Listing]:
-    """A file's folder is its label, unless that is the folder of its split or of all."""
-    if not media:
+def _by_folders(builder: str, media: Sequence[Input], has_labels: bool) -> Iterator[_MediaRows]:
+    """Stock is shown one file for each folder, and says which of those are labels."""
+    ordered = sorted(media, key=lambda each: each.name)  # Stock's order.
+    examples = {
+        each.label: posixpath.join(each.label, posixpath.basename(each.name))
+        for each in ordered
+        if has_labels and each.label
+    }
+    if not ordered:
         return
-    names = sorted(each.name for each in media)  # Stock's order.
-    labelled = [n for n in names if has_labels and posixpath.dirname(n) != split_folder(n)]
-    spec, rows = folder_rows(builder, labelled or names[:1])
+    spec, rows = folder_rows(builder, list(examples.values()) or [ordered[0].name])
     column = next(iter(spec))
-    labels = {row[column]: row.get("label") for row in rows}
-    ordered = sorted(media, key=lambda each: each.name)
+    labels = {posixpath.dirname(row[column]): row.get("label") for row in rows}
     for _, run in groupby(ordered, key=lambda each: each.folder.url):
         inputs = list(run)
-        rows = [{column: each.path, "label": labels.get(each.name)} for each in inputs]
+        rows = [{column: each.path, "label": labels.get(each.label)} for each in inputs]
         files = [[each.name] for each in inputs]
-        yield Listing(inputs[0].folder, Schema(spec), _table(rows, spec), files)
+        yield _MediaRows(MediaFiles(inputs[0].folder), Schema(spec), _table(rows, spec), files)
 
 
-def by_metadata(
+def _by_metadata(
     builder: str, metadata: Sequence[Input], media: Mapping[str, Input]
-) -> Iterator[Listing]:
+) -> Iterator[_MediaRows]:
     """The builder is shown only the columns that name files. The others stay exactly as read."""
     for file, (schema, table) in zip(metadata, _read(metadata), strict=True):
         naming = [name for name, spec in schema.spec.items() if _names_files(name, spec)]
@@ -93,7 +94,8 @@ def by_metadata(
                 raise HfxError(f"{file} has a column {new!r}, as {old!r} will be named. Rename it.")
             features[place := table.column_names.index(old)] = new, spec[new]
             table = table.set_column(place, new, column)
-        yield Listing(file.folder, Schema(dict(features)), table, files)
+        confined = MediaFiles(file.folder, is_confined=True)
+        yield _MediaRows(confined, Schema(dict(features)), table, files)
 
 
 def _read(metadata: Sequence[Input]) -> Iterator[tuple[Schema, pa.Table]]:
@@ -140,12 +142,13 @@ def _source(groups: Groups, request: Request, builder: str) -> Source:
     metadata = [each for each in request.found if each.format != builder]
     warnings: list[str] = []
     if metadata:
-        listings = list(by_metadata(builder, metadata, media))
+        listings = list(_by_metadata(builder, metadata, media))
         unlisted = _unlisted(listings, groups, warnings)
-        listings += by_folders(builder, unlisted, has_labels=False)
+        listings += _by_folders(builder, unlisted, has_labels=False)
     else:
-        listings = list(by_folders(builder, list(media.values()), has_labels=True))
-    schema, varied = widest((listing.folder, listing.schema.spec) for listing in listings)
+        listings = list(_by_folders(builder, list(media.values()), has_labels=True))
+    listings = [_with_partitions(listing, media) for listing in listings]
+    schema, varied = widest((each.media.folder, each.schema.spec) for each in listings)
     parts: dict[Key, list[Part]] = {key: [] for key in groups}
     for listing in listings:
         for key, part in _parts(listing, schema, keys):
@@ -156,7 +159,7 @@ def _source(groups: Groups, request: Request, builder: str) -> Source:
     return Source(splits, warnings=warnings)
 
 
-def _unlisted(listings: Sequence[Listing], groups: Groups, warnings: list[str]) -> list[Input]:
+def _unlisted(listings: Sequence[_MediaRows], groups: Groups, warnings: list[str]) -> list[Input]:
     """The files of the splits that have no metadata at all, as a test set may."""
     named = {name for listing in listings for row in listing.files for name in row}
     whole, stray = [], []
@@ -172,7 +175,20 @@ def _unlisted(listings: Sequence[Listing], groups: Groups, warnings: list[str]) 
     return whole
 
 
-def _parts(listing: Listing, schema: Schema, keys: Mapping[str, Key]) -> Iterator[tuple[Key, Part]]:
+def _with_partitions(rows: _MediaRows, media: Mapping[str, Input]) -> _MediaRows:
+    """A row has the values of the first file that it names."""
+    values = [media[names[0]].partitions for names in rows.files]
+    types = {key: one.type for own in values for key, one in own.items()}
+    table, spec = rows.table, dict(rows.schema.spec)
+    for name in (name for name in types if name not in rows.schema.spec):
+        table = table.append_column(name, pa.array([own.get(name) for own in values], types[name]))
+        spec[name] = spec_of(types[name])
+    return rows._replace(schema=Schema(spec), table=table)
+
+
+def _parts(
+    listing: _MediaRows, schema: Schema, keys: Mapping[str, Key]
+) -> Iterator[tuple[Key, Part]]:
     """A row belongs to the split of the first file that it names."""
     table = cast_table(listing.table, schema)
     rows: dict[Key, list[int]] = {}
@@ -180,12 +196,12 @@ def _parts(listing: Listing, schema: Schema, keys: Mapping[str, Key]) -> Iterato
         if key := keys.get(names[0]):
             rows.setdefault(key, []).append(row)
     for key, chosen in rows.items():
-        yield key, held_part(table.take(chosen), schema, MediaFiles(listing.folder))
+        yield key, held_part(table.take(chosen), schema, listing.media)
 
 
 def _lost_labels(groups: Groups) -> Iterator[str]:
     for inputs in groups.values():
-        folders = dict.fromkeys(posixpath.dirname(each.name) or "." for each in inputs)
+        folders = dict.fromkeys(each.label or "." for each in inputs)
         if len(folders) > 1:
             yield (
                 f"The folders {listed(folders)} give no labels. For that, at least two with "
@@ -203,7 +219,7 @@ def _entry(builder: str, media: str) -> Format:
         partial(_source, builder=builder),
         lambda *_: Description(f"{media} folder", doubt=doubt),
         suffix=f"({'|'.join(map(re.escape, sorted(suffixes)))})",
-        rank=Rank.LOOSE,
+        has_partitions=True,
         is_media=True,
     )
 

@@ -12,6 +12,7 @@ from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec
+from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Source, Split
@@ -33,6 +34,13 @@ class Request:
     appended_to: Snapshot | None = None
     # For a folder of media: all its files, of any split, and the metadata files beside them.
     found: Sequence["Input"] = ()
+    # Where rows may name media, besides the source's folder.
+    media_root: Store | None = None
+
+    def stored(self, key: Key) -> SplitRecord | None:
+        """The split that rows with this key are added to."""
+        splits = self.appended_to.splits if self.appended_to else ()
+        return next((split for split in splits if split.key == key), None)
 
     @cached_property
     def schema(self) -> Schema | None:
@@ -57,6 +65,8 @@ class Input:
     name: str = ""
     # The columns that the folders in that name hold, such as `lang=de/`.
     partitions: Mapping[str, pa.Scalar] = field(default_factory=dict)
+    # The folders in that name, if the innermost can be the class of a medium.
+    label: str = ""
     # For a shard of an export: the split and the features that its card gives.
     key: Key | None = None
     features: Spec | None = None
@@ -87,12 +97,10 @@ class Description(NamedTuple):
 
 
 class Rank(IntEnum):
-    """Of the formats in a folder, those that come first here are its data."""
+    """No longer used."""
 
     CORPUS = 0
-    # Often a summary or an index of a corpus.
     TABLE = 1
-    # Often notes or figures.
     LOOSE = 2
 
 
@@ -114,6 +122,7 @@ class Format:
     options: Sequence[str] = ()
     # The builder with which stock `load_dataset` finds and reads such files.
     stock_builder: str | None = None
+    # Whether its parts add the columns of partition folders themselves.
     has_partitions: bool = False
     rank: Rank = Rank.CORPUS
     # Whether each file is one value, which its folder or a metadata file labels.

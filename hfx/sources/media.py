@@ -5,9 +5,10 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from hfx.data.reshape import Integers, items_of, null_mask, relist
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
 from hfx.sources.base import Batch, ReadContext
+from hfx.stores import is_url
 from hfx.stores.base import File, Store
 from hfx.stores.requests import scrub, without_credentials
 
@@ -28,6 +30,9 @@ _LEAST_REMOTE_SIZE = 1 << 20
 # The size of a remote file is unknown. So large a one lets a row's size count those files too.
 _REMOTE = 1 << 40
 _ROWS_AT_ONCE = 1 << 16
+_URL = re.compile(r"(https?|hf|s3|gs)://")
+# The members of archives that `datasets` puts ahead of a path, as in `zip://a.png::all.zip`.
+_MEMBERS = re.compile(r"((zip|tar|gzip)://((?!::).)*::)*")
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,22 @@ class MediaFiles:
     folder: Store | None = None
     tokens: Mapping[str, str | bool | None] = field(default_factory=dict, repr=False)
     subfolder: str = ""
+    # Whether the rows may be a stranger's. They name only what lies in `folder` or `media_root`.
+    is_confined: bool = False
+    media_root: Store | None = None
 
     @classmethod
     def beside(cls, file: File) -> "MediaFiles":
-        return cls(file.folder, subfolder=posixpath.dirname(file.name))
+        """For the rows of a file that `convert` reads."""
+        return cls(file.folder, subfolder=posixpath.dirname(file.name), is_confined=True)
 
     def embedded(
         self, batches: Iterable[Batch], schema: Schema, context: ReadContext
     ) -> Iterator[Batch]:
         """The same rows with their media inside, about `context.batch_bytes` at a time."""
-        return self._embedded(batches, schema, context) if schema.has_media else iter(batches)
+        if not schema.has_media:
+            return iter(batches)
+        return replace(self, media_root=context.media_root)._embedded(batches, schema, context)
 
     def _embedded(
         self, batches: Iterable[Batch], schema: Schema, context: ReadContext
@@ -55,8 +66,11 @@ class MediaFiles:
         budget, largest = context.batch_bytes, 0
 
         def pieces(batch: Batch) -> Iterator[Batch]:
-            table, start = cast_table(batch.table, schema, schema), 0
-            if batch.types or batch.rejects or batch.warnings:
+            table, start = batch.table, 0
+            if context.columns:  # The media of the others is not even looked for.
+                table = table.select([n for n in table.column_names if n in context.columns])
+            table = cast_table(table, schema, schema)
+            if batch.types or batch.rejects or batch.warnings or batch.content:
                 yield batch._replace(table=table[:0], weight=0)
             remote, known = np.divmod(row_sizes(table, self._sizes), _REMOTE)
             while start < len(table):
@@ -120,52 +134,118 @@ class MediaFiles:
         return sizes
 
     def _read(self, path: str, column: str) -> bytes:
+        subject = f"Column {column!r} names the media file {without_credentials(path)}"
         try:
             return self._contents(path)
+        except _OutsideError:
+            cure = (
+                "If you trust these rows, name the folder or URL that it is under with media_root= "
+                "(--media-root)."
+            )
+            if not (self._is_local or _URL.match(_archive_of(path))):
+                cure = "Remote rows never name files of this machine."
+            raise HfxError(f"{subject}, which lies outside {self.folder}. {cure}") from None
         except Exception as error:
             raise HfxError(
-                f"Column {column!r} names the media file {without_credentials(path)}, which "
-                "cannot be read. Put it back, or remove the rows that name it. "
+                f"{subject}, which cannot be read. Put it back, or remove the rows that name it. "
                 f"({scrub(error, {'token': self._token(path)})})"
             ) from None
 
     def _contents(self, path: str) -> bytes:
-        if re.match(r"(https?|hf|s3|gs)://", path.split("::")[-1]):
+        if self._is_local and not self.is_confined and "://" in path:
             return compat.read_url(path, self._token(path))
-        if self._is_local:
-            if "://" in path:
-                return compat.read_url(path, None)
-            with open(self._local(path), "rb", buffering=0) as file:
+        outer = _archive_of(path)
+        if "::" in outer and is_url(path):  # A chain can lead anywhere.
+            raise _OutsideError
+        if is_url(outer) and not outer.startswith("file://"):
+            return self._at_url(path, outer)
+        if self._is_local and (place := self._local(outer)):
+            if outer != path:
+                return compat.read_url(path.removesuffix(outer) + place, None)
+            with open(place, "rb", buffering=0) as file:
                 return file.read()
-        assert self.folder
-        # Rows from elsewhere must not be able to pull this machine's files into an export.
-        for name in () if os.path.isabs(path) else self._names(path):
-            if (data := self.folder.read(posixpath.normpath(name))) is not None:
+        if is_url(path) or os.path.isabs(path):
+            raise _OutsideError
+        for store, name in self._remote_places(path):
+            if (data := store.read(name)) is not None:
                 return data
-        raise FileNotFoundError(f"it is not in {self.folder}")
+        if ".." in path.split("/") or not self._remote_roots:
+            raise _OutsideError
+        raise FileNotFoundError(f"it is not in {self._remote_roots[-1]}")
+
+    def _at_url(self, path: str, url: str) -> bytes:
+        for store in self._remote_roots:
+            name = url.removeprefix(f"{store.url.rstrip('/')}/")
+            if name != url and ".." not in re.split(r"[/\\]", unquote(name)):
+                if path != url or url.startswith("http"):
+                    return compat.read_url(path, self._token(path))
+                if (data := store.read(name)) is None:  # Only the store has the credentials.
+                    raise FileNotFoundError(f"it is not in {store}")
+                return data
+        if self.is_confined or not _URL.match(url):
+            raise _OutsideError
+        return compat.read_url(path, self._token(path))
+
+    def _remote_places(self, path: str) -> Iterator[tuple[Store, str]]:
+        for store in self._remote_roots:
+            beside = posixpath.join(self.subfolder if store is self.folder else "", path)
+            for name in dict.fromkeys(map(posixpath.normpath, [beside, path])):
+                if ".." not in re.split(r"[/\\]", unquote(name)):
+                    yield store, name
+
+    def _local(self, path: str) -> str | None:
+        """The first place where the file is, or else may be. None if there is no such place."""
+        path = path.removeprefix("file://")
+        places = [os.path.join(folder, path) for folder in self._local_folders]
+        if found := next(filter(self._is_allowed, filter(os.path.exists, places)), None):
+            return found
+        is_outside = any(map(os.path.exists, places)) or not self._is_allowed(places[0])
+        return None if is_outside or self._remote_roots else places[0]
+
+    def _is_allowed(self, place: str) -> bool:
+        return not self.is_confined or os.path.realpath(place).startswith(self._local_roots)
 
     @cached_property
     def _is_local(self) -> bool:
         return self.folder is None or self.folder.is_local
 
-    def _names(self, path: str) -> Iterable[str]:
-        return dict.fromkeys([posixpath.join(self.subfolder, path), path])
+    @cached_property
+    def _remote_roots(self) -> list[Store]:
+        roots = (self.folder, self.media_root)
+        return [store for store in roots if store and not store.is_local]
 
-    def _local(self, path: str) -> str:
-        if self.folder is None:
-            return path
-        places = [*map(self.folder.locate, self._names(path)), path]
-        return next(filter(os.path.exists, places), places[0])
+    @cached_property
+    def _local_folders(self) -> list[str]:
+        """Where a relative path may start, the nearest first."""
+        roots = [s.locate("") for s in (self.folder, self.media_root) if s and s.is_local]
+        return [*(os.path.join(root, self.subfolder) for root in roots[:1]), *roots, ""]
+
+    @cached_property
+    def _local_roots(self) -> tuple[str, ...]:
+        roots = [os.path.realpath(folder) for folder in self._local_folders[1:-1]]
+        # In the Hub's cache, the files of a repository are links to its blobs, or to shared ones.
+        cached = re.match(r"((.*[/\\])\w+--[^/\\]+[/\\])snapshots[/\\]", roots[0])
+        roots += [f"{folder}blobs" for folder in cached.groups()] if cached else []
+        return tuple(os.path.join(root, "") for root in roots)
 
     def _size_of(self, path: str) -> int:
-        if self._is_local:
-            with suppress(OSError, ValueError):
-                return os.stat(self._local(path)).st_size
+        with suppress(OSError, ValueError):
+            if self._is_local and (place := self._local(path)):
+                return os.stat(place).st_size
         return _REMOTE
 
     def _token(self, path: str) -> str | bool | None:
         match = re.search(r"/datasets/([^/]+/[^/@]+)", path)
         return self.tokens.get(match[1]) if match else None
+
+
+class _OutsideError(Exception):
+    """A path leads to where its rows may not name files."""
+
+
+def _archive_of(path: str) -> str:
+    """The path itself, unless it names a member of an archive."""
+    return _MEMBERS.sub("", path, count=1)
 
 
 def _paths_to_read(array: pa.StructArray) -> dict[int, str]:

@@ -9,6 +9,7 @@ from hfx.sources.arrow import ARROW
 from hfx.sources.csv import CSV, TSV
 from hfx.sources.folders import FOLDERS
 from hfx.sources.json import JSON
+from hfx.sources.lines import COMPRESSED
 from hfx.sources.parquet import PARQUET
 from hfx.sources.text import TEXT
 from hfx.sources.webdataset import WEBDATASET
@@ -16,6 +17,8 @@ from hfx.stores.base import File
 
 _ENTRIES = JSON, PARQUET, *ARRAYS, CSV, TSV, TEXT, ARROW, *FOLDERS, WEBDATASET
 FORMATS = {each.name: each for each in _ENTRIES}
+# What logrotate adds to a name, as in `a.jsonl.1` and `a.jsonl-20240131.gz`.
+_ROTATION = re.compile(rf"(\.\d{{1,2}}|-\d{{8,}})(?=({COMPRESSED})?$)")
 OTHER_FORMATS = "For stock's other formats, use hfx.save(load_dataset(...), dest)."
 
 
@@ -28,7 +31,7 @@ def format_named(name: str | None) -> str | None:
 
 
 def format_of(path: str) -> str | None:
-    base = posixpath.basename(path)
+    base = _ROTATION.sub("", posixpath.basename(path))
     matching = (f for f in FORMATS.values() if f.suffix and re.search(f"(?i){f.suffix}$", base))
     return next((each.name for each in matching), None)
 

@@ -16,7 +16,7 @@ from hfx.data.schema import Schema
 from hfx.data.spec import ConflictError, Spec, is_list, is_struct
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 from hfx.sources.dataset import StreamPart, StreamTypes
-from hfx.sources.formats import Description, Format, Groups, Input, Rank, Request
+from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, inflated
 from hfx.stores.base import File
 
@@ -147,5 +147,4 @@ WEBDATASET = Format(
     aliases=("tar",),
     suffix=rf"\.(tar({COMPRESSED})?|tgz)",
     stock_builder="webdataset",
-    rank=Rank.TABLE,
 )

@@ -96,10 +96,10 @@ def test_a_pattern_and_its_dry_run(corpus, out):
     assert "other.jsonl" in str(export)
 
 
-def test_folders_that_are_joined_into_one_split_are_named(corpus, out):
+def test_folders_are_one_split_unless_a_pattern_parts_them(corpus, out):
     source = corpus("de/train.jsonl", "fr/train.jsonl")
-    assert "joins the folders de, fr" in str(hfx.convert(source, out, dry_run=True))
-    export = hfx.convert(source, out, pattern="{config}/{split}.*")
+    assert mapping(hfx.convert(source, out / "one")) == {"default": {"train": [0, 1]}}
+    export = hfx.convert(source, out / "two", pattern="{config}/{split}.*")
     assert mapping(export) == {"de": {"train": [0]}, "fr": {"train": [1]}}
 
 
@@ -269,10 +269,8 @@ def test_a_hive_folder_adds_neither_its_split_nor_a_column_of_the_file(tmp_path,
     assert_same(out, numbered(1, 2), "test")
 
 
-def test_hive_folders_of_json_get_a_pattern_that_works(corpus, out):
+def test_a_pattern_makes_configs_of_hive_folders(corpus, out):
     source = corpus("lang=de/y=1/a.jsonl", "lang=fr/y=1/a.jsonl")
-    with pytest.warns(UserWarning, match=r"hold lang, y.*'lang=\{config\}/\*\*'"):
-        hfx.convert(source, out, dry_run=True)
     export = hfx.convert(source, out, pattern="lang={config}/**")
     assert mapping(export) == {"de": {"train": [0]}, "fr": {"train": [1]}}
 
@@ -280,24 +278,19 @@ def test_hive_folders_of_json_get_a_pattern_that_works(corpus, out):
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
-        (["de/part1.jsonl", "fr/part1.jsonl"], ["de/train", "fr/train"]),
-        (["test.jsonl", "test_hard.jsonl"], ["test", "test_hard"]),
-        (["train_gen-00.jsonl", "train_sft-00.jsonl"], ["train_gen", "train_sft"]),
         (["train.jsonl", "eval.jsonl"], ["train", "eval"]),
         (["train/part-0.jsonl", "eval/part-0.jsonl"], ["train", "eval"]),
     ],
 )
 def test_the_suggested_pattern_keeps_the_files_apart(corpus, out, names, expected):
     source = corpus(*names)
-    try:
-        advice = str(hfx.convert(source, out, dry_run=True))
-    except hfx.HfxError as error:
-        advice = str(error)
-    pattern = re.search(r"such as (?:--pattern )?'(.*?)'", advice)[1]
+    with pytest.raises(hfx.HfxError, match="do not tell which split") as refusal:
+        hfx.convert(source, out)
+    pattern = re.search(r"such as --pattern '(.*?)'", str(refusal.value))[1]
     assert list(hfx.convert(source, out, pattern=pattern).splits) == expected
 
 
-def test_numbered_files_of_one_split_raise_no_doubt(corpus, out):
+def test_numbered_files_of_one_split_need_no_note(corpus, out):
     assert not hfx.convert(corpus("part-0.jsonl", "part-1.jsonl"), out).notes
 
 

@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import tarfile
 import wave
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from datasets import Audio, ClassLabel, Image, Value, load_dataset
 
 import hfx
 from tests.support.checks import jsonl, png
-from tests.support.inputs import converted, inspected, loaded, written
+from tests.support.inputs import archive, converted, inspected, loaded, written
 
 
 def pictures(*names):
@@ -126,14 +125,6 @@ def test_audio_is_embedded_as_it_is(tmp_path, out):
     table = converted(tmp_path, {"no/1.wav": sound(1), "yes/2.wav": sound(2)})
     assert features(out) == {"audio": Audio(), "label": ClassLabel(names=["no", "yes"])}
     assert table.to_pylist()[1] == {"audio": {"bytes": sound(2), "path": "2.wav"}, "label": 1}
-
-
-def archive(files):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
-        for name, data in files.items():
-            (member := tarfile.TarInfo(name)).size = len(data)
-            tar.addfile(member, io.BytesIO(data))
-    return buffer.getvalue()
 
 
 def sample(key, **facts):

@@ -1,7 +1,11 @@
 """Write some files, convert them, and see what stock loads."""
 
+import io
 import json
+import tarfile
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from click.testing import CliRunner
 from datasets import load_dataset
 
@@ -13,6 +17,25 @@ from tests.support.places import Local
 def written(folder, files):
     Local(folder).write(files)
     return folder
+
+
+def archive(files):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
+        for name, data in files.items():
+            (member := tarfile.TarInfo(name)).size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def ipc_file(table):
+    with pa.ipc.new_file(sink := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def parquet_file(table):
+    pq.write_table(table, sink := io.BytesIO())
+    return sink.getvalue()
 
 
 def loaded(path, *config, split="train"):
