@@ -1,7 +1,6 @@
 """Read converted episodes back as numpy, in the nesting and dtypes of their source."""
 
 import operator
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +10,13 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
-from hfx.common.text import counted, printable
+from hfx.common.text import counted
 from hfx.data import compat
-from hfx.episodes import extras
-from hfx.episodes.model import combined, from_arrow, is_batch, nested, paths_of, restored
 from hfx.episodes.reading import EpisodeIndex, WindowReader
+from hfx.episodes.values import combined, from_arrow, is_batch, nested, paths_of, restored
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
+from hfx.sources.metadata import Entry, Metadata
 from hfx.stores import open_store
 
 __all__ = ["metadata", "nest", "open", "read"]
@@ -82,9 +81,7 @@ def open(
         revision: The branch, tag or commit of a Hub dataset.
     """
     index = EpisodeIndex(*_find(path, name, split, Access(storage_options, token, None, revision)))
-    opened = Episodes(index, [columns] if isinstance(columns, str) else columns)
-    _warn_of(index)
-    return opened
+    return Episodes(index, [columns] if isinstance(columns, str) else columns)
 
 
 def read(
@@ -106,7 +103,6 @@ def read(
         raise HfxError(
             f"{index.where} has {len(found):,} episodes with the id {id!r}, not one.{cure}"
         )
-    _warn_of(index)
     return Episodes(index, None)[found[0]]
 
 
@@ -152,9 +148,9 @@ def metadata(
     maps a path to an array such as a mask or a weight matrix.
     """
     snapshot, record = _find(path, name, split, Access(storage_options, token, None, revision))
-    if not (sources := extras.sources([snapshot.file(each.path) for each in record.attachments])):
+    if not (calls := Metadata.read([snapshot.file(each.path) for each in record.attachments])):
         raise HfxError(f"{snapshot.store} was not converted from arrays.")
-    return sources
+    return [source for call in calls for source in _loaded(call)]
 
 
 def _find(
@@ -164,6 +160,20 @@ def _find(
     return snapshot, snapshot.member(config, split)
 
 
-def _warn_of(index: EpisodeIndex) -> None:
-    for warning in index.warnings:
-        warnings.warn(printable(warning), UserWarning, stacklevel=3)
+def _loaded(call: Metadata) -> list[Entry]:
+    """With their arrays, and their attributes in their dtypes."""
+    if call.archive:
+        with call.archive.open() as stream, np.load(stream, allow_pickle=False) as archive:
+            for source in call.sources:
+                source["arrays"] = {path: archive[key] for path, key in source["arrays"].items()}
+    for source in call.sources:
+        for path, dtypes in source.pop("attribute_dtypes").items():
+            attributes = source["attributes"][path]
+            attributes |= {key: _typed(attributes[key], dtype) for key, dtype in dtypes.items()}
+    return call.sources
+
+
+def _typed(given: Any, dtype: str) -> Any:
+    if np.dtype(dtype).kind == "S":
+        given = np.char.encode(given, "utf-8", "surrogateescape")
+    return np.asarray(given, dtype)[()]

@@ -1,70 +1,65 @@
-"""The containers of arrays as entries of the registry, and their files as splits."""
+"""Files of arrays as splits, with what else they hold as metadata: their part of the registry."""
 
+import math
 import posixpath
+import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.episodes import minari
-from hfx.episodes.archives import open_npz, open_safetensors
-from hfx.episodes.extras import Container, attachments_for
-from hfx.episodes.hdf5 import open_hdf5
-from hfx.episodes.layouts import Episode, EpisodeLayout, Place, find_layout, with_frames
+from hfx.episodes.containers import open_hdf5, open_npz, open_safetensors
+from hfx.episodes.layouts import Episode, Layout, Location, find_layout, with_frames
 from hfx.episodes.model import ID, timeline
 from hfx.episodes.reading import EpisodeIndex
-from hfx.episodes.rows import ArrayPart, Opener, RowForm, as_json, row_form, without_gaps
-from hfx.episodes.tree import Tree
+from hfx.episodes.rows import (
+    ArrayPart,
+    Opener,
+    RowForm,
+    arrow_dtype,
+    as_json,
+    row_form,
+    without_gaps,
+)
+from hfx.episodes.tree import Leaf, Tree
 from hfx.episodes.zarr import NODE_FILES, open_zarr_folder, open_zarr_zip
 from hfx.format.manifest import Details
 from hfx.format.names import Key
 from hfx.sources.base import ROW_GROUP_BYTES, Source, Split
 from hfx.sources.formats import Description, Format, Groups, Input, Request
+from hfx.sources.metadata import Entry, Metadata
 from hfx.stores.base import File, Listing
-
-
-def number_on(layouts: Sequence[EpisodeLayout], earlier: Sequence[Any]) -> None:
-    """Episodes without ids of their own follow the highest id before them."""
-    first = _after(earlier)
-    for layout in layouts:
-        if layout.is_counted and first:
-            layout.episodes = [
-                replace(episode, attributes={**episode.attributes, ID: number})
-                for number, episode in enumerate(layout.episodes, first)
-            ]
-        first = max(first, _after([episode.attributes.get(ID) for episode in layout.episodes]))
-
-
-def doubts_about_ids(
-    split: str, episodes: Sequence[Episode], earlier: Sequence[Any]
-) -> Iterator[str]:
-    new = [repr(as_json(each.attributes[ID], ID)) for each in episodes if ID in each.attributes]
-    counts = Counter([*map(repr, earlier), *new])
-    if shared := [each for each in dict.fromkeys(new) if counts[each] > 1]:
-        yield (
-            f"Several episodes of split {split!r} have the same id: {listed(shared)}. "
-            "hfx.episodes.read cannot tell those apart, but hfx.episodes.open goes by position."
-        )
-
-
-def _after(ids: Sequence[Any]) -> int:
-    return max((int(each) + 1 for each in ids if isinstance(each, Integral)), default=0)
-
 
 # Small row groups make one episode cheap to fetch.
 _EPISODE_GROUP_BYTES = 2 << 20
+_VALUES_AT_ONCE = 1 << 22
 _SINGLE_FILES = {
     "hdf5": open_hdf5,
     "npz": open_npz,
     "safetensors": open_safetensors,
     "zarr": open_zarr_zip,
 }
+
+
+class _Container(NamedTuple):
+    """One input file or folder, with what was found in it."""
+
+    name: str
+    opener: Opener
+    layout: Layout
+    # Minari's own metadata.json.
+    minari: Mapping[str, Any] | None
+    is_sequential: bool
 
 
 def array_source(groups: Groups, request: Request) -> Source:
@@ -101,33 +96,60 @@ def _split(
         if rows not in (None, kind):
             raise HfxError(f"The rows of {earlier.where} are {kind}s. Append with --rows {kind}.")
         rows = kind
-    containers, sequential = zip(*(_survey(each, rows, chosen) for each in inputs), strict=True)
+    containers = [_container(each, rows, chosen) for each in inputs]
     layouts = [container.layout for container in containers]
     earlier_ids = earlier.ids if earlier is not None and earlier.roles.id else []
-    number_on(layouts, earlier_ids)
+    _number_on(layouts, earlier_ids)
     form = _shared_form(layouts)
     parts = []
-    for each, container, is_sequential in zip(inputs, containers, sequential, strict=True):
+    for each, container in zip(inputs, containers, strict=True):
         runs = form.runs(container.layout.episodes, str(each))
         parts.append(ArrayPart(container.opener, form, runs, each.name, each.files))
-        if is_sequential:
+        if container.is_sequential:
             parts[-1].rows = None
     episodes = [each for layout in layouts for each in layout.episodes]
     # The steps of flat arrays have no id, and the reader finds their ends by the flags.
     details = Details(episode_lengths=[each.steps for each in episodes] if form.roles.id else [])
+    roles = replace(form.roles, flags=sorted({name for each in layouts for name in each.flags}))
+    metadata = Metadata(list(starmap(_entry, enumerate(containers))), roles.to_json())
     split = Split(
         *key,
         parts,
         form.schema,
-        attachments=attachments_for(containers, form.roles),
+        attachments=metadata.attachments(partial(_write_archive, containers)),
         group_bytes=ROW_GROUP_BYTES if form.by_step else _EPISODE_GROUP_BYTES,
         details=details,
     )
-    doubts = [warning for layout in layouts for warning in layout.warnings][:1]
-    return split, [*doubts, *_warnings(form), *doubts_about_ids(key[1], episodes, earlier_ids)]
+    return split, [*_warnings(form), *_shared_ids(key[1], episodes, earlier_ids)]
 
 
-def _shared_form(layouts: Sequence[EpisodeLayout]) -> RowForm:
+def _number_on(layouts: Sequence[Layout], earlier: Sequence[Any]) -> None:
+    """Episodes without ids of their own follow the highest id before them."""
+    first = _after(earlier)
+    for layout in layouts:
+        if layout.is_counted and first:
+            layout.episodes = [
+                replace(episode, attributes={**episode.attributes, ID: number})
+                for number, episode in enumerate(layout.episodes, first)
+            ]
+        first = max(first, _after([episode.attributes.get(ID) for episode in layout.episodes]))
+
+
+def _shared_ids(split: str, episodes: Sequence[Episode], earlier: Sequence[Any]) -> Iterator[str]:
+    new = [repr(as_json(each.attributes[ID], ID)) for each in episodes if ID in each.attributes]
+    counts = Counter([*map(repr, earlier), *new])
+    if shared := [each for each in dict.fromkeys(new) if counts[each] > 1]:
+        yield (
+            f"Several episodes of split {split!r} have the same id: {listed(shared)}. "
+            "hfx.episodes.read cannot tell those apart, but hfx.episodes.open goes by position."
+        )
+
+
+def _after(ids: Sequence[Any]) -> int:
+    return max((int(each) + 1 for each in ids if isinstance(each, Integral)), default=0)
+
+
+def _shared_form(layouts: Sequence[Layout]) -> RowForm:
     """Also tells each episode its steps, which depend on what the arrays are in all of them."""
     if len(kinds := {layout.by_step for layout in layouts}) > 1:
         raise HfxError("Some of the files hold episodes and others steps. Pass --rows.")
@@ -141,19 +163,19 @@ def _shared_form(layouts: Sequence[EpisodeLayout]) -> RowForm:
     return row_form(episodes, by_step, untimed)
 
 
-def _survey(each: Input, rows: str | None, chosen: Sequence[str]) -> tuple[Container, bool]:
+def _container(each: Input, rows: str | None, chosen: Sequence[str]) -> _Container:
     raw, metadata = _opener(each)
-    place = Place(str(each), each.name)
-    opener = partial(_explained, raw, place, each.files[:1])
+    location = Location(str(each), each.name)
+    opener = partial(_explained, raw, location, each.files[:1])
     with opener() as tree:
-        layout = find_layout(tree, place, rows, chosen)
+        layout = find_layout(tree, location, rows, chosen)
         described = minari.read_json(metadata) if metadata else None
     if described and described.get("total_episodes", 0) > len(layout.episodes):
         raise HfxError(
             f"{metadata} counts {described['total_episodes']:,} episodes, but only "
             f"{len(layout.episodes):,} are there. Download the dataset again."
         )
-    return Container(each.name, opener, layout, described), tree.sequential
+    return _Container(each.name, opener, layout, described, tree.sequential)
 
 
 def _opener(each: Input) -> tuple[Opener, File | None]:
@@ -176,20 +198,86 @@ def _opener(each: Input) -> tuple[Opener, File | None]:
 
 
 @contextmanager
-def _explained(opener: Opener, place: Place, files: Sequence[File]) -> Iterator[Tree]:
+def _explained(opener: Opener, location: Location, files: Sequence[File]) -> Iterator[Tree]:
     """Each library has errors of its own for a damaged file."""
     try:
         with opener() as tree:
-            yield with_frames(tree, has_ragged_frames=bool(place.folder))
+            yield with_frames(tree, location)
     except HfxError:
         raise
     except Exception as error:
         for file in files:
             file.refuse_lfs_pointer()
         raise HfxError(
-            f"{place.where} cannot be read: it is cut short, damaged, or needs a codec that is "
+            f"{location.where} cannot be read: it is cut short, damaged, or needs a codec that is "
             f"not installed. ({type(error).__name__}: {error})"
         ) from error
+
+
+def _entry(index: int, container: _Container) -> Entry:
+    """All that is not row data. `index` keeps its arrays apart from those of other files."""
+    layout = container.layout
+    for path, leaf in layout.other_arrays.items():
+        arrow_dtype(leaf.dtype, path)
+        if leaf.varies:
+            raise HfxError(
+                f"The array {path!r} has items of varying length, which only rows can hold."
+            )
+    return {
+        "source": container.name,
+        "layout": layout.name,
+        "rows": "step" if layout.by_step else "episode",
+        "row_count": sum(each.steps if layout.by_step else 1 for each in layout.episodes),
+        "minari": container.minari,
+        "attributes": {
+            path: {name: as_json(given, name) for name, given in attributes.items()}
+            for path, attributes in layout.attributes.items()
+        },
+        "attribute_dtypes": {
+            path: dtypes
+            for path, attributes in layout.attributes.items()
+            if (dtypes := _dtypes(attributes))
+        },
+        "arrays": {path: f"{index}/{path}" for path in layout.other_arrays},
+    }
+
+
+def _dtypes(attributes: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: given.dtype.str
+        for name, given in attributes.items()
+        if isinstance(given, np.ndarray | np.generic) and given.dtype.kind != "O"
+    }
+
+
+def _write_archive(containers: Sequence[_Container], file: Any) -> None:
+    """An npz file, in pieces, so that no large array is held whole."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for index, container in enumerate(containers):
+            if not container.layout.other_arrays:
+                continue
+            with container.opener() as tree:
+                for path, leaf in container.layout.other_arrays.items():
+                    entry = zipfile.ZipInfo(f"{index}/{path}.npy")
+                    with archive.open(entry, "w", force_zip64=True) as member:
+                        _write_array(member, tree, path, leaf)
+
+
+def _write_array(member: Any, tree: Tree, path: str, leaf: Leaf) -> None:
+    if leaf.dtype in ("string", "binary") or math.prod(leaf.shape) <= _VALUES_AT_ONCE:
+        array = tree.read(path)
+        if array.dtype.kind in "OT":  # Fixed widths need no pickle.
+            array = np.array(array.tolist(), str if leaf.dtype == "string" else bytes)
+        npy.write_array(member, array.view(array.dtype.str), allow_pickle=False)
+        return
+    dtype = np.dtype(leaf.dtype)
+    npy.write_array_header_2_0(
+        member, {"descr": dtype.str, "fortran_order": False, "shape": leaf.shape}
+    )
+    step = max(1, _VALUES_AT_ONCE // math.prod(leaf.shape[1:]))
+    for start in range(0, leaf.shape[0], step):
+        rows = tree.read(path, slice(start, min(start + step, leaf.shape[0])))
+        member.write(rows.astype(dtype, copy=False).tobytes())
 
 
 def _warnings(form: RowForm) -> Iterator[str]:

@@ -1,24 +1,17 @@
-"""Find the episodes, or the steps, in a tree of arrays.
-
-One small adapter shows each container as a `Tree`. `layouts` finds the episodes in a tree,
-`columns` and `rows` choose their features, and `part` reads them.
-"""
+"""Find the episodes, or the steps, in a tree of arrays."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cache
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
-from hfx.episodes.model import END_FLAGS, ID, doubts_about_ends, flagged_ends, timeline
-from hfx.episodes.tree import Array, Leaf, Tree, TreeView, join, objects
+from hfx.episodes.model import END_FLAGS, ID, flagged_ends, paths_to, timeline
+from hfx.episodes.tree import FRAME_SIZES, Leaf, Tree, WithFrames, join
 
 _EPISODE_WORD = "(?:episode|demo|traj(?:ectory)?)"
 _EPISODE_GROUP = re.compile(rf"{_EPISODE_WORD}_(\d+)")
@@ -26,7 +19,7 @@ _EPISODE_FILE = re.compile(rf"[/\\]{_EPISODE_WORD}[-_]?(\d{{1,18}})\.[^/\\]*$")
 # RoboMIND's `NAME/data/trajectory.hdf5`, and DROID's `NAME/trajectory.h5`.
 _EPISODE_FOLDER = re.compile(r"([^/\\]+)[/\\](data[/\\])?trajectory\.[^/\\]*$")
 _EPISODE_ENDS = "meta/episode_ends"
-_NEVER_ROWS = ("metadata/", "meta/")
+_METADATA_GROUPS = ("metadata/", "meta/")
 
 
 @dataclass(frozen=True)
@@ -43,17 +36,13 @@ class Episode:
     steps: int = 0
 
     @property
-    def weight(self) -> int:
-        return sum(leaf.weight for leaf in self.leaves.values())
-
-    @property
     def sizes(self) -> dict[str, int]:
         """The first dimension of each array."""
         return {name: leaf.shape[0] for name, leaf in self.leaves.items() if leaf.shape}
 
 
 @dataclass
-class EpisodeLayout:
+class Layout:
     """Where the episodes of one container lie."""
 
     name: str
@@ -61,13 +50,14 @@ class EpisodeLayout:
     by_step: bool
     # Whether the ids only count the episodes, so that they can go on from those of another file.
     is_counted: bool = False
-    warnings: Sequence[str] = ()
+    # For the steps of flat arrays, the flags that end an episode.
+    flags: Sequence[str] = ()
     # All that is not row data.
     other_arrays: dict[str, Leaf] = field(default_factory=dict)
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a container lies, which may say that it is one episode."""
 
     where: str
@@ -81,27 +71,45 @@ class Place(NamedTuple):
         return match[1] if match and (match[2] or "/" in self.name) else None
 
 
-def find_layout(tree: Tree, place: Place, rows: str | None, chosen: Sequence[str]) -> EpisodeLayout:
-    where = place.where
+def with_frames(tree: Tree, location: Location) -> Tree:
+    """ALOHA's frames are padded with zeros, and RoboMIND's are ragged."""
+    sizes = tree.leaf(FRAME_SIZES) if FRAME_SIZES in tree.children("") else None
+    steps = sizes.shape[1] if sizes and len(sizes.shape) == 2 else None
+
+    def is_expected(path: str) -> bool:
+        leaf = tree.leaf(path)
+        return bool(leaf and (location.folder if leaf.ragged else leaf.shape[:1] == (steps,)))
+
+    return WithFrames(tree, is_expected) if steps or location.folder else tree
+
+
+def find_layout(tree: Tree, location: Location, rows: str | None, chosen: Sequence[str]) -> Layout:
+    """If any arrays are `chosen`, the others and their attributes are left out."""
     nodes = dict(tree.walk())
     leaves = {path: leaf for path, leaf in nodes.items() if leaf}
     if not leaves:
-        raise HfxError(f"{where} holds no arrays.")
-    groups = _episode_groups(nodes)
-    if groups:
-        layout = EpisodeLayout(
-            "episode groups", _grouped(tree, groups, leaves, chosen), rows == "step"
-        )
+        raise HfxError(f"{location.where} holds no arrays.")
+    if groups := _episode_groups(nodes):
+        layout = Layout("episode groups", _grouped(tree, groups, leaves, chosen), rows == "step")
     else:
-        layout = _flat(tree, place, leaves, rows, chosen)
+        layout = _flat(tree, location, leaves, rows, chosen)
     used = {join(each.group, name) for each in layout.episodes for name in each.leaves}
-    layout.other_arrays = {path: leaf for path, leaf in leaves.items() if path not in used}
     if not used:
-        raise HfxError(f"No array in {where} is chosen as rows. It holds: {_described(leaves)}.")
-    for path in nodes.keys() - groups.keys():
+        raise HfxError(
+            f"No array in {location.where} is chosen as rows. It holds: {_described(leaves)}."
+        )
+    # Inside an episode, an array is chosen by its path from there, and has been passed over.
+    inside = {each.group for each in layout.episodes}
+    layout.other_arrays = {
+        path: leaf
+        for path, leaf in leaves.items()
+        if path not in used and _is_chosen(path, chosen)
+        if not chosen or inside.isdisjoint(paths_to(path))
+    }
+    kept = {"", *(above for path in (*used, *layout.other_arrays) for above in paths_to(path))}
+    for path in sorted((kept if chosen else nodes.keys()) - groups.keys()):
         if attributes := tree.attributes(path):
             layout.attributes[path] = attributes
-    layout.attributes = dict(sorted(layout.attributes.items()))
     return layout
 
 
@@ -136,62 +144,77 @@ def _grouped(
 
 
 def _flat(
-    tree: Tree, place: Place, leaves: Mapping[str, Leaf], rows: str | None, chosen: Sequence[str]
-) -> EpisodeLayout:
+    tree: Tree,
+    location: Location,
+    leaves: Mapping[str, Leaf],
+    rows: str | None,
+    chosen: Sequence[str],
+) -> Layout:
     is_buffer = _EPISODE_ENDS in leaves and any(path.startswith("data/") for path in leaves)
     group = "data" if is_buffer else ""
-    columns = {
-        name: leaf
-        for path, leaf in leaves.items()
-        if leaf.shape and path.startswith(join(group, ""))
-        if _is_chosen(name := path.removeprefix(join(group, "")), chosen)
-        if chosen or not path.startswith(_NEVER_ROWS)
-        if not leaf.is_aside
-    }
-    if not is_buffer and (alone := _one_episode(place, leaves, columns, rows)):
+    columns = _row_arrays(leaves, group, chosen)
+    if not is_buffer and (alone := _one_episode(location, leaves, columns, rows)):
         return alone
     if len(lengths := {leaf.shape[0] for leaf in columns.values()}) > 1:
-        raise _ambiguous(place.where, leaves, columns)
-    steps, doubts = lengths.pop() if lengths else 0, []
+        raise _ambiguous(location.where, leaves, columns)
+    steps = lengths.pop() if lengths else 0
+    flags = [n for n in END_FLAGS if n in leaves and math.prod(leaves[n].shape) == steps]
     if is_buffer:
-        ends = _stated_ends(tree, place.where, steps)
+        ends = _stated_ends(tree, location.where, steps)
     elif rows == "episode":
-        flags = _flags(tree, place.where, leaves, steps)
-        ends = sorted({*flagged_ends(flags).tolist(), steps} - {0})
-        doubts = list(doubts_about_ends(flags, place.where))
+        ends = flagged_ends({name: tree.read(name) for name in flags}, location.where).tolist()
     else:
-        return EpisodeLayout("flat", [Episode(group, range(steps), columns, {})], by_step=True)
+        return Layout("flat", [Episode("", range(steps), columns, {})], by_step=True, flags=flags)
     episodes = []
     for number, span in enumerate(starmap(range, pairwise([0, *ends]))):
         own = {n: leaf._replace(shape=(len(span), *leaf.shape[1:])) for n, leaf in columns.items()}
         episodes.append(Episode(group, span, own, {ID: number}))
     name = "replay buffer" if is_buffer else "flat"
-    return EpisodeLayout(name, episodes, rows == "step", True, doubts)
+    return Layout(name, episodes, rows == "step", is_counted=True)
+
+
+def _row_arrays(leaves: Mapping[str, Leaf], group: str, chosen: Sequence[str]) -> dict[str, Leaf]:
+    """By column. What lies under `meta` is one only if it is chosen, and as long as the others."""
+    prefix = join(group, "")
+    found = {
+        name: leaf
+        for path, leaf in leaves.items()
+        if leaf.shape and path.startswith(prefix)
+        if _is_chosen(name := path.removeprefix(prefix), chosen)
+        if not (path == FRAME_SIZES and len(leaf.shape) == 2)
+    }
+    meta = {name for name in found if join(group, name).startswith(_METADATA_GROUPS)}
+    lengths = {leaf.shape[0] for name, leaf in found.items() if name not in meta}
+    return {
+        name: leaf
+        for name, leaf in found.items()
+        if name not in meta or (chosen and (not lengths or leaf.shape[0] in lengths))
+    }
 
 
 def _one_episode(
-    place: Place, leaves: Mapping[str, Leaf], columns: Mapping[str, Leaf], rows: str | None
-) -> EpisodeLayout | None:
-    if match := _EPISODE_FILE.search(place.where):
+    location: Location, leaves: Mapping[str, Leaf], columns: Mapping[str, Leaf], rows: str | None
+) -> Layout | None:
+    if match := _EPISODE_FILE.search(location.where):
         name, attributes = "episode file", {}
-    elif place.folder and not {"terminals", "timeouts"} & leaves.keys():
-        match = _EPISODE_GROUP.fullmatch(place.folder)
-        name, attributes = "episode folder", {"folder": place.folder}
+    elif location.folder and not {"terminals", "timeouts"} & leaves.keys():
+        match = _EPISODE_GROUP.fullmatch(location.folder)
+        name, attributes = "episode folder", {"folder": location.folder}
     else:
         return None
     episode = Episode("", None, columns, {ID: int(match[1]) if match else 0, **attributes})
     (steps,) = timeline([episode.sizes]).lengths
     # An array of one row, such as an instruction, is about the whole episode.
     if set(episode.sizes.values()) - {0, 1, steps, steps + 1}:
-        raise _ambiguous(place.where, leaves, columns)
-    return EpisodeLayout(name, [episode], rows != "episode", is_counted=not match)
+        raise _ambiguous(location.where, leaves, columns)
+    return Layout(name, [episode], rows != "episode", is_counted=not match)
 
 
 def _ambiguous(where: str, leaves: Mapping[str, Leaf], columns: Mapping[str, Leaf]) -> HfxError:
     return HfxError(
         f"The layout of {where} is ambiguous: its arrays differ in their first dimension. "
         "Name those that are the rows with --arrays (arrays=), such as --arrays "
-        f"{next(iter(columns))!r}; the others are kept beside them. "
+        f"{next(iter(columns))!r}; the others are left out. "
         f"It holds: {_described(leaves)}."
     )
 
@@ -206,19 +229,6 @@ def _stated_ends(tree: Tree, where: str, steps: int) -> list[int]:
     return ends
 
 
-def _flags(tree: Tree, where: str, leaves: Mapping[str, Leaf], steps: int) -> dict[str, Array]:
-    flags = [
-        name for name in END_FLAGS if name in leaves and math.prod(leaves[name].shape) == steps
-    ]
-    if not flags:
-        raise HfxError(
-            f"{where} does not say where its episodes end: it has no {_EPISODE_ENDS}, and none "
-            f"of {', '.join(END_FLAGS)}. Use --rows step; or if it is one episode, name it like "
-            "episode_0."
-        )
-    return {name: tree.read(name) for name in flags}
-
-
 def _is_chosen(name: str, chosen: Sequence[str]) -> bool:
     return not chosen or any(
         name == glob or name.startswith(f"{glob}/") or fnmatchcase(name, glob) for glob in chosen
@@ -227,57 +237,3 @@ def _is_chosen(name: str, chosen: Sequence[str]) -> bool:
 
 def _described(leaves: Mapping[str, Leaf]) -> str:
     return listed((f"{path} {leaf.shape} {leaf.dtype}" for path, leaf in leaves.items()), 40)
-
-
-# ALOHA's array of the frames' sizes, by camera and step.
-_SIZES = "compress_len"
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n")
-
-
-def with_frames(tree: Tree, has_ragged_frames: bool) -> Tree:
-    sizes = tree.leaf(_SIZES) if _SIZES in tree.children("") else None
-    steps = sizes.shape[1] if sizes and len(sizes.shape) == 2 else None
-    return _WithFrames(tree, steps, has_ragged_frames) if steps or has_ragged_frames else tree
-
-
-class _WithFrames(TreeView):
-    """Shows such arrays as frames: ALOHA's are padded with zeros, and RoboMIND's are ragged."""
-
-    def __init__(self, tree: Tree, padded_steps: int | None, has_ragged_frames: bool) -> None:
-        super().__init__(tree)
-        self._padded_steps, self._has_ragged_frames = padded_steps, has_ragged_frames
-        self._frame_size = cache(self._first_frame_size)
-
-    def leaf(self, path: str) -> Leaf | None:
-        if not (leaf := self._tree.leaf(path)):
-            return None
-        if size := self._frame_size(path):
-            return Leaf(leaf.shape[:1], "jpeg", usual_size=size)
-        return leaf._replace(is_aside=path == _SIZES and bool(self._padded_steps))
-
-    def read(self, path: str, rows: slice | None = None) -> Array:
-        array = self._tree.read(path, rows)
-        if not self._frame_size(path):
-            return array
-        if array.ndim == 1:
-            return objects([frame.tobytes() for frame in array])
-        stated = self._tree.read(_SIZES)[:, rows or slice(None)].T
-        return objects(list(map(_unpadded, array, stated)))
-
-    def _first_frame_size(self, path: str) -> int:
-        """Zero for an array that holds no frames."""
-        leaf = self._tree.leaf(path)
-        if not (leaf and leaf.dtype == "uint8" and len(leaf.shape) + leaf.ragged == 2):
-            return 0
-        is_expected = (
-            self._has_ragged_frames if leaf.ragged else leaf.shape[0] == self._padded_steps
-        )
-        first = self._tree.read(path, slice(0, 1))[0] if is_expected and leaf.shape[0] else None
-        return len(first) if first is not None and first.tobytes().startswith(_SIGNATURES) else 0
-
-
-def _unpadded(frame: Array, sizes: Array) -> bytes:
-    """The file does not say which size is this camera's. It is the least that cuts only zeros."""
-    padded = frame.tobytes()
-    used = len(padded.rstrip(b"\0"))
-    return padded[: int(min(sizes[np.asarray(sizes >= used)], default=used))]

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 
 from hfx.common.text import natural_order
 from hfx.data.reshape import is_list_type, list_lengths
-from hfx.episodes.hdf5 import open_hdf5
-from hfx.episodes.tree import Array, FlatTree, Leaf, Tree, TreeView, dtype_name, join, objects
+from hfx.episodes.containers import open_hdf5
+from hfx.episodes.tree import Array, FlatTree, Leaf, Tree, WithFrames, dtype_name, join
 from hfx.stores.base import File
 
 METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"
@@ -55,35 +55,14 @@ def box_spaces(metadata: Mapping[str, Any]) -> dict[str, tuple[tuple[int, ...], 
 @contextmanager
 def open_minari_hdf5(file: File, metadata: File | None) -> Iterator[Tree]:
     with open_hdf5(file) as tree:  # Early releases kept the spaces in the file's attributes.
-        yield _WithFrames(
-            tree, box_spaces(read_json(metadata) if metadata else tree.attributes(""))
-        )
+        spaces = box_spaces(read_json(metadata) if metadata else tree.attributes(""))
+        images = {path for path, (_, is_image) in spaces.items() if is_image}
+        yield WithFrames(tree, lambda path: path.partition("/")[2] in images)
 
 
 @contextmanager
 def open_minari_tables(files: Sequence[File], metadata: File) -> Iterator[Tree]:
     yield _TablesTree(files, box_spaces(read_json(metadata)))
-
-
-class _WithFrames(TreeView):
-    """Shows the arrays that hold JPEG frames as such."""
-
-    def __init__(self, tree: Tree, spaces: Mapping[str, tuple[tuple[int, ...], bool]]) -> None:
-        super().__init__(tree)
-        self._images = {path for path, (_, is_image) in spaces.items() if is_image}
-
-    def leaf(self, path: str) -> Leaf | None:
-        leaf = self._tree.leaf(path)
-        return Leaf(leaf.shape[:1], "jpeg") if leaf and self._is_jpeg(path) else leaf
-
-    def read(self, path: str, rows: slice | None = None) -> Array:
-        array = self._tree.read(path, rows)
-        return objects([frame.tobytes() for frame in array]) if self._is_jpeg(path) else array
-
-    def _is_jpeg(self, path: str) -> bool:
-        """Frames of one length are a plain 2-D array; raw frames have more dimensions."""
-        leaf = self._tree.leaf(path) if path.partition("/")[2] in self._images else None
-        return bool(leaf and len(leaf.shape) + leaf.ragged == 2)
 
 
 class _TablesTree(Tree):
@@ -115,7 +94,7 @@ class _TablesTree(Tree):
         files = [file for file in self._files.get(path, ()) if file.name.endswith(METADATA)]
         return dict(_flattened(read_json(files[0]), "")) if files else {}
 
-    def _load(self, episode: str) -> "_Episode":
+    def _load(self, episode: str) -> "_Arrays":
         tables = []
         for file in self._files[episode]:
             if (suffix := posixpath.splitext(file.name)[1]) != ".json":
@@ -130,7 +109,7 @@ class _TablesTree(Tree):
             leaves |= self._leaves(
                 array[:-1] if member.name in _PADDED else array, member, member.name
             )
-        return _Episode(leaves)
+        return _Arrays(leaves)
 
     def _leaves(
         self, array: pa.Array, member: pa.Field, path: str
@@ -165,7 +144,7 @@ class _TablesTree(Tree):
         return {path: (Leaf(tuple(shape), dtype, ragged), values)}
 
 
-class _Episode(FlatTree):
+class _Arrays(FlatTree):
     """The arrays of one episode, in memory."""
 
     def __init__(self, leaves: dict[str, tuple[Leaf, Array]]) -> None:

@@ -1,26 +1,30 @@
-"""What an episode is: the role of each column, its steps, and the shapes of its values."""
+"""What an episode is, for writing and reading alike: the roles of its columns, and its steps."""
 
-import io
-import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from hfx.common.errors import HfxError, require
+from hfx.common.errors import HfxError
 from hfx.data.compare import Vector
-from hfx.data.reshape import Integers, is_list_type, storage_of
-from hfx.data.schema import Schema
-from hfx.data.spec import Spec, is_array, is_list, kind, list_of, value
+from hfx.data.reshape import Integers
+from hfx.data.spec import Spec, is_array, is_list
+from hfx.sources.metadata import Metadata
 
 ID, STEP, NEXT = "id", "step", "next_"
+END_FLAGS = ("terminals", "timeouts", "terminations", "truncations", "dones")
+ONE_FOR_EACH_STEP = ("actions", "action", "rewards", "reward", *END_FLAGS)
+_TIME_LIMITS = {"timeouts", "truncations", "dones"}
 _ASIDE = "attrs/"
+_CURE = (
+    "As steps, it converts with --rows step and opens with hfx.load_from_disk. "
+    "If its file is one episode, name that like episode_0."
+)
 
 
 class Names:
@@ -37,15 +41,15 @@ class Names:
 
     def claim(self, name: str) -> str:
         """`name` if it is free, or else `attrs/name`."""
-        while name in self._groups or not self._taken.isdisjoint(_paths_to(name)):
-            is_blocked = not self._taken.isdisjoint(_paths_to(_ASIDE + name)[:-1])
+        while name in self._groups or not self._taken.isdisjoint(paths_to(name)):
+            is_blocked = not self._taken.isdisjoint(paths_to(_ASIDE + name)[:-1])
             name = f"_{name}" if is_blocked else _ASIDE + name
         self._take(name)
         return name
 
     def _take(self, name: str) -> None:
         self._taken.add(name)
-        self._groups.update(_paths_to(name)[:-1])
+        self._groups.update(paths_to(name)[:-1])
 
 
 @dataclass(frozen=True)
@@ -59,16 +63,18 @@ class Roles:
     untimed: Sequence[str] = ()
     # For an array of T+1 rows that is cut into steps, the column that gives it one step later.
     next: Mapping[str, str] = field(default_factory=dict)
+    # For the steps of flat arrays, the flags that end an episode in the source.
+    flags: Sequence[str] = ()
     # Whether `untimed` may lack some, which only their lengths can tell.
     is_guess: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {"id": self.id, "step": self.step, "untimed": self.untimed, "next": self.next}
+        return {name: vars(self)[name] for name in ("id", "step", "untimed", "next", "flags")}
 
     @classmethod
-    def of(cls, described: Sequence[Mapping[str, Any]], spec: Spec) -> "Roles":
+    def of(cls, calls: Sequence[Metadata], spec: Spec) -> "Roles":
         """From the metadata of each call that added rows. Columns may have been dropped since."""
-        each = [_stated(call, spec) for call in described] or [_guessed(spec, _has_steps(spec))]
+        each = [_stated(call, spec) for call in calls] or [_guessed(spec, _has_steps(spec))]
         roles = reduce(cls._merge, each)
         return replace(
             roles,
@@ -84,6 +90,7 @@ class Roles:
             self,
             untimed=list(dict.fromkeys([*self.untimed, *later.untimed])),
             next={**self.next, **later.next},
+            flags=list(dict.fromkeys([*self.flags, *later.flags])),
             is_guess=self.is_guess or later.is_guess,
         )
 
@@ -92,13 +99,12 @@ def has_axes(spec: Spec) -> bool:
     return is_list(spec) or is_array(spec)
 
 
-def _stated(call: Mapping[str, Any], spec: Spec) -> Roles:
-    by_step = any(source["rows"] == "step" for source in call["sources"])
-    if columns := call.get("columns"):
-        return Roles(by_step, columns["id"], columns["step"], columns["untimed"], columns["next"])
-    if by_step and all(source["layout"] == "flat" for source in call["sources"]):
-        return Roles(by_step)
-    return _guessed(spec, by_step)
+def _stated(call: Metadata, spec: Spec) -> Roles:
+    by_step = any(source["rows"] == "step" for source in call.sources)
+    if call.columns:
+        return Roles(by_step, **call.columns)
+    is_flat = all(source["layout"] == "flat" for source in call.sources)
+    return Roles(by_step) if by_step and is_flat else _guessed(spec, by_step)
 
 
 def _has_steps(spec: Spec) -> bool:
@@ -130,13 +136,9 @@ def _bare(name: str) -> str:
     return re.sub(f"^({_ASIDE})+", "", name)
 
 
-def _paths_to(name: str) -> list[str]:
+def paths_to(name: str) -> list[str]:
+    """For "a/b", these are "a" and "a/b" itself."""
     return list(accumulate(name.split("/"), "{}/{}".format))
-
-
-END_FLAGS = ("terminals", "timeouts", "terminations", "truncations", "dones")
-_TIME_LIMITS = {"timeouts", "truncations", "dones"}
-ONE_FOR_EACH_STEP = ("actions", "action", "rewards", "reward", *END_FLAGS)
 
 
 class Timeline(NamedTuple):
@@ -166,20 +168,6 @@ def timeline(episodes: Sequence[Mapping[str, int]]) -> Timeline:
     return Timeline(lengths, untimed)
 
 
-def flagged_ends(flags: Mapping[str, Vector]) -> Integers:
-    """The number of steps up to each one at which a flag is set."""
-    return np.flatnonzero(np.logical_or.reduce([each.ravel() != 0 for each in flags.values()])) + 1
-
-
-def doubts_about_ends(flags: Mapping[str, Vector], where: object) -> Iterator[str]:
-    ends, steps = flagged_ends(flags), max(each.size for each in flags.values())
-    if steps and not _TIME_LIMITS & flags.keys() and (len(ends) < 2 or ends[-1] < steps):
-        yield (
-            f"{where} has {' and '.join(flags)} but no timeouts, so an episode that ran out of "
-            "time is joined to the next. Add a timeouts array to cut them there."
-        )
-
-
 def _likely_steps(sizes: Mapping[str, int]) -> int:
     known = [sizes[name] for name in ONE_FOR_EACH_STEP if name in sizes]
     if any(known):
@@ -189,131 +177,19 @@ def _likely_steps(sizes: Mapping[str, int]) -> int:
     return max(counts, key=lambda size: (counts[size], size), default=otherwise)
 
 
-def paths_of(columns: Iterable[str]) -> dict[str, list[str]]:
-    """Where each column lies in an episode. One that is named like a group steps aside."""
-    names = Names(columns := list(columns))
-    return {n: (names.claim(n) if names.is_group(n) else n).split("/") for n in columns}
-
-
-def nested(values: Mapping[str, Any], paths: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-    """Without the values that are None."""
-    root: dict[str, Any] = {}
-    for name, given in values.items():
-        if given is not None:
-            *groups, last = paths[name]
-            node = root
-            for group in groups:
-                node = node.setdefault(group, {})
-            node[last] = given
-    return {name: _with_tuples(child) for name, child in root.items()}
-
-
-def from_arrow(array: pa.Array, spec: Spec) -> Any:
-    """The one item of `array`."""
-    return restored(_rectangular(storage_of(array)), spec)
-
-
-def stacked(items: pa.Array, spec: Spec) -> Any:
-    """Values of the feature `spec`, along a new first axis."""
-    if is_array(spec):
-        depth, spec = len(spec["shape"]), value(spec["dtype"])
-        for _ in range(depth):
-            spec = list_of(spec)
-    return from_arrow(as_one_list(storage_of(items)), list_of(spec))
-
-
-def combined(column: pa.ChunkedArray) -> pa.Array:
-    chunks = [storage_of(chunk) for chunk in column.chunks]
-    return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
-
-
-def as_one_list(items: pa.Array) -> pa.Array:
-    return pa.LargeListArray.from_arrays([0, len(items)], items)
-
-
-def innermost(chunks: Sequence[pa.Array]) -> Vector:
-    """The values of a column without the lists around them."""
-    flat = []
-    for chunk in map(storage_of, chunks):
-        while is_list_type(chunk.type):
-            chunk = chunk.flatten()
-        flat.append(chunk.to_numpy(zero_copy_only=False))
-    return np.concatenate(flat)
-
-
-def restored(given: Any, spec: Spec) -> Any:
-    if given is None:
-        return None
-    if is_array(spec):
-        return np.asarray(given, spec["dtype"]).reshape(len(given), *spec["shape"][1:])
-    if kind(spec) == "Image":
-        return _pixels(given)
-    leaf = spec
-    while is_list(leaf):
-        leaf = leaf["feature"]
-    if kind(leaf) == "Image":
-        return np.stack([restored(item, spec["feature"]) for item in given]) if len(given) else []
-    if (dtype := _numpy_type(json.dumps(leaf))) is None:
-        return given.tolist() if isinstance(given, np.ndarray) else given
-    try:
-        return np.asarray(given, dtype)[()]
-    except ValueError:  # Its items differ in length.
-        return [restored(item, spec["feature"]) for item in given]
-
-
-def is_batch(given: Any, spec: Spec) -> bool:
-    """Whether a value has one more axis than its feature."""
-    axes = 0
-    while is_list(spec):
-        axes, spec = axes + 1, spec["feature"]
-    if not (is_array(spec) or kind(spec) == "Value"):
-        return False
-    for _ in range(axes + len(spec.get("shape", ()))):
-        if not (_has_items(given) and len(given)):
-            return False
-        given = given[0]
-    return _has_items(given)
-
-
-def _has_items(given: Any) -> bool:
-    return isinstance(given, list) or getattr(given, "ndim", 0) > 0
-
-
-@lru_cache(256)
-def _numpy_type(leaf: str) -> Any:
-    arrow_type = Schema({"leaf": json.loads(leaf)}).arrow.field(0).type
-    is_number = pa.types.is_primitive(arrow_type) and not pa.types.is_null(arrow_type)
-    return arrow_type.to_pandas_dtype() if is_number else None
-
-
-def _rectangular(array: pa.Array) -> Any:
-    """The one item of `array`: a numpy view where it is rectangular, else Python values."""
-    whole, shape = array, []
-    while is_list_type(array.type) and not array.null_count:
-        lengths = array.value_lengths().to_numpy()
-        if not len(lengths) or np.any(lengths != lengths[0]):
-            break
-        shape.append(lengths[0])
-        array = array.flatten()
-    if array.null_count or not pa.types.is_primitive(array.type):
-        return whole[0].as_py()
-    return array.to_numpy(zero_copy_only=False).reshape(shape)
-
-
-def _pixels(image: Any) -> Any:
-    if not isinstance(image, Mapping):
-        return np.asarray(image)
-    try:
-        return np.asarray(require("PIL.Image", "images").open(io.BytesIO(image["bytes"])))
-    except OSError as error:
+def flagged_ends(flags: Mapping[str, Vector], where: object) -> Integers:
+    """The number of steps up to the end of each episode, in one file of flat arrays."""
+    if not flags:
         raise HfxError(
-            f"A frame cannot be decoded. To read the rest, leave its column out. ({error})"
-        ) from error
-
-
-def _with_tuples(node: Any) -> Any:
-    if not isinstance(node, dict) or not node:
-        return node
-    children = {name: _with_tuples(child) for name, child in node.items()}
-    indices = [f"_index_{index}" for index in range(len(children))]
-    return tuple(children[name] for name in indices) if set(indices) == set(children) else children
+            f"{where} does not say where its episodes end: it has no ids, and none of "
+            f"{', '.join(END_FLAGS)}. {_CURE}"
+        )
+    is_end = np.logical_or.reduce([each.ravel() != 0 for each in flags.values()])
+    ends = np.flatnonzero(is_end) + 1
+    # Without a flag for time limits, only episodes that all end by themselves are told apart.
+    if len(is_end) and _TIME_LIMITS.isdisjoint(flags) and (len(ends) < 2 or not is_end[-1]):
+        raise HfxError(
+            f"{where} has {' and '.join(flags)} but no timeouts, so an episode that ran out of "
+            f"time cannot be told from the next. Add a timeouts array. {_CURE}"
+        )
+    return np.setdiff1d(np.append(ends, len(is_end)), [0])

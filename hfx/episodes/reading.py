@@ -1,9 +1,4 @@
-"""Find the episodes among the rows of a split, and read some steps of one.
-
-`roles` says what each column is to an episode, `index` finds the episodes among the rows, `windows`
-reads some steps of one, and `values` gives them the form of their source. Converting follows the
-same rules, in `steps` and `roles`.
-"""
+"""Find the episodes among the rows of a split, and read some steps of one."""
 
 import math
 import pickle
@@ -19,33 +14,16 @@ import pyarrow as pa
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.data.compare import Vector
-from hfx.data.reshape import Integers, storage_of
+from hfx.data.reshape import Integers, is_list_type, storage_of
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, has_media, is_array, walk
-from hfx.episodes import extras
-from hfx.episodes.model import (
-    END_FLAGS,
-    ID,
-    ONE_FOR_EACH_STEP,
-    Names,
-    Roles,
-    Timeline,
-    as_one_list,
-    combined,
-    doubts_about_ends,
-    flagged_ends,
-    from_arrow,
-    has_axes,
-    innermost,
-    nested,
-    paths_of,
-    stacked,
-    timeline,
-)
+from hfx.episodes import model, values
+from hfx.episodes.model import END_FLAGS, ID, ONE_FOR_EACH_STEP, Names, Roles, Timeline, has_axes
 from hfx.episodes.tensors import Tensor, take_tensors
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.reader.stored import rows_of
+from hfx.sources.metadata import Metadata, row_counts
 
 _SMALLEST_FRAME = 1024
 _EPISODES_AT_ONCE, _STEPS_AT_ONCE = 64, 1 << 18
@@ -57,20 +35,21 @@ class EpisodeIndex:
     def __init__(self, snapshot: Snapshot, record: SplitRecord) -> None:
         self.where, self.rows = str(snapshot.store), rows_of(snapshot, record)
         self.schema = Schema(snapshot.features_of(record))
-        self.warnings: list[str] = []
-        described = extras.descriptions([snapshot.file(each.path) for each in record.attachments])
-        self.is_converted = bool(described)
-        self.roles = Roles.of(described, self.schema.spec)
-        self._file_rows = [
-            each.get("row_count", 0) for call in described for each in call["sources"]
-        ]
+        calls = Metadata.read([snapshot.file(each.path) for each in record.attachments])
+        self.is_converted, self.roles = bool(calls), Roles.of(calls, self.schema.spec)
+        # The rows of each source file. None if the rows no longer tell where those end.
+        self._file_rows: list[int] | None = row_counts(calls)
+        if len(self._file_rows) < 2:
+            self._file_rows = [len(self.rows)]
+        if sum(self._file_rows) != len(self.rows) or any(call.is_shuffled for call in calls):
+            self._file_rows = None
         stated = record.details.episode_lengths
         is_whole = (sum if self.roles.by_step else len)(stated) == len(self.rows)
         self._stated = np.array(stated, np.int64) if is_whole else None
         # A table whose rows are only looked up by id.
         if self.roles.by_step and not is_whole and ID in self.schema.spec:
             is_plain = not (self.roles.id or self._flag_names)
-            if is_plain or (not described and len(self.starts) > len(self.rows)):
+            if is_plain or (not calls and len(self.starts) > len(self.rows)):
                 self.roles = Roles(by_step=False, id=ID, is_guess=True)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,7 +59,7 @@ class EpisodeIndex:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._stated, self._file_rows = pickle.loads(zlib.decompress(state.pop("packed")))
-        vars(self).update(state, warnings=[])
+        vars(self).update(state)
 
     def __len__(self) -> int:
         return len(self.starts) - 1 if self.roles.by_step else len(self.rows)
@@ -135,7 +114,7 @@ class EpisodeIndex:
 
     def _whole(self, names: Sequence[str]) -> dict[str, Vector]:
         tables = list(self._scan(names, _STEPS_AT_ONCE))
-        return {name: innermost([c for t in tables for c in t[name].chunks]) for name in names}
+        return {name: _innermost([c for t in tables for c in t[name].chunks]) for name in names}
 
     def _ends_by_id(self) -> Integers:
         columns = self._whole(list(filter(None, (self.roles.id, self.roles.step))))
@@ -157,17 +136,17 @@ class EpisodeIndex:
         return [name for name in END_FLAGS if name in spec and _values_in(spec[name]) == 1]
 
     def _ends_by_flags(self) -> Integers:
-        if not self._flag_names:
+        missing = [name for name in self.roles.flags if name not in self._flag_names]
+        if missing or self._file_rows is None:
+            cause = f"{listed(missing)} was left out" if missing else "rows were moved or added"
             raise HfxError(
-                f"{self.where} does not say where its episodes end: it has no column 'id', and "
-                f"none of {listed(END_FLAGS)}. Read its rows with hfx.load_from_disk."
+                f"{self.where} does not say where its episodes end, since {cause}. Read its steps "
+                "with hfx.load_from_disk, or convert the source with --rows episode."
             )
         flags, ends = self._whole(self._flag_names), []
-        counts = self._file_rows if sum(self._file_rows) == len(self.rows) else [len(self.rows)]
-        for start, stop in pairwise(accumulate(counts, initial=0)):  # A file ends an episode too.
+        for start, stop in pairwise(accumulate(self._file_rows, initial=0)):
             own = {name: each[start:stop] for name, each in flags.items()}
-            ends += [start + flagged_ends(own), np.array([stop])]
-            self.warnings = self.warnings or list(doubts_about_ends(own, self.where))
+            ends.append(start + model.flagged_ends(own, self.where))
         return np.concatenate(ends)
 
     @cached_property
@@ -186,7 +165,7 @@ class EpisodeIndex:
                 {name: each[row] for name, each in columns.items() if each[row] is not None}
                 for row in range(table.num_rows)
             ]
-        found = timeline(sizes) if small else Timeline([0] * len(self.rows), set())
+        found = model.timeline(sizes) if small else Timeline([0] * len(self.rows), set())
         return found._replace(untimed=found.untimed | _attribute_lists(spec, sizes, found.lengths))
 
 
@@ -201,6 +180,16 @@ def _attribute_lists(
             break
         found.add(name)
     return found
+
+
+def _innermost(chunks: Sequence[pa.Array]) -> Vector:
+    """The values of a column without the lists around them."""
+    flat = []
+    for chunk in map(storage_of, chunks):
+        while is_list_type(chunk.type):
+            chunk = chunk.flatten()
+        flat.append(chunk.to_numpy(zero_copy_only=False))
+    return np.concatenate(flat)
 
 
 def _sizes(column: pa.ChunkedArray) -> list[Any]:
@@ -226,7 +215,7 @@ class WindowReader:
         # Steps of flat arrays have no id, and get the one that their episode would have as a row.
         is_flat = roles.by_step and not (roles.id or roles.step or roles.untimed)
         counter = Names(names).claim(ID) if is_flat else None
-        self._paths = paths_of([counter, *names] if counter else names)
+        self._paths = values.paths_of([counter, *names] if counter else names)
         chosen = list(self._paths) if columns is None else self._chosen(columns)
         self._counter = counter if counter in chosen else None
         self.columns = [name for name in chosen if name != counter]
@@ -238,7 +227,7 @@ class WindowReader:
         else:
             found = self._from_row(number, steps)
         first = {self._counter: np.int64(number)} if self._counter else {}
-        return nested(first | {n: _writable(found[n]) for n in self.columns}, self._paths)
+        return values.nested(first | {n: _writable(found[n]) for n in self.columns}, self._paths)
 
     def _chosen(self, columns: Sequence[str]) -> list[str]:
         chosen: list[str] = []
@@ -265,8 +254,8 @@ class WindowReader:
             else:  # Cut before frames are decoded, but keep one, for the shape of an empty window.
                 items = storage_of(column).flatten()
                 cut = self._cut(number, steps, len(items))
-                kept = as_one_list(items[cut.start : cut.stop] if cut else items[:1])
-                found[name] = from_arrow(kept, spec)[: len(cut)]
+                kept = values.as_one_list(items[cut.start : cut.stop] if cut else items[:1])
+                found[name] = values.from_arrow(kept, spec)[: len(cut)]
         return found
 
     def _cut(self, number: int, steps: slice, size: int) -> range:
@@ -298,19 +287,19 @@ class WindowReader:
         found = take_tensors(self._index.rows, rows, {name: self._spec[name] for name in names})
         if others := [name for name in names if name not in found]:
             table = self._index.take(np.arange(rows.start, rows.stop), others)
-            found |= {name: combined(table[name]) for name in others}
+            found |= {name: values.combined(table[name]) for name in others}
         return found
 
     def _first(self, name: str, column: "Tensor | pa.Array") -> Any:
         if isinstance(column, Tensor):
             return column.items(range(column.lengths[0]))
-        return from_arrow(column, self._spec[name])
+        return values.from_arrow(column, self._spec[name])
 
     def _stacked(self, name: str, column: "Tensor | pa.Array") -> Any:
         if isinstance(column, Tensor):
             return column.stacked()
         is_absent = column.null_count == len(column)
-        return None if is_absent else stacked(column, self._spec[name])
+        return None if is_absent else values.stacked(column, self._spec[name])
 
 
 def _joined(steps: Any, last: Any) -> Any:

@@ -27,6 +27,10 @@ from hfx.stores.base import File
 
 _NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _TIMES = re.compile(r"(datetime|timedelta)64\[(s|ms|us|ns)\]")
+# Arrow counts the values of a column in 31 bits, and Parquet the bytes of a page.
+_LARGEST_ROW = 2 * 10**9
+
+Opener = Callable[[], AbstractContextManager[Tree]]
 
 
 def arrow_dtype(dtype: str, name: str) -> str:
@@ -63,7 +67,7 @@ class Column:
             seen = sorted({f"{leaf.dtype} in {len(leaf.shape)} dimensions" for leaf in leaves})
             raise HfxError(
                 f"The array {name!r} differs between episodes: {', '.join(seen)}. Leave it out "
-                "of the rows with --arrays."
+                "with --arrays."
             )
         sizes = zip(*(leaf.shape for leaf in leaves), strict=True)
         shape = tuple(
@@ -111,7 +115,7 @@ class Column:
         if self.is_promoted and not np.array_equal(native.astype(flat.dtype), flat, equal_nan=True):
             raise HfxError(
                 f"The array {self.name!r} has several dtypes, and {self.dtype} cannot hold all "
-                "its values. Leave it out of the rows with --arrays."
+                "its values. Leave it out with --arrays."
             )
         return pa.array(native)
 
@@ -169,10 +173,6 @@ def _native_form(given: Any) -> tuple[str, int] | None:
     if isinstance(given, np.ndarray | np.generic) and given.dtype.kind != "O":
         return dtype_name(given.dtype), given.ndim
     return ("binary", 0) if isinstance(given, bytes) else None
-
-
-# Arrow counts the values of a column in 31 bits, and Parquet the bytes of a page.
-_LARGEST_ROW = 2 * 10**9
 
 
 class Run(NamedTuple):
@@ -310,9 +310,6 @@ def _one_longer(episodes: Sequence[Episode], untimed: set[str]) -> set[str]:
                     f"{episode.steps:,} steps, so it cannot be cut into steps. Use --rows episode."
                 )
     return {name for name, extra in extra_rows.items() if extra}
-
-
-Opener = Callable[[], AbstractContextManager[Tree]]
 
 
 class ArrayPart(Part):

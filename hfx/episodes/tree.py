@@ -1,15 +1,20 @@
-"""What the layouts need to know of a container."""
+"""A container of arrays as a tree of groups, which is all that the layouts know of it."""
 
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from hfx.common.errors import HfxError
+
+# ALOHA's array of the sizes of its padded frames, by camera and step.
+FRAME_SIZES = "compress_len"
+_PICTURE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n")
 
 Array = npt.NDArray[Any]
 
@@ -24,8 +29,6 @@ class Leaf(NamedTuple):
     ragged: bool = False
     # About the bytes of an element, where they vary.
     usual_size: int = 4096
-    # Whether it only tells how other arrays are stored, and so is never row data.
-    is_aside: bool = False
 
     @property
     def varies(self) -> bool:
@@ -88,11 +91,13 @@ class FlatTree(Tree):
             yield found, leaf
 
 
-class TreeView(Tree):
-    """Shows some arrays of another tree as something else."""
+class WithFrames(Tree):
+    """Shows the arrays of another tree whose rows are encoded pictures as frames."""
 
-    def __init__(self, tree: Tree) -> None:
-        self._tree, self.sequential = tree, tree.sequential
+    def __init__(self, tree: Tree, is_expected: Callable[[str], bool]) -> None:
+        self._tree, self._is_expected, self.sequential = tree, is_expected, tree.sequential
+        self._frame_size = cache(self._first_frame_size)
+        self._is_padded = FRAME_SIZES in tree.children("")
 
     def children(self, path: str) -> list[str]:
         return self._tree.children(path)
@@ -100,11 +105,36 @@ class TreeView(Tree):
     def attributes(self, path: str) -> dict[str, Any]:
         return self._tree.attributes(path)
 
+    def leaf(self, path: str) -> Leaf | None:
+        leaf = self._tree.leaf(path)
+        if leaf and (size := self._frame_size(path)):
+            return Leaf(leaf.shape[:1], "jpeg", usual_size=size)
+        return leaf
 
-def objects(items: list[bytes]) -> Array:
-    array = np.empty(len(items), object)
-    array[:] = items
-    return array
+    def read(self, path: str, rows: slice | None = None) -> Array:
+        array = self._tree.read(path, rows)
+        if not self._frame_size(path):
+            return array
+        frames = np.empty(len(array), object)
+        frames[:] = [frame.tobytes() for frame in array]
+        if self._is_padded and array.ndim == 2:
+            sizes = self._tree.read(FRAME_SIZES)[:, rows or slice(None)].T
+            frames[:] = list(map(_unpadded, frames, sizes))
+        return frames
+
+    def _first_frame_size(self, path: str) -> int:
+        """Zero for an array that holds no frames."""
+        leaf = self._tree.leaf(path) if self._is_expected(path) else None
+        if not (leaf and leaf.dtype == "uint8" and len(leaf.shape) + leaf.ragged == 2):
+            return 0
+        first = self._tree.read(path, slice(0, 1))[0].tobytes() if leaf.shape[0] else b""
+        return len(first) if first.startswith(_PICTURE_SIGNATURES) else 0
+
+
+def _unpadded(frame: bytes, sizes: Array) -> bytes:
+    """The file does not say which size is this camera's. It is the least that cuts only zeros."""
+    used = len(frame.rstrip(b"\0"))
+    return frame[: int(min(sizes[np.asarray(sizes >= used)], default=used))]
 
 
 def join(path: str, name: str) -> str:

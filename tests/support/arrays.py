@@ -1,7 +1,12 @@
 """Write arrays, and compare episodes."""
 
+import shutil
+
 import h5py
 import numpy as np
+import zarr
+
+IS_ZARR3 = int(zarr.__version__[0]) >= 3
 
 
 def assert_equal(ours, theirs):
@@ -22,6 +27,10 @@ def assert_equal(ours, theirs):
         )
     else:
         assert np.asarray(ours).tolist() == np.asarray(theirs).tolist()
+
+
+def zipped(folder):
+    return shutil.make_archive(str(folder), "zip", folder.parent, folder.name)
 
 
 def write_hdf5(path, arrays):

@@ -70,11 +70,12 @@ def flat(node, path=""):
     return {k: v for name, each in node.items() for k, v in flat(each, f"{path}{name}/").items()}
 
 
-def as_first_release(out):
-    """Take away what later releases record: the lengths, and the roles of the columns."""
+def without_records(out):
+    """As the oldest exports are: without the lengths, and the roles of the columns."""
     (manifest,), (described,) = out.glob(".hfx/*.json"), out.rglob("metadata.json")
     described.write_text(json.dumps({"sources": json.loads(described.read_text())["sources"]}))
-    content = json.loads(manifest.read_text()) | {"details": None}
+    content = json.loads(manifest.read_text()) | {"format": 1}
+    del content["digest"], content["splits"][0]["details"]
     data = described.read_bytes()
     content["splits"][0]["attachments"][0] |= {
         "bytes": len(data),
@@ -189,16 +190,38 @@ def test_a_replay_buffer(tmp_path, out, rows):
     assert_episodes(out, cut_at(arrays, [4, 5, 9]), [4, 1, 4])
 
 
-def test_flat_arrays_without_timeouts_warn(tmp_path, out):
-    source = write_hdf5(tmp_path / "a.h5", {"x": np.arange(5), "terminals": np.zeros(5, bool)})
-    with pytest.warns(UserWarning, match="terminals but no timeouts"):
+@pytest.mark.parametrize("terminals", [[0, 0, 0, 0, 0], [0, 0, 0, 0, 1], [1, 0, 1, 0, 0]])
+def test_flat_arrays_without_timeouts_are_not_joined(tmp_path, out, terminals):
+    source = write_hdf5(tmp_path / "a.h5", {"x": np.arange(5), "terminals": terminals})
+    with pytest.raises(hfx.HfxError, match="terminals but no timeouts"):
         hfx.convert(source, out, rows="episode")
-    hfx.convert(source, out)
-    with pytest.warns(UserWarning, match="terminals but no timeouts"):
-        assert episodes.open(out).lengths.tolist() == [5]
-    hfx.convert(source, out, arrays="x")
-    with pytest.raises(hfx.HfxError, match="does not say where its episodes end"):
+    assert not out.exists()
+    assert hfx.convert(source, out).rows == 5
+    with pytest.raises(hfx.HfxError, match="terminals but no timeouts"):
         episodes.open(out)
+
+
+@both_kinds
+def test_episodes_that_all_end_by_themselves_need_no_timeouts(tmp_path, out, rows):
+    source = write_hdf5(tmp_path / "a.h5", {"x": np.arange(5), "terminals": [0, 1, 0, 0, 1]})
+    hfx.convert(source, out, rows=rows)
+    assert episodes.open(out).lengths.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("option", ["arrays", "columns"])
+@pytest.mark.parametrize("kept", [["observations"], ["observations", "timeouts"]])
+def test_steps_without_a_flag_of_their_source_are_not_joined(tmp_path, out, option, kept):
+    hfx.convert(write_hdf5(tmp_path / "a.h5", d4rl()), out, **{option: kept})
+    with pytest.raises(hfx.HfxError, match=r"does not say where its episodes end.*terminals"):
+        episodes.open(out)
+
+
+def test_the_default_config_is_chosen(tmp_path, out):
+    for config, lengths in (("de", [4]), ("default", [2, 3])):
+        robomimic(tmp_path / f"{config}.h5", lengths)
+        hfx.convert(tmp_path / f"{config}.h5", out, config_name=config)
+    assert episodes.open(out).lengths.tolist() == [2, 3]
+    assert episodes.open(out, "de").lengths.tolist() == [4]
 
 
 @both_kinds
@@ -274,7 +297,7 @@ def test_episodes_with_one_id_warn_and_stay_apart(tmp_path, out, rows):
     with pytest.raises(hfx.HfxError, match="2 episodes with the id 0"):
         episodes.read(out, 0)
     assert_equal(episodes.read(out, 1), expected[2])
-    as_first_release(out)
+    without_records(out)
     assert episodes.open(out).lengths.tolist() == [3, 4, 5]
 
 
@@ -289,13 +312,13 @@ def test_an_export_of_the_first_release():
 def test_what_the_first_release_did_not_record_is_worked_out(tmp_path, out, rows):
     expected = robomimic(tmp_path / "a.hdf5")
     hfx.convert(tmp_path / "a.hdf5", out, rows=rows)
-    as_first_release(out)
+    without_records(out)
     columns = [name for name in expected[0] if name != "states"]  # It refused those as steps.
     expected = [{name: each[name] for name in columns} for each in expected]
     assert_episodes(out, expected, [3, 1, 9, 2], whole=["goal"], columns=columns)
     hfx.convert(FIXTURES / "minari/cartpole-v0", out := tmp_path / "minari", rows=rows)
     expected = list(episodes.open(out))
-    as_first_release(out)
+    without_records(out)
     assert_episodes(out, expected, [len(each["actions"]) for each in expected])
 
 
@@ -321,7 +344,7 @@ def test_any_table_with_ids_is_still_read_by_id(out):
 def test_columns_and_lengths_read_no_frames(tmp_path, out, rows):
     expected = robomimic(tmp_path / "a.hdf5", [100, 100])
     export = hfx.convert(tmp_path / "a.hdf5", out, rows=rows)
-    as_first_release(out)
+    without_records(out)
     with mock.patch.object(Shard, "read", autospec=True, side_effect=Shard.read) as read:
         opened = episodes.open(out, columns=["next_obs", "obs/joints"])
         assert opened.lengths.tolist() == [100, 100]
@@ -419,7 +442,8 @@ def test_metadata_follows_the_rows_through_a_filter(tmp_path, out, rows):
     hfx.convert(tmp_path / "a.hdf5", out, rows=rows)
     data = hfx.load_from_disk(out, split="train")
     hfx.save(data.filter(lambda id: id % 2 == 0, input_columns="id"), kept := tmp_path / "kept")
-    assert_equal(tuple(episodes.metadata(kept)), tuple(episodes.metadata(out)))
+    (whole,) = episodes.metadata(out)
+    assert_equal(episodes.metadata(kept)[0], whole | {"row_count": 2 if rows == "episode" else 12})
     assert_episodes(kept, expected[::2], [3, 9], whole=["goal", "states"])
     if rows == "episode":  # As many rows as before, so that the old lengths would seem to fit.
         hfx.save(data.select([3, 2, 1, 0]), kept)
@@ -443,7 +467,7 @@ def test_appended_episodes_are_numbered_on_and_outlive_compacting(tmp_path, out,
         hfx.convert(path, out, append=True, rows=None if number else rows)
         expected += cut_at(arrays, [2, 5], first_id=2 * number)
         if not number:
-            as_first_release(out)
+            without_records(out)
     other = {"step": "episode", "episode": "step"}[rows]
     with pytest.raises(hfx.HfxError, match=f"Append with --rows {rows}"):
         hfx.convert(write_hdf5(tmp_path / "more.h5", source), out, append=True, rows=other)

@@ -9,8 +9,8 @@ import zarr
 
 import hfx
 from hfx.stores.local import LocalStore
-from tests.sources.test_arrays import IS_ZARR3, zipped
-from tests.support.arrays import assert_equal
+from tests.support.arrays import IS_ZARR3, assert_equal, zipped
+from tests.support.reads import bytes_read
 
 RNG = np.random.default_rng(0)
 
@@ -64,9 +64,9 @@ def test_a_sharded_zarr_array_is_read_about_once(tmp_path, out, is_zipped):
         return read
 
     reads = {name: counted(getattr(LocalStore, name)) for name in ("read", "read_range")}
-    with mock.patch.multiple(LocalStore, **reads):
+    with mock.patch.multiple(LocalStore, **reads), bytes_read() as streamed:
         hfx.convert(zipped(source) if is_zipped else source, out)
-    assert is_zipped or values[:1000].nbytes / 2 < sum(sizes) < 3 * values.nbytes
+    assert values[:1000].nbytes / 2 < sum(sizes + streamed) < 3 * values.nbytes
     assert_equal(hfx.episodes.open(out)[0]["x"], values)
 
 

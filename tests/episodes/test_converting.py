@@ -19,11 +19,10 @@ from minari.data_collector import EpisodeBuffer
 
 import hfx
 from hfx import episodes
-from tests.support.arrays import assert_equal, write_hdf5
+from tests.support.arrays import IS_ZARR3, assert_equal, write_hdf5, zipped
 from tests.support.checks import FIXTURES
 from tests.support.reads import bytes_read
 
-IS_ZARR3 = int(zarr.__version__[0]) >= 3
 RNG = np.random.default_rng(0)
 
 
@@ -207,10 +206,6 @@ def write_zarr(path, arrays, version=2):
     return path
 
 
-def zipped(folder):
-    return shutil.make_archive(str(folder), "zip", folder.parent, folder.name)
-
-
 WRITERS = {
     "a.h5": write_hdf5,
     "a.zarr": write_zarr,
@@ -283,7 +278,7 @@ def test_an_ambiguous_layout_lists_its_arrays_and_names_the_option(write, out):
     with pytest.raises(hfx.HfxError, match=r"--arrays.*x \(5, 2\) float64"):
         hfx.convert(source, out)
     assert len(converted(source, out, arrays=["x", "y"])) == 5
-    assert_equal(episodes.metadata(out)[0]["arrays"], {"mean": np.ones(2)})
+    assert_equal(episodes.metadata(out)[0]["arrays"], {})
     with pytest.raises(hfx.HfxError, match="does not say where its episodes end"):
         hfx.convert(source, out, arrays="[xy]", rows="episode")
 
