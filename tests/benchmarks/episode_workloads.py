@@ -48,7 +48,7 @@ def aloha(path, megabytes, compression="gzip"):
 
 
 def sharded(path, megabytes):
-    values = np.random.default_rng(5).random((10 * int(100 * megabytes), 250), np.float32)
+    values = np.random.default_rng(5).random((10 * max(1, int(100 * megabytes)), 250), np.float32)
     root = zarr.open_group(path / "steps.zarr", mode="w")
     root.create_array("x", data=values, chunks=(10, 250), shards=values.shape)
 

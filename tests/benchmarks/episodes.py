@@ -23,7 +23,7 @@ from hfx.reader import pages as gather
 from hfx.reader.stored import rows_of
 from hfx.stores import open_store
 from tests.benchmarks import episode_workloads as workloads
-from tests.benchmarks.measure import measure, print_table, ratios, seconds, spread, warm
+from tests.benchmarks.measure import measure, print_table, ratios, seconds, size_of, spread, warm
 
 READS, WINDOW = 20, 16
 GZIP, PLAIN, HFX, ZSTD = "h5py, gzip", "h5py, uncompressed", "hfx", "Decompressing alone"
@@ -37,7 +37,7 @@ def run(arguments):
         plain = workloads.ensure(arguments.data / f"{name}-plain", write, arguments.mb / 4, None)
         converting += _converting(name, arguments, scratch)
         folders = {GZIP: source, PLAIN: plain, HFX: scratch / "out"}
-        size = {label: _size(folder) for label, folder in folders.items()}
+        size = {label: size_of(folder) for label, folder in folders.items()}
         shown = (f"{size[label] / 1e6:,.1f}" for label in (PLAIN, GZIP, HFX))
         sizes.append([name, *shown, f"{size[HFX] / size[GZIP]:.3f}"])
         reading += _reading(name, folders, arguments.repeat)
@@ -149,9 +149,5 @@ def _sharded(arguments, share, scratch):
         shutil.rmtree(scratch)
         before = process.io_counters().read_chars
         times.append(seconds(partial(hfx.convert, source, scratch)))
-        shares.append((process.io_counters().read_chars - before) / _size(source))
+        shares.append((process.io_counters().read_chars - before) / size_of(source))
     return [f"{megabytes:g}", spread(times[1:]), spread(shares[1:], 1)]
-
-
-def _size(folder):
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

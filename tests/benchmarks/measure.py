@@ -16,7 +16,7 @@ from statistics import median
 import numpy as np
 import psutil
 
-_TOUCHED_BYTES = 4 << 30
+_TOUCHED_BYTES, _TOUCHED_PER_BYTE = 4 << 30, 16
 
 
 @dataclass
@@ -28,14 +28,14 @@ class Measured:
 
 
 def measure(name, workload, data, scratch, *, keep_output=False):
-    """None if the contender fails on this workload."""
+    """None if a peer fails on this workload."""
     out = scratch / "out"
     if not keep_output:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
     os.sync()  # No run pays for the pages that the one before it left unwritten.
-    warm(out if keep_output else data / {"shuffled": "text"}.get(workload, workload))
-    touch_free_memory()
+    warm(source := out if keep_output else data / {"shuffled": "text"}.get(workload, workload))
+    touch_free_memory(source)
     command = [sys.executable, "-m", "tests.benchmarks.contenders", name, workload, data, out]
     with tempfile.TemporaryFile() as errors:
         process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors)
@@ -50,9 +50,14 @@ def measure(name, workload, data, scratch, *, keep_output=False):
             errors.seek(0)
             reason = errors.read().decode(errors="replace").strip().splitlines()[-1][:200]
             print(f"{name} fails on {workload}: {reason}", file=sys.stderr)
+            if name.startswith(("hfx", "baseline")):
+                sys.exit(1)
             return None
-    written = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
-    return Measured(json.loads(process.stdout.read()), peak, written)
+    return Measured(json.loads(process.stdout.read()), peak, size_of(out))
+
+
+def size_of(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 def spread(values, digits=2):
@@ -92,12 +97,19 @@ def warm(folder):
                 pass
 
 
-def touch_free_memory():
+def touch_free_memory(source):
     """A VM hands idle memory back to its host, and is slow to get it again.
 
     Without this, a contender's time depends on how much the one before it has just freed.
     """
-    np.ones(min(_TOUCHED_BYTES, psutil.virtual_memory().available // 2), np.uint8)
+    np.ones(
+        min(
+            _TOUCHED_BYTES,
+            _TOUCHED_PER_BYTE * size_of(source),
+            psutil.virtual_memory().available // 2,
+        ),
+        np.uint8,
+    )
 
 
 def anonymous_bytes(process):

@@ -16,8 +16,6 @@ def run(arguments):
             arguments.data, "text" if workload == "shuffled" else workload, arguments.mb
         )
         results[workload], loads = _contest(workload, arguments)
-        if None in results[workload]["hfx"]:
-            raise SystemExit(1)
         ours = [run.seconds for run in results[workload]["hfx"]]
         for name, runs in results[workload].items():
             if None in runs:
