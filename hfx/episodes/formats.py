@@ -91,8 +91,7 @@ def _split(
     earlier: EpisodeIndex | None,
 ) -> tuple[Split, list[str]]:
     """With its warnings."""
-    if earlier is not None and earlier.is_converted:
-        kind = "step" if earlier.roles.by_step else "episode"
+    if earlier is not None and (kind := earlier.row_kind):
         if rows not in (None, kind):
             raise HfxError(f"The rows of {earlier.where} are {kind}s. Append with --rows {kind}.")
         rows = kind

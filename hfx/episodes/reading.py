@@ -36,7 +36,9 @@ class EpisodeIndex:
         self.where, self.rows = str(snapshot.store), rows_of(snapshot, record)
         self.schema = Schema(snapshot.features_of(record))
         calls = Metadata.read([snapshot.file(each.path) for each in record.attachments])
-        self.is_converted, self.roles = bool(calls), Roles.of(calls, self.schema.spec)
+        self.roles = Roles.of(calls, self.schema.spec)
+        # "episode" or "step", if it was converted from arrays.
+        self.row_kind: str | None = calls[0].sources[0]["rows"] if calls else None
         # The rows of each source file. None if the rows no longer tell where those end.
         self._file_rows: list[int] | None = row_counts(calls)
         if len(self._file_rows) < 2:

@@ -76,6 +76,8 @@ def without_records(out):
     described.write_text(json.dumps({"sources": json.loads(described.read_text())["sources"]}))
     content = json.loads(manifest.read_text()) | {"format": 1}
     del content["digest"], content["splits"][0]["details"]
+    for shard in content["splits"][0]["shards"]:
+        shard["sources"] = []
     data = described.read_bytes()
     content["splits"][0]["attachments"][0] |= {
         "bytes": len(data),
@@ -333,6 +335,12 @@ def test_rows_that_went_through_stock(tmp_path, out, rows):
         hfx.save(stock.shuffle(0), kept)
         with pytest.raises(hfx.HfxError, match="shuffled or left out"):
             episodes.open(kept)
+
+
+def test_flat_arrays_with_ids_of_their_own_can_be_appended(tmp_path, out):
+    for number in (1, 2):
+        hfx.convert(write_hdf5(tmp_path / f"{number}.h5", {"id": [number]}), out, append=True)
+    assert episodes.read(out, 2) == {"id": 2}
 
 
 def test_any_table_with_ids_is_still_read_by_id(out):
