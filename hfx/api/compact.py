@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from hfx.api.export import Export, announced
+from hfx.api.export import Export
 from hfx.api.writing import write
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, DaskClient, Options, PathLike
@@ -13,9 +13,9 @@ from hfx.common.text import listed
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import label
 from hfx.format.snapshot import Snapshot
-from hfx.pipeline.checksums import damaged
-from hfx.pipeline.recovery import with_destination
-from hfx.pipeline.rerun import rewritten
+from hfx.pipeline.export import rewritten
+from hfx.pipeline.verify import damaged
+from hfx.sources.base import Source
 from hfx.stores import open_store
 
 
@@ -39,7 +39,8 @@ def compact(
 ) -> Export:
     """Rewrite an export's shards: to merge small ones, change the codec or get small pages.
 
-    The old shards are removed after the new ones were read back and compared with them.
+    The old shards are removed after the new ones were read back and compared with them. Open
+    datasets and running appends go on.
 
     Args:
         path: The export, local or remote.
@@ -54,7 +55,7 @@ def compact(
     store = open_store(path, access)
     _chosen(Snapshot.read(store), name, split)  # Refuse before a repository is created.
 
-    def in_place(snapshot: Snapshot) -> Export:
+    def in_place(snapshot: Snapshot) -> Source:
         records = _chosen(snapshot, name, split)
         # New checksums would hide old damage for good.
         problems = [each for record in records for each in snapshot.disagreements(record)]
@@ -66,9 +67,9 @@ def compact(
             for record in snapshot.splits
             if record.foreign
         ]
-        return write(replace(rewritten(snapshot, records), notes=notes), snapshot, options)
+        return replace(rewritten(snapshot, records), notes=notes)
 
-    return announced(with_destination(store, dry_run, in_place))
+    return write(in_place, store, options)
 
 
 def _chosen(snapshot: Snapshot, config: str | None, split: str | None) -> list[SplitRecord]:

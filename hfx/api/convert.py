@@ -7,15 +7,16 @@ from typing import Any, Literal
 
 from datasets import Features
 
-from hfx.api.export import Export, announced
-from hfx.api.writing import write_or_migrate, write_to
+from hfx.api.export import Export
+from hfx.api.writing import write
 from hfx.common.options import Access, DaskClient, Options, PathLike
 from hfx.format.snapshot import Snapshot
-from hfx.pipeline.recovery import with_destination
 from hfx.sources.base import Source
 from hfx.sources.files import files_source
 from hfx.sources.formats import Request
 from hfx.stores import open_store
+
+_NOTHING_NEW = "There are no new files, so nothing was changed."
 
 
 def convert(
@@ -69,7 +70,7 @@ def convert(
         json_fields: For JSON, the fields to keep exactly as they are, such as "meta.extra".
         media_root: A folder besides the source's own in which its rows may name media.
         one_to_one: Write one shard for each input file, with the input's stem in its name.
-        on_error: "skip" keeps bad lines of JSON, CSV or text in a rejects file.
+        on_error: "skip" keeps bad lines of JSON, CSV or text in a file on this machine.
         split: The split of all files. By default their names tell, or it is "train".
         config_name: The config of all files. By default their names tell, or it is "default".
         append: Add the files that the destination does not have yet, and skip the others.
@@ -86,10 +87,7 @@ def convert(
 
     def read(appended_to: Snapshot | None) -> Source:
         asked = replace(request, appended_to=appended_to)
-        return files_source(source, asked, access.for_reading(), store)
+        found = files_source(source, asked, access.for_reading(), store)
+        return found if found.splits else replace(found, notes=[*found.notes, _NOTHING_NEW])
 
-    if not append:
-        return announced(write_or_migrate(read(None), store, options))
-    return announced(
-        with_destination(store, dry_run, lambda now: write_to(read(now), now, options))
-    )
+    return write(read if append else read(None), store, options)

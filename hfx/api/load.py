@@ -18,8 +18,8 @@ from hfx.common.text import fingerprint, listed
 from hfx.data import compat
 from hfx.data.schema import Schema
 from hfx.format import names
-from hfx.format.assignment import difference_to_stock
 from hfx.format.manifest import SplitRecord
+from hfx.format.operations import difference_to_stock
 from hfx.format.snapshot import Snapshot
 from hfx.stores import open_store
 from hfx.stores.base import Store

@@ -6,15 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from hfx.api import summary
-from hfx.api.export import ALREADY_MIGRATED, Export, announced
-from hfx.api.writing import SavedMigration, retired_caches, write_or_migrate
+from hfx.api.export import ALREADY_MIGRATED, Export
+from hfx.api.writing import retired_caches, retiring, write
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, Codec, DaskClient, Options, PathLike
 from hfx.common.text import listed
 from hfx.format.card import Card
 from hfx.format.snapshot import Snapshot
-from hfx.pipeline.recovery import sweep, with_destination
 from hfx.sources.base import Source
 from hfx.sources.saved import SavedDirectory, caches_beside, find_saved, name_in_parent
 from hfx.stores import open_store
@@ -69,16 +67,16 @@ def migrate(
                 "the source is left alone."
             )
         folder, store = open_store(path, access.for_reading()), open_store(dest, access)
-        return announced(_elsewhere(folder, store, config_name, split, options))
+        return write(_elsewhere(folder, config_name, split), store, options)
     _require_migratable(folder := open_store(path, access))
 
-    def in_place(snapshot: Snapshot) -> Export:
+    def in_place(snapshot: Snapshot) -> Source:
         if not (saved := SavedDirectory.find(folder, snapshot.files)):
             return _already_migrated(snapshot, remove_cache, options)
-        migration = SavedMigration(saved, snapshot, config_name, split, keep_source, remove_cache)
-        return migration.run(options, Source())
+        source = saved.source(config_name, split)
+        return retiring(source, saved, snapshot, dry_run, keep_source, remove_cache)
 
-    return announced(with_destination(folder, dry_run, in_place))
+    return write(in_place, folder, options)
 
 
 def _require_migratable(folder: Store) -> None:
@@ -90,26 +88,21 @@ def _require_migratable(folder: Store) -> None:
             snapshot.file(path)  # A damaged export is no success.
 
 
-def _already_migrated(snapshot: Snapshot, remove_cache: bool, options: Options) -> Export:
+def _already_migrated(snapshot: Snapshot, remove_cache: bool, options: Options) -> Source:
     migrated = [each.path for each in snapshot.manifest.migrated] if snapshot.manifest else []
     caches = caches_beside(migrated, snapshot.store, snapshot.files)
     removals, notes = retired_caches(caches, remove_cache, options.dry_run)
-    if not options.dry_run:
-        sweep(snapshot, also=removals)
     if options.codec != Codec() or options.size_cap or options.num_shards:
         notes.append("To reshard or recompress it, use `hfx compact`.")
-    return summary.of_snapshot(snapshot, [ALREADY_MIGRATED, *notes])
+    return Source(retired=removals, notes=[ALREADY_MIGRATED, *notes])
 
 
-def _elsewhere(
-    folder: Store, dest: Store, config: str, split: str | None, options: Options
-) -> Export:
+def _elsewhere(folder: Store, config: str, split: str | None) -> Source:
     if (saved := SavedDirectory.find(folder, files := folder.files())) is None:
         raise _not_saved(folder, files)
     if not saved.is_dict:
         split = split or name_in_parent(folder)
-    source = replace(saved.source(config, split), inputs=saved.files, card=_card_of(folder, files))
-    return write_or_migrate(source, dest, options, spare_saved=True)
+    return replace(saved.source(config, split), inputs=saved.files, card=_card_of(folder, files))
 
 
 def _card_of(folder: Store, files: Listing) -> Card | None:

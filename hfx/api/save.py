@@ -6,8 +6,8 @@ from typing import Any, Protocol, TypeAlias
 
 from datasets import Dataset, IterableDataset
 
-from hfx.api.export import Export, announced
-from hfx.api.writing import write_or_migrate
+from hfx.api.export import Export
+from hfx.api.writing import write
 from hfx.common.options import Access, DaskClient, Options, PathLike
 from hfx.sources.columns import column_names
 from hfx.sources.memory import memory_source
@@ -82,4 +82,4 @@ def save(
     options = Options(*how, dry_run, verify, overwrite)
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
     source = memory_source(data, config_name, split, append, column_names(columns))
-    return announced(write_or_migrate(source, open_store(dest, access), options))
+    return write(source, open_store(dest, access), options)

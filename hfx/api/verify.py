@@ -10,7 +10,7 @@ from hfx.common.options import Access, PathLike
 from hfx.format.manifest import Manifest
 from hfx.format.names import label
 from hfx.format.snapshot import Snapshot
-from hfx.pipeline.checksums import damaged
+from hfx.pipeline.verify import damaged
 from hfx.stores import open_store
 
 _MOST_PROBLEMS = 20

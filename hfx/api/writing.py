@@ -1,178 +1,164 @@
-"""Write a source to a destination, migrating a `save_to_disk` directory that lies there."""
+"""What all calls that write share: settle what a source means at its destination, and run it."""
 
-from collections.abc import Collection, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 from hfx.api import summary
 from hfx.api.export import Export
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
-from hfx.common.text import counted, listed, size
-from hfx.format import names
+from hfx.common.text import counted, listed, printable, size
+from hfx.format import cleanup, names
+from hfx.format.commit import acknowledge, sweep, with_destination
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline import export
-from hfx.pipeline.export import require_storable
-from hfx.pipeline.recovery import sweep, with_destination
-from hfx.sources.base import Source
+from hfx.sources.base import Source, Split
 from hfx.sources.saved import SavedDirectory, name_in_parent
 from hfx.stores.base import File, Removal, Store
-
-_NOTHING_NEW = "There are no new files, so nothing was changed."
-
-
-def write(
-    source: Source,
-    snapshot: Snapshot,
-    options: Options,
-    retired: Sequence[Removal] = (),
-    retired_rows: Mapping[Key, int | None] | None = None,
-) -> Export:
-    """`retired` are files that the export replaces, and `retired_rows` the splits in them."""
-    there = [split.key for split in snapshot.splits]
-    if not source.splits:
-        if not options.dry_run:
-            sweep(snapshot, there)
-        nothing = summary.of_snapshot(snapshot, [*source.notes, _NOTHING_NEW], source.warnings)
-        return replace(nothing, dry_run=options.dry_run)
-    doubts = require_plain_meaning(source, {*there, *(retired_rows or ())})
-    source = replace(source, warnings=[*source.warnings, *doubts])
-    previous = summary.previous_rows(source, snapshot)
-    previous |= {key: rows for key, rows in (retired_rows or {}).items() if rows is not None}
-    if options.dry_run:
-        return summary.of_plan(
-            source, snapshot, previous, *export.estimate(source, snapshot, options)
-        )
-    outcome = export.run(source, snapshot, options, retired)
-    return summary.of_commit(source, snapshot, previous, *outcome, options)
-
-
-def require_plain_meaning(source: Source, there: Collection[Key]) -> list[str]:
-    """A split whose name is only a guess replaces none of several. Appending to it is warned of."""
-    if not source.is_unnamed:
-        return []
-    appended = [split for split in source.splits if split.append]
-    config, name = (appended or source.splits)[0].key
-    others = sorted(repr(split) for owner, split in there if owner == config and split != name)
-    if not others or not (appended or (config, name) in there):
-        return []
-    doubt = (
-        f"the split {name!r}, beside {listed(others)}. A dataset's own name can mislead, so say "
-        f"which split is meant: split={name!r} (--split), or another name."
-    )
-    if appended:
-        return [f"The rows go to {doubt}"]
-    raise HfxError(f"This would replace {doubt}")
-
 
 KEPT_FOLDER = ".save_to_disk"
 
 
-def write_or_migrate(
-    source: Source, store: Store, options: Options, *, spare_saved: bool = False
-) -> Export:
-    require_storable(source)
-    write = partial(write_to, source, options=options, spare_saved=spare_saved)
-    return with_destination(store, options.dry_run, write)
+def write(source: Source | Callable[[Snapshot], Source], store: Store, options: Options) -> Export:
+    """A source that depends on the destination is made anew whenever the call starts again."""
+    if isinstance(source, Source):  # Refuse before a repository is created.
+        export.require_storable(source)
 
-
-def write_to(
-    source: Source, snapshot: Snapshot, options: Options, spare_saved: bool = False
-) -> Export:
-    """`load_dataset` misreads a folder with a saved directory in it, so that is migrated too."""
-    if not (saved := SavedDirectory.find(snapshot.store, snapshot.files)):
-        return write(source, snapshot, options)
-    return SavedMigration(saved, snapshot, spare=spare_saved).run(options, source)
-
-
-@dataclass(frozen=True)
-class SavedMigration:
-    """Hands the pipeline the splits of a saved directory to write, and its files to retire."""
-
-    saved: SavedDirectory
-    snapshot: Snapshot
-    config: str = names.DEFAULT_CONFIG
-    split: str | None = None
-    keep_source: bool = False
-    remove_cache: bool = False
-    # Whether to refuse to replace its splits.
-    spare: bool = False
-
-    def run(self, options: Options, new: Source) -> Export:
-        """The splits of `new` replace the saved ones of their names, or are appended to them."""
-        self._require_replaceable(new)
-        store, files = self.snapshot.store, self.snapshot.files
-        source, notes, kept_in = self._joined(new), [], None
-        if self.keep_source:
-            kept_in = names.unique(KEPT_FOLDER, {path.partition("/")[0] for path in files})
-            notes.append(f"The old form is kept in {store.locate(kept_in)}.")
-        retired = [
-            Removal(file.name, file.info.stamp, kept_in and f"{kept_in}/{file.name}")
-            for file in self.saved.files
-        ]
-        caches, note = retired_caches(self.saved.caches, self.remove_cache, options.dry_run)
-        retired, notes = retired + caches, notes + note
-        store.require_removable(removal.path for removal in retired)
-        verb, paths = "move" if kept_in else "remove", listed(each.path for each in retired)
-        done = f"Compared every value that was written, then {verb}d the save_to_disk files."
-        notes.append(f"Would then {verb} {paths}." if options.dry_run else done)
-        export = write(source, self.snapshot, options, retired, self._saved_rows(new))
-        return replace(export, notes=[*export.notes, *notes])
-
-    def _joined(self, new: Source) -> Source:
-        config, notes = self.config, list(new.notes)
-        written = {split.name: split for split in new.splits if split.config == config}
-        superseded = {name for name, split in written.items() if not split.append}
-        if self.spare and superseded & {split.name for split in self.saved.splits}:
-            raise HfxError(
-                f"{self.snapshot.store} is a save_to_disk directory itself, and this would replace "
-                "its rows. Check the order of source and destination; if that is meant, migrate "
-                "it first."
-            )
-        carried = self.saved.source(config, self.split, skip=superseded)
+    def to(snapshot: Snapshot) -> tuple[Export, Sequence[str]]:
+        new = source if isinstance(source, Source) else source(snapshot)
         if not new.splits:
-            require_plain_meaning(carried, {split.key for split in self.snapshot.splits})
-        elif carried.splits:
-            kept = ", ".join(repr(split.name) for split in carried.splits)
-            notes.append(f"Migrated from the saved directory that was there: {kept}.")
-        # Rows that are appended to come first; otherwise the call's own splits set the features.
-        ahead = [split for split in carried.splits if split.name in written]
-        behind = [split for split in carried.splits if split.name not in written]
-        return replace(
-            new,
-            splits=[*ahead, *new.splits, *behind],
-            whole_configs=new.whole_configs | carried.whole_configs,
-            about={**new.about, config: carried.about[config] | new.about.get(config, {})},
-            stored_bytes=new.stored_bytes if new.splits else carried.stored_bytes,
-            notes=notes,
+            if not options.dry_run:
+                sweep(snapshot, [split.key for split in snapshot.splits], new.retired)
+            nothing = summary.of_snapshot(snapshot, new.notes, new.warnings)
+            return replace(nothing, dry_run=True, version=None) if options.dry_run else nothing, ()
+        new = _settled(new, snapshot, options)
+        previous = summary.previous_rows(new, snapshot)
+        outcome = export.run(new, snapshot, options)
+        describe = summary.of_plan if options.dry_run else summary.of_commit
+        return describe(new, snapshot, previous, outcome), outcome.committed.unacknowledged
+
+    result, appends = with_destination(store, options.dry_run, to)
+    for warning in result.warnings:
+        warnings.warn(printable(warning), UserWarning, stacklevel=3)
+    acknowledge(store, appends)
+    return result
+
+
+def _settled(source: Source, snapshot: Snapshot, options: Options) -> Source:
+    """`load_dataset` misreads a folder with a saved directory in it, so that is migrated too."""
+    _refuse_folder_of_a_split(snapshot)
+    there = {split.key: split.details.is_in_dict for split in snapshot.splits}
+    saved = None if source.retired else SavedDirectory.find(snapshot.store, snapshot.files)
+    if saved:
+        there |= {(names.DEFAULT_CONFIG, split.name): saved.is_dict for split in saved.splits}
+    source = _of_the_same_kind(_with_plain_meaning(source, there), there)
+    return _with_saved_directory(source, saved, snapshot, options) if saved else source
+
+
+def _refuse_folder_of_a_split(snapshot: Snapshot) -> None:
+    if not snapshot.marker and (around := Snapshot.around(snapshot.store)):
+        raise HfxError(
+            f"{snapshot.store} stands for a split of the export {around.store}. To replace that "
+            "split, write to that folder and name it with split= (--split)."
         )
 
-    def _saved_rows(self, new: Source) -> dict[Key, int | None]:
-        """All saved splits, with the rows of those that `new` replaces or appends to."""
-        rows: dict[Key, int | None] = {}
-        for split in self.saved.splits:
-            rows[key := (self.config, split.name)] = None
-            if any(each.key == key for each in new.splits):
-                with suppress(HfxError):  # Damage does not matter in what is being replaced.
-                    rows[key] = split.open(*key)[0].rows
-        return rows
 
-    def _require_replaceable(self, new: Source) -> None:
-        store = self.snapshot.store
-        if not self.saved.is_dict and (split := name_in_parent(store)):
-            raise HfxError(
-                f"{store} is the split {split!r} of the saved DatasetDict {store.at('..')}, and "
-                "changing it alone would break that. Migrate the whole folder, or write to "
-                "another destination (--to, or dest=)."
-            )
-        if {file.address for file in self.saved.files} & {file.address for file in new.inputs}:
-            raise HfxError(
-                f"Writing to {store} would remove the source. Choose another destination, or "
-                "migrate in place."
-            )
-        self.saved.require_own_files()
+def _with_plain_meaning(source: Source, there: Mapping[Key, bool]) -> Source:
+    """A dataset's own name can mislead: both halves of `train_test_split` are "train".
+
+    `there` tells for each split of the destination whether it opens in a dict.
+    """
+    if not source.is_unnamed:
+        return source
+    new = source.splits[0]
+    others = [key for key in there if key[0] == new.config and key != new.key]
+    if others and (new.append or new.key in there):
+        raise HfxError(
+            f"The rows could be meant for the split {new.name!r} or for "
+            f"{listed(repr(name) for _, name in others)}. Say which: split={new.name!r} (--split), "
+            "or another name."
+        )
+    if len(others) == 1 and not there[others[0]]:  # One dataset over another gives one dataset.
+        return replace(source, whole_configs=source.whole_configs | {new.config})
+    return source
+
+
+def _of_the_same_kind(source: Source, there: Mapping[Key, bool]) -> Source:
+    """What was a dict of splits stays one."""
+
+    def in_dict(split: Split) -> Split:
+        saved = split.details.saved and {**split.details.saved, "in_dict": True}
+        return replace(split, details=replace(split.details, saved=saved))
+
+    return replace(source, splits=[in_dict(s) if there.get(s.key) else s for s in source.splits])
+
+
+def _with_saved_directory(
+    new: Source, saved: SavedDirectory, snapshot: Snapshot, options: Options
+) -> Source:
+    """The splits of `new` replace the saved ones of their names, or are appended to them."""
+    if {file.address for file in saved.files} & {file.address for file in new.inputs}:
+        raise HfxError(
+            f"Writing to {snapshot.store} would remove the source. Choose another destination, or "
+            "migrate in place."
+        )
+    config = names.DEFAULT_CONFIG
+    written = {split.name: split for split in new.splits if split.config == config}
+    is_only = new.is_unnamed and config in new.whole_configs
+    gone: dict[Key, int | None] = {}
+    for split in saved.splits:
+        if is_only or (split.name in written and not written[split.name].append):
+            gone[config, split.name] = None
+            with suppress(HfxError):  # Damage does not matter in what is being replaced.
+                gone[config, split.name] = split.open(config, split.name)[0].rows
+    carried = saved.source(config, skip=[name for _, name in gone])
+    notes = list(new.notes)
+    if kept := ", ".join(repr(split.name) for split in carried.splits):
+        notes.append(f"Migrated from the saved directory that was there: {kept}.")
+    # Rows that are appended to come first; otherwise the call's own splits set the features.
+    ahead = [split for split in carried.splits if split.name in written]
+    behind = [split for split in carried.splits if split.name not in written]
+    joined = replace(
+        new,
+        splits=[*ahead, *new.splits, *behind],
+        whole_configs=new.whole_configs | carried.whole_configs,
+        about={**new.about, config: carried.about[config] | new.about.get(config, {})},
+        retired_splits=gone,
+        notes=notes,
+    )
+    return retiring(joined, saved, snapshot, options.dry_run)
+
+
+def retiring(
+    source: Source,
+    saved: SavedDirectory,
+    snapshot: Snapshot,
+    dry_run: bool,
+    keep_source: bool = False,
+    remove_cache: bool = False,
+) -> Source:
+    """The source, with the files of the saved directory in its destination to go after it."""
+    store, notes, kept_in = snapshot.store, list(source.notes), None
+    if not saved.is_dict and (split := name_in_parent(store)):
+        raise HfxError(
+            f"{store} is the split {split!r} of the saved DatasetDict {store.at('..')}, and "
+            "changing it alone would break that. Migrate the whole folder, or write to "
+            "another destination (--to, or dest=)."
+        )
+    saved.require_own_files()
+    if keep_source:
+        kept_in = names.unique(KEPT_FOLDER, {path.partition("/")[0] for path in snapshot.files})
+        notes.append(f"The old form is kept in {store.locate(kept_in)}.")
+    caches, note = retired_caches(saved.caches, remove_cache, dry_run)
+    retired = cleanup.retired(saved.files, kept_in) + caches
+    store.require_removable(removal.path for removal in retired)
+    verb, paths = "move" if kept_in else "remove", listed(each.path for each in retired)
+    done = f"Compared every value that was written, then {verb}d the save_to_disk files."
+    notes += [*note, f"Would then {verb} {paths}." if dry_run else done]
+    return replace(source, retired=retired, notes=notes)
 
 
 def retired_caches(
@@ -184,5 +170,4 @@ def retired_caches(
     found = f"{counted(len(caches), 'cache file')} ({size(sum(c.info.size for c in caches))})"
     if not remove:
         return [], [f"Left {found} named cache-*.arrow. --remove-cache removes them."]
-    removals = [Removal(file.name, file.info.stamp) for file in caches]
-    return removals, [f"{'Would remove' if dry_run else 'Removed'} {found}."]
+    return cleanup.retired(caches), [f"{'Would remove' if dry_run else 'Removed'} {found}."]

@@ -5,10 +5,9 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from hfx.format import names
-from hfx.format.intent import Intent
 from hfx.format.manifest import Manifest, SplitRecord
 from hfx.format.snapshot import Snapshot
-from hfx.stores.base import Removal
+from hfx.stores.base import File, Listing, Removal
 
 Removals = list[list[Removal]]
 
@@ -57,16 +56,41 @@ def pending(snapshot: Snapshot) -> Removals:
     return after_commit(snapshot, manifest, snapshot.in_use)
 
 
-def of_exports(snapshot: Snapshot, ended: Sequence[Intent], needed: Collection[str]) -> Removals:
-    """What these exports wrote and no reader needs. Their records go last, in this order."""
-    ids = {intent.id for intent in ended}
-    records = [names.intent_of(intent.id) for intent in ended]
+def of_exports(snapshot: Snapshot, ended: Sequence[str], needed: Collection[str]) -> Removals:
+    """What these exports wrote and is not `needed`. Their intents go last, in this order."""
+    intents = list(map(names.intent_of, ended))
     files = [
         Removal(path)
         for path in snapshot.files
-        if path not in needed and path not in records and names.writer_of(path) in ids
+        if path not in needed and path not in intents and names.writer_of(path) in ended
     ]
-    return [files, *([Removal(record)] for record in records)]
+    return [files, *([Removal(path)] for path in intents if path not in needed)]
+
+
+def uncommitted_shards(snapshot: Snapshot, export_id: str) -> list[Removal]:
+    """Those of an export that a glob would find, although the card does not name them."""
+    unused = sorted(snapshot.files.keys() - snapshot.in_use)
+    own = (path for path in unused if names.is_shard(path) and names.writer_of(path) == export_id)
+    return list(map(Removal, own))
+
+
+def intents_without_a_card(snapshot: Snapshot) -> Removals:
+    """An export that got as far as its manifest may have been committed, so its shards stay."""
+    return [
+        [Removal(names.intent_of(export_id))]
+        for export_id in snapshot.unfinished
+        if names.manifest_of(export_id) in snapshot.files
+    ]
+
+
+def notes_of(files: Listing, ended: Collection[str]) -> Removals:
+    """What these exports have left in a store's scratch space."""
+    return [[Removal(path) for path in files if names.writer_of(path) in ended]]
+
+
+def retired(files: Iterable[File], kept_in: str | None = None) -> list[Removal]:
+    """The files of a saved directory as they were read, to be removed or moved to `kept_in`."""
+    return [Removal(f.name, f.info.stamp, kept_in and f"{kept_in}/{f.name}") for f in files]
 
 
 def _is_removable(snapshot: Snapshot, split: SplitRecord, path: str) -> bool:

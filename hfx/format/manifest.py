@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, BinaryIO, TypeVar
 
 import xxhash
@@ -100,6 +101,16 @@ class Details:
             episode_lengths=self.episode_lengths + new.episode_lengths,
         )
 
+    def edited_from(self, old: "Details", keeps_rows: bool) -> "Details":
+        """The details after an edit in place. With the inputs, deleted rows stay deleted."""
+        return replace(
+            self,
+            inputs=old.inputs,
+            json_text=old.json_text,
+            is_converted=keeps_rows and old.is_converted,
+            episode_lengths=old.episode_lengths if keeps_rows else self.episode_lengths,
+        )
+
 
 @dataclass(frozen=True)
 class SplitRecord:
@@ -122,7 +133,7 @@ class SplitRecord:
     # Changes with its rows, however they are cut into shards.
     version: str = ""
     # By export, the first row and the number of rows that it added, once a compaction has taken
-    # its shards away. Kept only until that export has ended.
+    # its shards away. It tells an export that has not ended yet that its commit stands.
     landed: dict[str, list[int]] = field(default_factory=dict)
 
     @property
@@ -146,6 +157,20 @@ class SplitRecord:
     def files(self) -> Iterator[StoredFile]:
         yield from self.shards
         yield from self.attachments
+
+    def rows_added_by(self, export_id: str) -> range | None:
+        """None if the export has not written to it."""
+        if export_id in self.landed:
+            start, count = self.landed[export_id]
+            return range(start, start + count)
+        tokens = [token_of(shard.path) for shard in self.shards]
+        own = [token for token in tokens if token.startswith(export_id)]
+        if not own:
+            return range(0) if self.export == export_id else None
+        # The same export may have migrated the rows ahead of them, under another token.
+        first, count = tokens.index(own[-1]), tokens.count(own[-1])
+        starts = [0, *accumulate(shard.rows or 0 for shard in self.shards)]
+        return range(starts[first], starts[first + count])
 
 
 @dataclass(frozen=True)

@@ -146,10 +146,6 @@ class ShardNames:
     def attachment(self, name: str) -> str:
         return f"{PRIVATE}/{self.token}/{self.folder}/{self.stem}/{name}"
 
-    @property
-    def rejects(self) -> str:
-        return self.attachment(f"rejects-{_sortable(self.task or 0)}.jsonl")
-
 
 def _joined(numbers: list[int]) -> str:
     while len(numbers) > 1 and not numbers[-1]:

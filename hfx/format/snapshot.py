@@ -183,6 +183,12 @@ class Snapshot:
         return members[split]
 
     @cached_property
+    def unfinished(self) -> list[str]:
+        """The exports that have an intent here."""
+        paths = self.resolver.resolve(names.intent_of("[0-9a-f]" * 12))
+        return [posixpath.basename(path).partition(".")[0] for path in paths]
+
+    @cached_property
     def in_use(self) -> set[str]:
         """Every file that a reader of this snapshot needs."""
         used = {file.path for split in self.splits for file in split.files}

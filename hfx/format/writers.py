@@ -1,22 +1,80 @@
-"""Tell which unfinished exports of a folder are running, and which may be cleaned up."""
+"""The unfinished exports of a folder: their intents, which are running, and which are over."""
 
+import json
 import socket
 import time
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from hfx.common.text import fingerprint
+from hfx.common.threads import map_io
 from hfx.format import names
-from hfx.format.intent import Intent, Scope, read_intents, unfinished_in, writers_of
-from hfx.format.manifest import SplitRecord
+from hfx.format.manifest import FORMAT, SplitRecord, from_json, require_known_format
 from hfx.format.snapshot import Snapshot
+from hfx.stores.base import Store
+
+# A config, and one of its splits or None for all of them.
+Scope = Sequence[tuple[str, str | None]]
 
 # After this long, an export that no lock vouches for is taken for dead.
 _LONGEST_SECONDS = 7 * 24 * 3600
 
 
-def this_host() -> str:
-    return fingerprint(socket.gethostname())
+@dataclass(frozen=True)
+class Intent:
+    """The record that an export leaves while it is under way: which splits it will write."""
+
+    id: str
+    scope: Scope
+    # The state of the scope when the export began. It may commit only while that holds.
+    base: str = ""
+    # Whether it only adds rows, and so may commit after any other export.
+    appends: bool = False
+    # Whether it only stores rows anew, and so may commit after appends.
+    rewrites: bool = False
+    # Whether the same call again would add its rows twice, but for this record.
+    is_evidence: bool = False
+    # A hash of the name of the machine on which it holds its lock; empty if it holds none.
+    host: str | None = None
+    began: float | None = None
+
+    def dump(self) -> bytes:
+        return json.dumps({"format": FORMAT, **vars(self)}).encode()
+
+    def based_on(self, splits: Iterable[SplitRecord]) -> "Intent":
+        return replace(self, base=self._state_of(splits), began=time.time())
+
+    def can_commit(self, splits: Iterable[SplitRecord]) -> bool:
+        return self.appends or self._state_of(splits) == self.base
+
+    def overlaps(self, scope: Scope) -> bool:
+        mine, theirs = set(self.scope), set(scope)
+        return any(
+            (config, split) in other or (config, None) in other
+            for one, other in ((mine, theirs), (theirs, mine))
+            for config, split in one
+        )
+
+    def must_wait_for(self, other: "Intent") -> bool:
+        """An append goes beside other appends, and beside a compaction."""
+        side_by_side = (self.appends and (other.appends or other.rewrites)) or (
+            self.rewrites and other.appends
+        )
+        return self.overlaps(other.scope) and not side_by_side
+
+    def _state_of(self, splits: Iterable[SplitRecord]) -> str:
+        """A rewrite depends on the shards that it reads, and a replacement on the rows."""
+        wanted = set(self.scope)
+        return fingerprint(
+            sorted(
+                (split.key, split.lineage, split.shards[0].path)
+                if self.rewrites and split.shards
+                else (split.key, split.lineage, split.version)
+                for split in splits
+                if split.key in wanted or (split.config, None) in wanted
+            )
+        )
 
 
 class OtherWriters:
@@ -24,15 +82,14 @@ class OtherWriters:
 
     def __init__(self, snapshot: Snapshot, own_id: str = "") -> None:
         self._snapshot, self._is_on_disk = snapshot, snapshot.store.is_local
-        self.ids = [each for each in unfinished_in(snapshot) if each != own_id]
+        self.ids = [each for each in snapshot.unfinished if each != own_id]
         locks = snapshot.store.locks
         self._running = [each for each in self.ids if locks.is_held(names.lock_of(each))]
 
     def in_the_way_of(self, intent: Intent) -> Intent | None:
-        """A running export that writes the same splits, unless both only append."""
+        """A running export that this one has to wait for."""
         running = read_intents(self._snapshot.store, self._running)
-        overlapping = (other for other in running if other.overlaps(intent.scope))
-        return next((each for each in overlapping if not (each.appends and intent.appends)), None)
+        return next(filter(intent.must_wait_for, running), None)
 
     def interrupted(self, scope: Scope) -> list[Intent]:
         """Those in `scope` that were stopped after their commit, before their caller knew."""
@@ -72,9 +129,49 @@ class OtherWriters:
         return writers_of(self._snapshot.splits)
 
     def _is_dead(self, silent: Intent) -> bool:
-        # The first release named no host, and on a disk it never wrote beside another writer.
+        # An intent that names no host is from a time when a disk had one writer at once.
         return silent.host == this_host() or (silent.host is None and self._is_on_disk)
 
     def _is_stale(self, silent: Intent) -> bool:
         is_old = time.time() - (silent.began or time.time()) > _LONGEST_SECONDS
-        return is_old and (silent.appends or self._is_on_disk)
+        return is_old and (silent.appends or silent.rewrites or self._is_on_disk)
+
+
+def this_host() -> str:
+    return fingerprint(socket.gethostname())
+
+
+def is_committed(snapshot: Snapshot, export_id: str) -> bool:
+    current = snapshot.manifest_path == names.manifest_of(export_id)
+    return current or export_id in writers_of(snapshot.splits)
+
+
+def writers_of(splits: Iterable[SplitRecord]) -> set[str | None]:
+    """The exports whose rows are in these splits."""
+    return {
+        writer
+        for split in splits
+        for writer in (
+            split.export,
+            *split.landed,
+            *(names.writer_of(s.path) for s in split.shards),
+        )
+    }
+
+
+def read_intents(store: Store, ids: Iterable[str]) -> list[Intent]:
+    """Those that are still there."""
+    return list(filter(None, map_io(partial(_read, store), ids)))
+
+
+def _read(store: Store, export_id: str) -> Intent | None:
+    if (data := store.read(path := names.intent_of(export_id))) is None:
+        return None
+    try:
+        content = json.loads(data)
+        require_known_format(content["format"], store.locate(path))
+        scope = tuple((config, split) for config, split in content["scope"])
+        content.setdefault("is_evidence", content.get("appends", False))
+        return from_json(Intent, content, id=export_id, scope=scope, base=content["base"])
+    except (ValueError, KeyError, TypeError):  # Cut by a crash, before any shard.
+        return Intent(export_id, (), "unreadable")

@@ -4,22 +4,24 @@ Features that are inferred begin as a guess. When later rows outgrow it, their c
 again with wider ones.
 """
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 from hfx.common.errors import HfxError
-from hfx.common.options import Options
 from hfx.data.infer import InferredTypes, is_outgrown
 from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError
-from hfx.format.assignment import NewSplit, SplitAssignment
-from hfx.format.namer import ShardNamer
+from hfx.data.spec import ConflictError, Spec
+from hfx.data.widening import Widening, widen
+from hfx.format.operations import Append, Commit, Layout, Operation, Replace, Rewrite
 from hfx.format.snapshot import Snapshot
-from hfx.pipeline.plan import in_fixed_shards
+from hfx.pipeline.plan import ShardNamer, in_fixed_shards
 from hfx.pipeline.tasks import Mode, Outgrown, Task, TaskResult, UploadedFile, Written
-from hfx.sources.base import Split
+from hfx.sources.base import ReadContext, Source, Split
+from hfx.sources.rows import RowReader
 
 # A rare key usually shows early, when starting over is cheap. After this many restarts, all that
 # is left gets read before anything more is written.
@@ -31,14 +33,15 @@ class Destination:
     """What the new splits have to fit in with."""
 
     snapshot: Snapshot
-    whole_configs: frozenset[str]
-    export_id: str
+    # All that the call commits, apart from its operations.
+    planned: Commit
     namer: ShardNamer
-    options: Options
 
-    def assign(self, states: Sequence["SplitState"]) -> SplitAssignment:
-        expected = [state.expected for state in states]
-        return SplitAssignment(self.snapshot, expected, self.whole_configs, self.export_id)
+    def commit_of(self, states: Sequence["SplitState"]) -> Commit:
+        return replace(self.planned, operations=[s.operation(self.snapshot) for s in states])
+
+    def layout_of(self, states: Sequence["SplitState"]) -> Layout:
+        return Layout(self.snapshot, self.commit_of(states))
 
 
 @dataclass(frozen=True)
@@ -75,29 +78,31 @@ class SplitState:
         return [shard for result in self.written for shard in result.shards[: result.reused]]
 
     @property
-    def rejects(self) -> list[UploadedFile]:
-        return [file for result in self.written for file in result.rejects]
+    def skipped(self) -> int:
+        return sum(result.skipped for result in self.written)
 
     @property
     def rows(self) -> int | None:
         counts = [result.rows for result in self.results if not isinstance(result, Outgrown)]
         return sum(counts) if counts and len(counts) == len(self.results) else self.split.rows
 
-    @property
-    def expected(self) -> NewSplit:
-        patterns = [] if self.rows == 0 else ["not written yet"]
-        features = self.own_schema.spec if self.own_schema else None
-        split = self.split
+    def operation(self, snapshot: Snapshot) -> Operation:
+        """What its commit will do, as far as that is known before its shards are named."""
+        split, features = self.split, self.own_schema.spec if self.own_schema else None
         is_widened = split.schema and self.schema and split.schema.spec != self.schema.spec
+        text_fields = list(self.types.text_fields() if self.types else ())
         details = replace(
             split.details,
             own_features=split.details.own_features or (features if is_widened else None),
-            json_text=split.details.json_text
-            or list(self.types.text_fields() if self.types else ()),
+            json_text=split.details.json_text or text_fields,
         )
-        return NewSplit(
-            *split.key, split.append, features, patterns, details=details, rewrites=split.rewrites
-        )
+        known: dict[str, Any] = {"config": split.config, "name": split.name, "details": details}
+        known |= {"features": features, "rows": self.rows}
+        if split.append:
+            return Append(**known)
+        if base := split.rewrites:
+            return Rewrite(**known, base=base, widens=features != snapshot.features_of(base))
+        return Replace(**known, converts=split.inputs, reads=split.origin.reads(snapshot))
 
 
 @dataclass(frozen=True)
@@ -121,7 +126,7 @@ def first_attempt(planned: Sequence[SplitState], destination: Destination) -> At
     states = []
     for state in fitted(with_shared_types(planned), destination):
         split = state.split
-        must_count = destination.options.shards_for(split.name) and split.rows is None
+        must_count = split.settings.num_shards and split.rows is None
         must_scan = (must_count or (state.types and not state.types.spec)) and not split.is_stream
         state = _with_tasks(state, state.tasks, Mode.SCAN if must_scan else Mode.WRITE)
         states.append(replace(state, guess=state.types))
@@ -157,10 +162,21 @@ def with_shared_types(states: Sequence[SplitState]) -> list[SplitState]:
     return [replace(s, types=s.types and shared.get(s.split.config, s.types)) for s in states]
 
 
+def with_shared_features(source: Source) -> Source:
+    """Splits of the same columns stay in one config, where stock would else force one's types."""
+    by_config: dict[str, list[Split]] = {}
+    appended = {split.config for split in source.splits if split.append or split.rewrites}
+    for split in source.splits:
+        if split.schema and split.rows != 0 and split.config not in appended:
+            by_config.setdefault(split.config, []).append(split)
+    shared = {split.key: split for members in by_config.values() for split in _shared(members)}
+    return replace(source, splits=[shared.get(split.key, split) for split in source.splits])
+
+
 def fitted(states: Sequence[SplitState], destination: Destination) -> list[SplitState]:
     """While some rows are unread, features that do not fit may yet widen until they do."""
     try:
-        specs = destination.assign(states).features
+        specs = destination.layout_of(states).features
     except HfxError:
         if all(state.rows is not None or not state.types for state in states):
             raise
@@ -171,12 +187,39 @@ def fitted(states: Sequence[SplitState], destination: Destination) -> list[Split
     ]
 
 
+def _shared(splits: Sequence[Split]) -> Sequence[Split]:
+    specs = [split.schema.spec for split in splits if split.schema]
+    try:
+        wide = reduce(widen, specs)
+    except ConflictError:
+        return []
+    widened = []
+    for split, own in zip(splits, specs, strict=True):
+        if own != wide:
+            widening = Widening(own, wide)
+            details = replace(split.details, own_features=split.details.own_features or own)
+            if not widening.keeps_shapes or (widening.doubtful_columns and not _fits(split, wide)):
+                return []
+            widened.append(replace(split, schema=Schema(wide), details=details))
+    return widened
+
+
+def _fits(split: Split, wide: Spec) -> bool:
+    if split.is_stream:  # It cannot be looked at first.
+        return False
+    try:
+        deque(RowReader(split.parts, ReadContext(Schema(wide))), maxlen=0)
+    except HfxError:
+        return False
+    return True
+
+
 def _merged(types: Iterable[InferredTypes | None]) -> InferredTypes:
     return reduce(lambda one, other: one.merge(other), filter(None, types))
 
 
 def _next(state: SplitState, place: int, number: int, destination: Destination) -> SplitState:
-    count = destination.options.shards_for(state.split.name)
+    count = state.split.settings.num_shards
     if _is_done(state, count):
         return replace(state, is_pending=False)
     if state.rows and state.schema:

@@ -1,49 +1,70 @@
 """Run the steps of one export: plan, write, verify, commit."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+from huggingface_hub.constants import HF_HOME
+
 from hfx.common.errors import (
+    BadLineError,
+    DiskFullError,
     HfxError,
+    OutageError,
     StartAgainError,
     SupersededError,
 )
 from hfx.common.options import Options
 from hfx.common.progress import log
-from hfx.common.text import listed
-from hfx.format import inputs, names
-from hfx.format.assignment import NewSplit, SplitAssignment
+from hfx.common.text import fingerprint, listed
+from hfx.common.threads import map_io
+from hfx.data.schema import Schema
+from hfx.data.spec import Spec
+from hfx.format import names
 from hfx.format.card_edits import require_card_in_charge
-from hfx.format.intent import Intent
+from hfx.format.commit import Committed, Transaction, sweep
+from hfx.format.inputs import InputFiles
+from hfx.format.losses import Loss, losses, require_no_loss
+from hfx.format.manifest import InputRecord, Settings, SplitRecord
+from hfx.format.operations import Commit, Layout, Replace
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.encode import Encoder
-from hfx.pipeline import attempts, passes, plan, widening
+from hfx.pipeline import attempts
 from hfx.pipeline.attempts import SplitState
-from hfx.pipeline.change import CommitRequest
-from hfx.pipeline.commit import Committed, Transaction
-from hfx.pipeline.details import with_details
 from hfx.pipeline.journal import Journal
-from hfx.pipeline.recovery import sweep
-from hfx.pipeline.rerun import Rerun, repeated_append, rewritten
-from hfx.pipeline.runner import Runner
+from hfx.pipeline.plan import Plan
+from hfx.pipeline.rerun import Rerun, repeated_append
+from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.splits import SplitWriter
 from hfx.pipeline.tasks import ExportContext
-from hfx.pipeline.undo import undone_on_failure
-from hfx.sources.base import Source
-from hfx.stores.base import File, FileInfo, Removal, Store
+from hfx.sources.base import ROW_GROUP_BYTES, Source, Split
+from hfx.sources.parquet import ParquetPart
+from hfx.stores.base import File, FileInfo, Store
 
 _UNCHANGED = "The destination already holds these rows, so nothing was changed."
 _REPEATED = "An interrupted call had already appended these rows, so none were added."
+# After an error, this much finished work is kept for the next run rather than rolled back.
+_WORTH_KEEPING = 1 << 30
 
 
 class Outcome(NamedTuple):
-    """What an export has committed. It has no states if it found nothing to change."""
+    """What an export has committed, or in a dry run would commit."""
 
     states: Sequence[SplitState]
     committed: Committed
+    # What went because of `overwrite`.
+    losses: Sequence[Loss] = ()
+    # Only in a dry run.
+    plans: Sequence[Plan] = ()
+
+
+def run(source: Source, snapshot: Snapshot, options: Options, may_wait: bool = True) -> Outcome:
+    with closing(Runner(options)) as runner:
+        export = _Export(source, snapshot, options, runner)
+        return export.estimate() if options.dry_run else export.run(may_wait)
 
 
 def require_storable(source: Source) -> None:
@@ -53,39 +74,29 @@ def require_storable(source: Source) -> None:
             split.schema.require_storable()
 
 
-def estimate(
-    source: Source, snapshot: Snapshot, options: Options
-) -> tuple[list[plan.Plan], list[SplitState], SplitAssignment]:
-    """What an export would write."""
-    with closing(Runner(options)) as runner:
-        writer = _Export(source, snapshot, options, runner, ()).writer
-        plans, states = writer.planned()
-    states = attempts.with_shared_types(states)
-    return plans, states, writer.destination.assign(states)
-
-
-def run(
-    source: Source,
-    snapshot: Snapshot,
-    options: Options,
-    retired: Sequence[Removal] = (),
-    may_wait: bool = True,
-) -> Outcome:
-    """`retired` are files that the export replaces. They go only after a comparison."""
-    with closing(Runner(options)) as runner:
-        return _Export(source, snapshot, options, runner, retired).run(may_wait)
+def rewritten(
+    snapshot: Snapshot, records: Sequence[SplitRecord], features: Spec | None = None
+) -> Source:
+    """The source that stores these splits anew, with wider `features` if they are given."""
+    splits = [
+        Split(
+            *record.key,
+            map_io(lambda file: ParquetPart(file, file.name, {}), snapshot.shards_of(record)),
+            Schema(features or snapshot.features_of(record)),
+            group_bytes=record.details.group_bytes or ROW_GROUP_BYTES,
+            rewrites=record,
+        )
+        for record in records
+    ]
+    size = sum(shard.bytes for record in records for shard in record.shards)
+    return Source(splits, stored_bytes=size)
 
 
 class _Export:
     """One export of a source to a destination."""
 
     def __init__(
-        self,
-        source: Source,
-        snapshot: Snapshot,
-        options: Options,
-        runner: Runner,
-        retired: Sequence[Removal],
+        self, source: Source, snapshot: Snapshot, options: Options, runner: Runner
     ) -> None:
         require_storable(source)
         require_card_in_charge(snapshot)
@@ -93,24 +104,36 @@ class _Export:
         if unknown := sorted(set(map(str, counted)) - {split.name for split in source.splits}):
             raise HfxError(f"num_shards names splits that are not there: {listed(unknown)}.")
         self._parts = [part for split in source.splits for part in split.parts]
-        runner.require_visible([file for part in self._parts for file in part.files], "source")
-        source = widening.with_shared_features(source)
-        self._source = source = source if options.dry_run else with_details(source, options, runner)
+        files = [file for part in self._parts for file in part.files]
+        runner.require_visible(files, "source")
+        source = attempts.with_shared_features(source)
+        self._source = source = _with_details(source, snapshot, options, runner)
         self._snapshot, self._options, self._runner = snapshot, options, runner
-        self._retired, store = list(retired), _private_enough(snapshot, source, retired)
+        store = _private_enough(snapshot, source, files)
         encoder = Encoder(options.codec, content_defined=store.deduplicates)
-        skip = options.on_error == "skip"
-        self._export = ExportContext(names.new_id(), store, encoder, skip, runner.is_remote)
-        self.writer = SplitWriter(source, snapshot, self._export, options, runner)
-        whole = [(config, None) for config in sorted(source.whole_configs)]
-        self._scope = [*whole, *self.writer.namer.splits]
-        appends = not (whole or retired) and all(split.append for split in source.splits)
-        self._transaction = Transaction(store, snapshot, self._export.id, self._scope, appends)
-        self._written: list[NewSplit] = []
+        rejects = Path(HF_HOME, "hfx", "rejects", fingerprint(store.address))
+        rejects_folder = rejects if options.on_error == "skip" else None
+        self._export = ExportContext(
+            names.new_id(), store, encoder, rejects_folder, runner.is_remote
+        )
+        self._writer = SplitWriter(source, snapshot, self._export, runner)
+        # What is known of the commit so far.
+        self._commit = self._writer.destination.commit_of(self._writer.states)
+        self._is_written = False
+        self._transaction = Transaction(store, snapshot, self._commit)
+
+    def estimate(self) -> Outcome:
+        lost = losses(self._snapshot, self._commit)
+        lost = self._losses() if lost and not self._is_stored_in(self._snapshot) else []
+        plans, states = self._writer.planned(dry_run=True)
+        states = attempts.with_shared_types(states)
+        layout = self._writer.destination.layout_of(states)
+        return Outcome(states, Committed(layout.splits, layout.warnings), lost, plans)
 
     def run(self, may_wait: bool) -> Outcome:
         if self._is_stored_in(self._snapshot):
             return self._unchanged(self._snapshot)
+        self._losses()
         try:
             with self._transaction.running():
                 return self._write(may_wait)
@@ -120,91 +143,86 @@ class _Export:
             return self._unchanged(now)
 
     def _write(self, may_wait: bool) -> Outcome:
-        export, transaction, writer = self._export, self._transaction, self.writer
-        begin = partial(transaction.begin, writer.namer.prefixes, may_wait)
+        export, writer = self._export, self._writer
+        begin = partial(self._transaction.begin, writer.namer.prefixes, may_wait)
         rerun = Rerun(self._source, self._snapshot, export, self._options)
-        with undone_on_failure(transaction, self._runner):
+        with self._undone_on_failure():
             # A repository would keep the intent's commit, even if the rows prove to be the same.
             if not (rerun.is_possible and export.store.has_history) or export.detached:
                 begin()
             journal = Journal(self._snapshot, export)
         journal.before_publishing, journal.held_back = begin, rerun.checksums
-        with undone_on_failure(transaction, self._runner, journal):
+        with self._undone_on_failure(journal):
             self._require_shared_destination()
-            verify = self._options.verify or bool(self._retired)
-            states = writer.write(journal, verify)
-            self._written = [writer.finished(at, each, journal) for at, each in enumerate(states)]
+            verifies = self._options.verify or bool(self._source.retired)
+            states = writer.write(journal, verifies)
+            operations = [writer.finished(at, each, journal) for at, each in enumerate(states)]
+            self._commit, self._is_written = replace(self._commit, operations=operations), True
             if self._is_stored_in(self._snapshot):
-                outcome = self._withdrawn(_UNCHANGED)
+                outcome = self._withdrawn(states, _UNCHANGED)
             else:
+                lost = self._losses()
                 begin()
                 journal.publish()
-                if verify:
-                    passes.verify_all(states, self._runner)
-                outcome = self._commit(states, journal)
-        journal.clear(transaction.ended, consulted=True)
+                if verifies:
+                    writer.verify(states)
+                outcome = self._committed(states, journal, rerun)._replace(losses=lost)
+        journal.clear(self._transaction.ended, consulted=True)
         return outcome
 
-    def _commit(self, states: Sequence[SplitState], journal: Journal) -> Outcome:
+    def _committed(self, states: Sequence[SplitState], journal: Journal, rerun: Rerun) -> Outcome:
         for part in self._parts:
             part.close()
-        if not self._retired and (
-            stopped := repeated_append(self._snapshot, self._export, self._written)
-        ):
-            return self._withdrawn(_REPEATED, stopped)
-        rewrites = self._rewrite_narrow_shards()
+        if stopped := repeated_append(self._snapshot, self._export, self._commit, states):
+            return self._withdrawn(states, _REPEATED, [stopped])
+        operations = [
+            replace(new, keeps_rows=rerun.keeps_rows(new, state))
+            if isinstance(new, Replace)
+            else new
+            for new, state in zip(self._commit.operations, states, strict=True)
+        ]
+        commit = replace(self._commit, operations=operations)
+        rewrites = list(self._rewrite_narrow_shards(commit))
         reused = [shard.file for state in states for shard in state.reused_shards]
-        request = CommitRequest(
-            self._source, self._written, self._retired, journal.resumed_runs(reused), self._check
-        )
-        committed = self._transaction.commit(request)
+        committed = self._transaction.commit(commit, journal.resumed_runs(reused))
         return Outcome(states, replace(committed, warnings=[*rewrites, *committed.warnings]))
 
-    def _check(self, snapshot: Snapshot, assignment: SplitAssignment) -> None:
-        widening.require_exact(self._export, self._written, snapshot, assignment)
-        known = {s.key: s.details.inputs for s in self._snapshot.splits}
-        now = {split.key: split for split in snapshot.splits}
-        for new in self._written:
-            if new.append and new.key in now and (own := new.details.inputs):
-                arrived = set(now[new.key].details.inputs).difference(known.get(new.key, ()))
-                if inputs.match(list(arrived), own):
-                    raise StartAgainError  # Another writer has just appended the same files.
+    def _losses(self) -> list[Loss]:
+        """Raises if there are any, unless the caller has allowed them."""
+        if self._options.overwrite:
+            return losses(self._snapshot, self._commit)
+        require_no_loss(self._snapshot, self._commit)
+        return []
 
-    def _rewrite_narrow_shards(self) -> list[str]:
+    def _rewrite_narrow_shards(self, commit: Commit) -> Iterator[str]:
         """Where stock cannot widen the older rows, they get their own commit first."""
-        whole, export_id = self._source.whole_configs, self._export.id
-        widened = SplitAssignment(self._snapshot, self._written, whole, export_id).widened
-        warnings = []
-        for config, each in widened.items():
-            if each.needs_rewrite:
+        for config, widening in Layout(self._snapshot, commit).widened.items():
+            if widening.needs_rewrite:
                 log.info("Rewriting %r with wider features.", config)
                 now = Snapshot.read(self._export.store)
                 records = [s for s in now.splits if s.card_config == config and s.shards]
                 options = replace(self._options, num_shards=None, one_to_one=False, verify=True)
-                run(rewritten(now, records, each.wide), now, options, may_wait=False)
-                warnings.append(
+                run(rewritten(now, records, widening.wide), now, options, may_wait=False)
+                yield (
                     f"Rewrote the older shards of {listed(names.label(s.key) for s in records)}, "
-                    f"because load_dataset cannot widen {listed(map(str, each.steps))}."
+                    f"because load_dataset cannot widen {listed(map(str, widening.steps))}."
                 )
-        return warnings
 
     def _is_stored_in(self, snapshot: Snapshot) -> bool:
-        if self._retired:
-            return False
         rerun = Rerun(self._source, snapshot, self._export, self._options)
-        if self._written:
-            return rerun.has_same_bytes(self._written)
-        return rerun.has_same_values([state.expected for state in self.writer.states])
+        return (rerun.has_same_bytes if self._is_written else rerun.has_same_values)(self._commit)
 
     def _unchanged(self, snapshot: Snapshot) -> Outcome:
         log.info(_UNCHANGED)
-        sweep(snapshot, self._scope)
+        sweep(snapshot, self._transaction.scope)
         return Outcome((), Committed(snapshot.splits, notes=[_UNCHANGED]))
 
-    def _withdrawn(self, note: str, *also: Intent) -> Outcome:
-        self._transaction.withdraw(also)
-        sweep(snapshot := Snapshot.read(self._export.store))
-        return Outcome((), Committed(snapshot.splits, notes=[note]))
+    def _withdrawn(
+        self, states: Sequence[SplitState], note: str, repeated: Sequence[str] = ()
+    ) -> Outcome:
+        self._transaction.withdraw(repeated)
+        sweep(snapshot := Snapshot.read(self._export.store), self._transaction.scope)
+        return Outcome(states, Committed(snapshot.splits, notes=[note], unacknowledged=repeated))
 
     def _require_shared_destination(self) -> None:
         """Only this export has its intent, so a worker that sees it sees the same folder."""
@@ -213,10 +231,71 @@ class _Export:
             file = File(store, intent, store.info(intent) or FileInfo(0, "", ""))
             self._runner.require_visible([file], "destination")
 
+    @contextmanager
+    def _undone_on_failure(self, journal: Journal | None = None) -> Iterator[None]:
+        """Roll back, unless running again can use what is finished, or a task may still write."""
+        try:
+            yield
+        except BaseException as error:
+            transaction = self._transaction
+            lost = transaction.lost_race() if isinstance(error, HfxError) else None
+            is_kept = not lost and _is_worth_keeping(
+                journal.finished_bytes if journal else 0, error
+            )
+            with suppress(HfxError):
+                if is_kept or not self._runner.is_quiet:
+                    transaction.set_aside()
+                else:
+                    transaction.withdraw()
+                    if journal:
+                        journal.clear(transaction.ended, consulted=False)
+            if lost and not isinstance(error, StartAgainError):
+                raise lost from None
+            raise
 
-def _private_enough(snapshot: Snapshot, source: Source, retired: Sequence[Removal]) -> Store:
-    """New files are no more open than those they join or replace, or else than their source."""
+
+def _is_worth_keeping(finished_bytes: int, error: BaseException) -> bool:
+    if isinstance(error, BadLineError) or not isinstance(error, Exception):  # Or an interrupt.
+        return finished_bytes > 0
+    is_large = finished_bytes >= _WORTH_KEEPING
+    is_useless = isinstance(error, DiskFullError | StartAgainError)
+    return (is_large and not is_useless) or isinstance(error, OutageError)
+
+
+def _with_details(source: Source, snapshot: Snapshot, options: Options, runner: Runner) -> Source:
+    """Inputs are hashed before they are read, so one that changes meanwhile counts as changed."""
+    files = [each for split in source.splits for each in split.inputs]
+    records = map(InputFiles.listed, files) if options.dry_run else iter(runner.run(_record, files))
+    stored = {split.key: split.details for split in snapshot.splits}
+
+    def described(split: Split) -> Split:
+        sizes, group_bytes = (options.size_cap, options.shards_for(split.name)), split.group_bytes
+        if any(read.key == split.key for read in split.origin.reads(snapshot)) and not split.append:
+            old = stored[split.key]  # An edit in place keeps the split's sizes.
+            group_bytes = old.group_bytes or group_bytes
+            if old.settings and not (any(sizes) or options.one_to_one):
+                sizes = old.settings.max_shard_size, old.settings.num_shards
+        details = replace(
+            split.details,
+            settings=Settings(options.codec.name, options.codec.level, *sizes, options.one_to_one),
+            is_appended=False,
+            group_bytes=None if group_bytes == ROW_GROUP_BYTES else group_bytes,
+            inputs=split.details.inputs + [next(records) for _ in split.inputs],
+            is_converted=bool(split.inputs),
+        )
+        return replace(split, group_bytes=group_bytes, details=details)
+
+    return replace(source, splits=list(map(described, source.splits)))
+
+
+def _record(files: InputFiles, worker: Worker) -> InputRecord:
+    return files.record()
+
+
+def _private_enough(snapshot: Snapshot, source: Source, read: Sequence[File]) -> Store:
+    """New files are no more open than their sources, and than those they join or replace."""
     shards = (shard.path for split in snapshot.splits for shard in split.shards[:1])
-    paths = [*(removal.path for removal in retired), *shards]
+    paths = [*(removal.path for removal in source.retired), *shards]
     files = [snapshot.file(path) for path in paths if path in snapshot.files]
-    return snapshot.store.as_private_as(files or source.inputs)
+    origins = [file for split in source.splits for file in split.origin.files]
+    return snapshot.store.as_private_as([*files, *source.inputs, *read, *origins])

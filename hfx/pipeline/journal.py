@@ -15,12 +15,12 @@ from hfx.common.errors import MissingError
 from hfx.common.threads import map_io
 from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
-from hfx.format import names
-from hfx.format.manifest import FORMAT, StoredFile, checksum
+from hfx.format import cleanup, names
+from hfx.format.manifest import FORMAT, StoredFile, checksum, from_json
 from hfx.format.patterns import PatternResolver
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile, Written
-from hfx.stores.base import Change, Removal, UploadReceipt
+from hfx.stores.base import Change, UploadReceipt
 
 _PUBLISHED_AT_ONCE = 100
 _DONE = "done"
@@ -58,18 +58,18 @@ class Journal:
     def resumed(self, task: Task) -> Task:
         """The task with the most that any earlier run has left of it."""
         runs = self._earlier.get(task.key, {})
-        self._consulted.update(runs)
+        self._consulted.update(filter(None, map(names.writer_of, runs)))
         found = [self._resumed(task, notes) for notes in runs.values()]
         return max(found, key=lambda t: (bool(t.earlier), len(t.earlier_shards)), default=task)
 
     def earlier_types(self, key: str, guess: InferredTypes) -> InferredTypes:
         """What earlier runs have learnt of the same inputs, or else the guess."""
         runs = self._earlier.get(key, {}).values()
-        learnt = [guess.from_json(notes[_DONE]["shape"]) for notes in runs]
+        learnt = [guess.from_json(notes[_DONE]["types"]) for notes in runs]
         return reduce(lambda one, other: one.merge(other), learnt) if learnt else guess
 
     def note_types(self, key: str, types: InferredTypes) -> None:
-        self._write(key, _DONE, {"shape": types.to_json()})
+        self._write(key, _DONE, {"types": types.to_json()})
 
     def note_shard(self, task: Task, index: int, shard: UploadedFile) -> None:
         self._write(task.key, str(index), _dump(shard))
@@ -78,13 +78,13 @@ class Journal:
     def note_written(self, task: Task, written: Written) -> None:
         note = {
             "shards": [_dump(shard) for shard in written.shards],
-            "rejects": [_dump(file) for file in written.rejects],
+            "skipped": written.skipped,
+            "contents": written.contents,
             "rows": written.rows,
-            "shape": written.types and written.types.to_json(),
-            "warnings": written.warnings,
+            "types": written.types and written.types.to_json(),
         }
         self._write(task.key, _DONE, note)
-        for file in (*written.shards, *written.rejects):
+        for file in written.shards:
             self.add(file)
 
     def add(self, finished: UploadedFile) -> None:
@@ -121,41 +121,43 @@ class Journal:
     def clear(self, ended: set[str], *, consulted: bool) -> None:
         """Drop notes that are kept apart. Those in the destination go with their export."""
         if self._notes is not self._store:
-            folders = {names.workspace_of(export_id) for export_id in ended}
-            folders |= self._consulted if consulted else set()
-            paths = [path for path in self._notes.files() if posixpath.dirname(path) in folders]
-            self._notes.commit(Change("Drop notes", removals=[list(map(Removal, paths))]))
+            ended = ended | (self._consulted if consulted else set())
+            removals = cleanup.notes_of(self._notes.files(), ended)
+            self._notes.commit(Change("Drop notes", removals=removals))
 
     def _resumed(self, task: Task, notes: dict[str, Any]) -> Task:
         done = notes.get(_DONE)
         numbered = (notes[name] for name in takewhile(notes.__contains__, map(str, count())))
-        noted = [_load(note) for note in (done["shards"] if done else numbered)]
+        noted = [self._load(note) for note in (done["shards"] if done else numbered)]
         shards = list(takewhile(self._is_intact, noted))
-        rejects = [_load(note) for note in done["rejects"]] if done else []
-        # Unless this run skips bad lines too, it reads the rows again, and so meets them.
-        is_same = task.export.skip_bad_lines or not rejects
-        if (
-            not (done and is_same)
-            or len(shards) < len(noted)
-            or not all(map(self._is_intact, rejects))
-        ):
-            return replace(task, earlier_shards=shards)
-        types = task.types and done["shape"] and task.types.from_json(done["shape"])
-        written = Written(types or None, done["rows"], shards, rejects, done["warnings"])
-        return replace(task, earlier=written, earlier_shards=shards)
+        task = replace(task, earlier_shards=shards)
+        if not done or len(shards) < len(noted):
+            return task
+        # Otherwise it reads the rows again, and so meets the bad lines.
+        if done["skipped"] and not (task.export.skip_bad_lines and task.rejects_path.exists()):
+            return task
+        types = task.types and done["types"] and task.types.from_json(done["types"])
+        facts = done["skipped"], done["contents"]
+        return replace(task, earlier=Written(types or None, done["rows"], shards, *facts))
+
+    def _load(self, note: dict[str, Any]) -> UploadedFile:
+        file, schema = (
+            from_json(StoredFile, note["file"]),
+            note["schema"] and Schema(note["schema"]),
+        )
+        draft = staged if (staged := names.staged(file.path)) in self._files else file.path
+        return UploadedFile(file, note["receipt"], schema, note["digest"], draft)
 
     def _is_intact(self, finished: UploadedFile) -> bool:
-        file = finished.file
         if finished.receipt:  # The store holds it outside the listing.
             return True
-        with suppress(MissingError):
-            stored = self._export.file(file)
-            if stored.name not in self._files or self._files[stored.name].size != file.bytes:
-                return False
-            if not self._store.is_local:
-                return True
-            with stored.open() as stream:
-                return checksum(stream) == file.xxh3
+        info = self._files.get(finished.draft)
+        if info is None or info.size != finished.file.bytes:
+            return False
+        if not self._store.is_local:
+            return True
+        with suppress(MissingError), self._export.file(finished).open() as stream:
+            return checksum(stream) == finished.file.xxh3
         return False
 
     def _write(self, key: str, last: str, note: dict[str, Any]) -> None:
@@ -172,9 +174,4 @@ class Journal:
 
 def _dump(finished: UploadedFile) -> dict[str, Any]:
     file, spec = asdict(finished.file), finished.schema and finished.schema.spec
-    return {"file": file, "ticket": finished.receipt, "schema": spec, "digest": finished.digest}
-
-
-def _load(note: dict[str, Any]) -> UploadedFile:
-    schema = note["schema"] and Schema(note["schema"])
-    return UploadedFile(StoredFile(**note["file"]), note["ticket"], schema, note["digest"])
+    return {"file": file, "receipt": finished.receipt, "schema": spec, "digest": finished.digest}

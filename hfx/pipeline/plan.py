@@ -1,9 +1,10 @@
-"""Estimate a split's size from encoded samples, and cut it into tasks."""
+"""Estimate a split's size from encoded samples, cut it into tasks, and name their shards."""
 
 import math
 import posixpath
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import groupby, pairwise
@@ -12,18 +13,87 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from hfx.common.options import DEFAULT_MAX_SHARD_SIZE, Options
+from hfx.common.options import DEFAULT_MAX_SHARD_SIZE
 from hfx.common.progress import log
 from hfx.common.text import counted, size
 from hfx.common.threads import CorePool
 from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
-from hfx.format.names import ShardNames, harmless_stem
+from hfx.format import names
+from hfx.format.names import CARD, Key, ShardNames, harmless_stem
+from hfx.format.snapshot import Snapshot
 from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.tasks import ExportContext, Task
 from hfx.sources.base import Part, ReadContext, Split
 from hfx.sources.lines import COMPRESSED
 from hfx.sources.rows import RowRanges, RowReader
+
+_CROWDED = 4000  # Entries in a folder, beyond which new shards go into folders of their own.
+
+
+class ShardNamer:
+    """Names the shards of an export's splits. A split may be among them twice."""
+
+    def __init__(
+        self, snapshot: Snapshot, splits: Sequence[Key], appended: Collection[Key], export_id: str
+    ) -> None:
+        self._first_runs = {
+            split.key: names.number_after(shard.path for shard in split.shards)
+            for split in snapshot.splits
+            if split.key in appended and split.shards
+        }
+        self._is_limited = snapshot.store.has_history
+        self.splits = list(dict.fromkeys(splits))
+        self._id = export_id
+        self._keys, self._counts = splits, Counter(splits)
+        self._entries = Counter(map(posixpath.dirname, snapshot.files))
+        self._folders = _folders(snapshot, list(dict.fromkeys(config for config, _ in splits)))
+        self._stems: dict[Key, str] = {}
+        taken: dict[str, list[str]] = {config: [] for config in self._folders}
+        for config, name in self.splits:
+            self._stems[config, name] = names.unique(names.file_safe(name), taken[config])
+            taken[config].append(self._stems[config, name])
+
+    @property
+    def prefixes(self) -> list[str]:
+        """Every new shard's path starts with one of these."""
+        return [f"{self._folders[key[0]]}/{stem}-" for key, stem in self._stems.items()]
+
+    def names(self, place: int, attempt: int = 0) -> names.ShardNames:
+        """Each attempt has a token of its own, so a late task cannot add to another."""
+        split = self._keys[place]
+        ahead = self._keys[:place].count(split) if self._counts[split] > 1 else 0
+        use, folder = ahead + attempt * self._counts[split], self._folders[split[0]]
+        token = f"{self._id}r{use}" if use else self._id
+        is_run = split in self._first_runs or self._counts[split] > 1
+        return names.ShardNames(
+            folder,
+            self._stems[split],
+            token,
+            per_folder=names.SHARDS_PER_FOLDER if self._is_limited else None,
+            crowded=self._entries[folder] > _CROWDED,
+            run=self._first_runs.get(split, 0) + ahead if is_run else None,
+        )
+
+
+def _folders(snapshot: Snapshot, configs: Sequence[str]) -> dict[str, str]:
+    """A config keeps its folder. A new one avoids files, and folders of other letter case."""
+    folders = {
+        split.config: shard.path.partition("/")[0]
+        for split in snapshot.splits
+        for shard in split.shards[-1:]
+        if not split.foreign and shard.xxh3
+    }
+    top = {path.partition("/")[0] for path in snapshot.files}
+    for config in configs:
+        if config not in folders:
+            default = config == names.DEFAULT_CONFIG
+            wanted = names.DEFAULT_FOLDER if default else names.file_safe(config, keep="-")
+            taken = {name for name in top if name != wanted or name in snapshot.files}
+            taken |= {*folders.values(), CARD} | (set() if default else {names.DEFAULT_FOLDER})
+            folders[config] = names.unique(wanted, taken)
+    return {config: folders[config] for config in configs}
+
 
 _SMALLEST_DEFAULT_SHARD = 64_000_000
 _WANTED_SHARDS = 32
@@ -62,16 +132,16 @@ def plan(
     splits: Sequence[Split],
     names: Sequence[ShardNames],
     export: ExportContext,
-    options: Options,
     runner: Runner,
+    dry_run: bool = False,
 ) -> list["Plan"]:
-    surveys = [Survey(split, export, options.dry_run) for split in splits]
-    samples = iter(runner.run(_take_sample, [probe for each in surveys for probe in each.probes]))
+    planners = [Planner(split, export, dry_run) for split in splits]
+    samples = iter(runner.run(_take_sample, [probe for each in planners for probe in each.probes]))
     plans = []
-    for survey, own in zip(surveys, names, strict=True):
-        plans.append(new := survey.plan([next(samples) for _ in survey.probes], own, options))
+    for planner, own in zip(planners, names, strict=True):
+        plans.append(new := planner.plan([next(samples) for _ in planner.probes], own))
         estimate = counted(len(new.tasks), "task"), size(new.estimated_bytes)
-        log.info("Planned %r as %s, about %s.", "/".join(survey.split.key), *estimate)
+        log.info("Planned %r as %s, about %s.", "/".join(planner.split.key), *estimate)
     return plans
 
 
@@ -93,13 +163,13 @@ def _sample(probe: Probe) -> Sample:
     return Sample(density, reader.types, group.metadata_bytes + group.frame_size)
 
 
-class Survey:
-    """A split as a row of stretches, some of which are sampled."""
+class Planner:
+    """Sees a split as a row of stretches, samples some, and cuts it into tasks by their sizes."""
 
-    def __init__(self, split: Split, export: ExportContext, thorough: bool = False) -> None:
-        self.split, self._export = split, export
+    def __init__(self, split: Split, export: ExportContext, dry_run: bool) -> None:
+        self.split, self._export, self._dry_run = split, export, dry_run
         self._ranges = RowRanges(split.parts)
-        count, size = _sampling(split, thorough)
+        count, size = _sampling(split, thorough=dry_run)
         if (rows := split.rows) is None:
             stretches = [[part] for part in split.parts if not part.is_stream]
         else:
@@ -108,12 +178,12 @@ class Survey:
         self._weights = np.array([sum(part.weight for part in each) for each in stretches], float)
         places = np.linspace(0, len(stretches) - 1, min(count, len(stretches)))
         self._sampled = places.round().astype(int).tolist()
-        bare = replace(split, parts=(), attachments=())  # It travels to the workers.
+        bare = Split(*split.key, (), split.schema, split.types)  # It travels to the workers.
         self.probes = [
             Probe(export, stretches[at][0].for_sampling(), bare, size) for at in self._sampled
         ]
 
-    def plan(self, samples: Sequence[Sample], names: ShardNames, options: Options) -> "Plan":
+    def plan(self, samples: Sequence[Sample], names: ShardNames) -> "Plan":
         pairs = zip(self._sampled, samples, strict=True)
         known = {index: sample.density for index, sample in pairs if sample.density} or {
             0: (1, 1, 0)
@@ -124,8 +194,9 @@ class Survey:
         )
         types = self.split.types
         seen = types and reduce(lambda seen, sample: seen.merge(sample.types), samples, types)
-        cap = options.size_cap
-        if not (cap or options.one_to_one or options.shards_for(self.split.name)):
+        settings = self.split.settings
+        cap, count = settings.max_shard_size, settings.num_shards
+        if not (cap or count or settings.one_to_one):
             cap = DEFAULT_MAX_SHARD_SIZE
         # Eight row groups to a shard fill it well without being cut and encoded again.
         fitting = (cap or math.inf) / 8 * max(1, raw.sum()) / max(1, encoded.sum())
@@ -133,9 +204,8 @@ class Survey:
         wide = _SMALLEST_CHUNK * (seen.schema if seen else schema).width
         group_bytes = int(min(max(self.split.group_bytes, wide), max(_SMALLEST_GROUP, fitting)))
         blank = Task(self._export, self.split.key, (), schema, types, names, cap, group_bytes)
-        tasks = self._tasks(blank, encoded, raw, options)
-        count = options.shards_for(self.split.name)
-        if options.dry_run and count and self.split.rows is None and not self.split.is_stream:
+        tasks = self._tasks(blank, encoded, raw)
+        if self._dry_run and count and self.split.rows is None and not self.split.is_stream:
             tasks = in_fixed_shards(tasks, round(rows.sum()), count)
         return Plan(
             tasks,
@@ -145,27 +215,27 @@ class Survey:
             None if self.split.is_stream else self.split.rows or round(rows.sum()),
         )
 
-    def _tasks(self, blank: Task, encoded: Floats, raw: Floats, options: Options) -> list[Task]:
-        split, total = self.split, float(encoded.sum())
+    def _tasks(self, blank: Task, encoded: Floats, raw: Floats) -> list[Task]:
+        split, settings, total = self.split, self.split.settings, float(encoded.sum())
         if split.rows == 0:
             return []
         if split.is_stream:
             return [replace(blank, parts=split.parts)]
-        if options.one_to_one:
+        if settings.one_to_one:
             runs = [[part] for part in split.parts if part.rows != 0]
         elif split.rows is None:
-            runs = _grouped(split.parts, encoded, self._task_count(total, options))
-        elif wanted := options.shards_for(split.name):
+            runs = _grouped(split.parts, encoded, self._task_count(total))
+        elif wanted := settings.num_shards:
             edges = _evenly(split.rows, min(wanted, split.rows))
             runs = [self._ranges.between(*pair) for pair in pairwise(edges)]
         else:
-            shares = np.linspace(0, total, self._task_count(total, options) + 1)[1:-1]
+            shares = np.linspace(0, total, self._task_count(total) + 1)[1:-1]
             cuts = np.interp(shares, np.cumsum([0, *encoded]), self._edges).round().astype(int)
             edges = sorted({0, *cuts.tolist(), split.rows})
             runs = [self._ranges.between(*pair) for pair in pairwise(edges)]
         scale = raw.sum() / max(1, self._weights.sum())
         per_folder = blank.names.per_folder
-        if per_folder and options.size_cap and len(runs) > 1:
+        if per_folder and settings.max_shard_size and len(runs) > 1:
             per_folder //= _SHARDS_PER_TASK
         return [
             replace(
@@ -176,15 +246,15 @@ class Survey:
                     blank.names,
                     task=index if len(runs) > 1 else None,
                     per_folder=per_folder,
-                    label=_stem(parts[0].name) if options.one_to_one else "",
+                    label=_stem(parts[0].name) if settings.one_to_one else "",
                 ),
             )
             for index, parts in enumerate(runs)
         ]
 
-    def _task_count(self, total: float, options: Options) -> int:
+    def _task_count(self, total: float) -> int:
         """Depends on the data and the options alone, never on the number of cores."""
-        if cap := options.size_cap:
+        if cap := self.split.settings.max_shard_size:
             if self._export.detached:
                 return max(1, int(total / (cap * _SHARDS_PER_CLUSTER_TASK)))
             # One task uses all cores too, unless its files must be inflated in order.

@@ -1,10 +1,11 @@
 """Tell, by content alone, whether a destination already holds what a call would write."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from io import RawIOBase
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import xxhash
@@ -15,21 +16,22 @@ from hfx.common.progress import log
 from hfx.common.threads import map_io
 from hfx.data.compare import Digest
 from hfx.data.schema import Schema
-from hfx.data.spec import Spec
 from hfx.format import names
-from hfx.format.assignment import NewSplit, SplitAssignment
-from hfx.format.intent import Intent
 from hfx.format.manifest import SplitRecord, StoredFile
+from hfx.format.operations import Append, Commit, Layout, Operation, Replace
 from hfx.format.snapshot import Snapshot
 from hfx.format.writers import OtherWriters
-from hfx.pipeline import passes
-from hfx.pipeline.checksums import damaged
+from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.runner import Runner
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
-from hfx.sources.base import Attachment, ReadContext, Source, Split
+from hfx.pipeline.verify import compare_all, damaged
+from hfx.sources.base import Attachment, Part, ReadContext, Source
 from hfx.sources.parquet import ParquetPart
 from hfx.sources.rows import RowRanges, RowReader
-from hfx.sources.stored import with_belongings
+from hfx.stores.base import File
+
+# An append that lives lets go of its lock a moment before it drops its intent.
+_LAST_STEP_SECONDS = 0.5
 
 
 class Rerun:
@@ -41,10 +43,11 @@ class Rerun:
         self._source, self._snapshot = source, snapshot
         self._export, self._options = export, options
         self._stored = {split.key: split for split in snapshot.splits if not split.foreign}
-        self.is_possible = all(
+        # Whether the call could turn out to change nothing.
+        self.is_possible = not source.retired and all(
             not split.append
-            and split.key in self._stored
-            and split.details.settings == (stored := self._stored[split.key]).details.settings
+            and (stored := self._stored.get(split.key))
+            and stored.details.settings == split.details.settings
             and not stored.details.is_appended
             and all(shard.footer for shard in stored.shards)
             for split in source.splits
@@ -56,44 +59,59 @@ class Rerun:
         records = (self._stored[split.key] for split in self._source.splits if self.is_possible)
         return {file.xxh3 for record in records for file in record.files}
 
-    def has_same_values(self, expected: Sequence[NewSplit]) -> bool:
+    def has_same_values(self, planned: Commit) -> bool:
         """Before any writing. Only rows that are counted and can be read twice are compared."""
         splits = self._source.splits
         if not (self.is_possible and all(each.schema and each.rows is not None for each in splits)):
             return False
-        pairs = [(split, self._stored[split.key]) for split in splits]
-        if not self._is_described_alike(expected) or any(
-            split.rows != sum(shard.rows or 0 for shard in record.shards)
-            or list(map(_checksum_of, split.attachments)) != _checksums(record.attachments)
-            for split, record in pairs
-        ):
+        if not self._is_described_alike(planned):
             return False
-        with closing(Runner(self._options)) as runner:
-            try:
-                tasks = [task for pair in pairs for task in self._comparisons(*pair)]
-                passes.compare_all(tasks, "Comparing", runner)
-            except HfxError:
-                log.info("The rows differ from those that are there.")
-                return False
-        return self._is_intact()
+        pairs = []
+        for split, new in zip(splits, planned.operations, strict=True):
+            if not split.rewrites:
+                record, attachments = (
+                    self._stored[new.key],
+                    split.attachments_for(self._snapshot, new),
+                )
+                checksums = list(map(_checksum_of, attachments))
+                if new.rows != record.rows or checksums != _checksums(record.attachments):
+                    return False
+                pairs.append((split, record))
+        tasks = (task for split, record in pairs for task in self._comparisons(split.parts, record))
+        return not pairs or (self._are_equal(tasks) and self._is_intact())
 
-    def has_same_bytes(self, written: Sequence[NewSplit]) -> bool:
+    def has_same_bytes(self, written: Commit) -> bool:
         """After writing. The same rows and options always give the same shards."""
         return (
             self.is_possible
             and all(
                 _checksums([*new.shards, *new.attachments])
                 == _checksums(self._stored[new.key].files)
-                for new in written
+                for new in written.operations
             )
             and self._is_described_alike(written)
             and self._is_intact()
         )
 
-    def _is_described_alike(self, new_splits: Sequence[NewSplit]) -> bool:
+    def keeps_rows(self, new: Operation, state: SplitState) -> bool:
+        """Whether shards that are readable by now hold the rows of the split that they replace."""
+        old = self._stored.get(new.key)
+        if not (old and old.rows == new.rows and old.features == new.features):
+            return False
+        if not (same := set(_placed(new.shards))) - set(_placed(old.shards)):
+            return True
+        parts = _parts_of([self._export.file(shard) for shard in state.shards])
+        pairs = zip(self._comparisons(parts, old), _placed(old.shards), strict=True)
+        return self._are_equal(task for task, shard in pairs if shard not in same)
+
+    def _is_described_alike(self, commit: Commit) -> bool:
         snapshot, source = self._snapshot, self._source
+        operations = [
+            replace(each, keeps_rows=True) if isinstance(each, Replace) else each
+            for each in commit.operations
+        ]
         with suppress(HfxError):
-            after = SplitAssignment(snapshot, new_splits, source.whole_configs, self._export.id)
+            after = Layout(snapshot, replace(commit, operations=operations))
             records = [self._stored[split.key] for split in source.splits]
             return (
                 _description(after.splits) == _description(snapshot.splits)
@@ -108,15 +126,24 @@ class Rerun:
             )
         return False
 
-    def _comparisons(self, split: Split, record: SplitRecord) -> Iterable[Task]:
-        schema, ranges = Schema(record.features or {}), RowRanges(split.parts)
-        unused = names.ShardNames("", "", "")
-        blank = Task(self._export, split.key, (), schema, None, unused, None, split.group_bytes)
-        stops = accumulate(shard.rows or 0 for shard in record.shards)
-        for shard, stop in zip(record.shards, stops, strict=True):
-            parts = ranges.between(stop - (shard.rows or 0), stop)
-            stored = [UploadedFile(shard, {}, schema)]
+    def _comparisons(self, parts: Sequence[Part], record: SplitRecord) -> Iterator[Task]:
+        """One for each of the record's shards."""
+        schema, ranges = Schema(record.features or {}), RowRanges(parts)
+        blank = Task(self._export, record.key, (), schema, None, names.ShardNames("", "", ""), 0, 0)
+        edges = pairwise([0, *accumulate(shard.rows or 0 for shard in record.shards)])
+        for shard, (start, stop) in zip(record.shards, edges, strict=True):
+            stored, parts = [UploadedFile(shard, {}, schema)], ranges.between(start, stop)
             yield replace(blank, parts=parts, size=shard.arrow_bytes, earlier_shards=stored)
+
+    def _are_equal(self, comparisons: Iterable[Task]) -> bool:
+        """On a runner of their own, which the first difference stops."""
+        with closing(Runner(self._options)) as runner:
+            try:
+                compare_all(list(comparisons), "Comparing", runner)
+            except HfxError:
+                log.info("The rows differ from those that are there.")
+                return False
+        return True
 
     def _is_intact(self) -> bool:
         files = [file for split in self._source.splits for file in self._stored[split.key].files]
@@ -126,31 +153,37 @@ class Rerun:
 
 
 def repeated_append(
-    snapshot: Snapshot, export: ExportContext, written: Sequence[NewSplit]
-) -> Intent | None:
-    """The call that had added these same rows, and was stopped before it could say so."""
-    if not all(new.append for new in written):
+    before: Snapshot, export: ExportContext, commit: Commit, states: Sequence[SplitState]
+) -> str | None:
+    """The export that had added these same rows, and was stopped before it could say so."""
+    appends = [each for each in commit.operations if isinstance(each, Append)]
+    if commit.retired or len(appends) < len(commit.operations):
         return None
-    splits = {split.key: split for split in snapshot.splits}
+    for stopped in OtherWriters(before, export.id).interrupted([new.key for new in appends]):
+        now = Snapshot.read(export.store)  # A compaction may have come between.
+        pairs = zip(appends, states, strict=True)
+        if all(_was_added(now, stopped.id, new, state.shards, export) for new, state in pairs):
+            time.sleep(_LAST_STEP_SECONDS)
+            if export.store.info(names.intent_of(stopped.id)):
+                return stopped.id
+    return None
 
-    def was_added_by(intent: Intent, new: NewSplit) -> bool:
-        shards = splits[new.key].shards if new.key in splits else []
-        theirs = [shard for shard in shards if names.writer_of(shard.path) == intent.id]
-        # The same export may have migrated the rows ahead of them, under another token.
-        last = [names.token_of(shard.path) for shard in theirs[-1:]]
-        theirs = [shard for shard in theirs if names.token_of(shard.path) in last]
-        if _checksums(theirs) == _checksums(new.shards):
-            return True
-        if sum(each.rows or 0 for each in theirs) != sum(each.rows or 0 for each in new.shards):
-            return False
-        # Another release, or narrower features, give the same rows other bytes.
-        with suppress(HfxError):
-            schema = Schema(new.features or {})
-            return _digest(export, theirs, schema) == _digest(export, new.shards, schema)
+
+def _was_added(
+    snapshot: Snapshot, by: str, new: Append, shards: Sequence[UploadedFile], export: ExportContext
+) -> bool:
+    split = next((split for split in snapshot.splits if split.key == new.key), None)
+    if split is None or (rows := split.rows_added_by(by)) is None or len(rows) != new.rows:
         return False
-
-    stopped = OtherWriters(snapshot, export.id).interrupted([new.key for new in written])
-    return next((each for each in stopped if all(was_added_by(each, n) for n in written)), None)
+    if set(_placed(new.shards, rows.start)) <= set(_placed(split.shards)):
+        return True
+    # Another release, other features or a compaction give the same rows other bytes.
+    with suppress(HfxError):
+        schema = Schema(split.features or {})
+        theirs = RowRanges(_parts_of(snapshot.shards_of(split))).between(rows.start, rows.stop)
+        ours = _parts_of([export.file(shard) for shard in shards])
+        return _digest(theirs, schema) == _digest(ours, schema)
+    return False
 
 
 class _Hashing(RawIOBase):
@@ -173,8 +206,18 @@ def _checksums(files: Iterable[StoredFile]) -> list[str | None]:
     return [file.xxh3 for file in files]
 
 
-def _digest(export: ExportContext, shards: Sequence[StoredFile], schema: Schema) -> str:
-    digest, parts = Digest(), [ParquetPart(export.file(shard), "", {}) for shard in shards]
+def _placed(shards: Sequence[StoredFile], first_row: int = 0) -> list[tuple[str | None, int]]:
+    """Each shard's checksum, and its first row."""
+    starts = accumulate((shard.rows or 0 for shard in shards), initial=first_row)
+    return list(zip(_checksums(shards), starts, strict=False))
+
+
+def _parts_of(files: Sequence[File]) -> list[ParquetPart]:
+    return map_io(lambda file: ParquetPart(file, "", {}), files)
+
+
+def _digest(parts: Sequence[Part], schema: Schema) -> str:
+    digest = Digest()
     for rows in RowReader(parts, ReadContext(schema)):
         digest.update(rows.table)
     return digest.hexdigest()
@@ -192,17 +235,3 @@ def _description(splits: Sequence[SplitRecord]) -> list[Any]:
         )
         for split in sorted(splits, key=lambda split: split.config)
     ]
-
-
-def rewritten(
-    snapshot: Snapshot, records: Sequence[SplitRecord], features: Spec | None = None
-) -> Source:
-    """The source that replaces these splits by themselves."""
-    splits = []
-    for record in records:
-        parts = map_io(lambda file: ParquetPart(file, file.name, {}), snapshot.shards_of(record))
-        schema = Schema(features or snapshot.features_of(record))
-        split = Split(*record.key, parts, schema, rewrites=record)
-        splits.append(with_belongings(split, snapshot, record))
-    size = sum(shard.bytes for record in records for shard in record.shards)
-    return Source(splits, stored_bytes=size)

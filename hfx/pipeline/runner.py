@@ -1,17 +1,22 @@
 """Run tasks on this machine's threads, or on an executor that the caller brings."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from hfx.common import compat
 from hfx.common.errors import HfxError, OutageError
 from hfx.common.options import Options
+from hfx.common.progress import progress
 from hfx.common.threads import CorePool, Item, Result
 from hfx.data.batches import Buffers
+from hfx.pipeline.tasks import Mode, Task
+from hfx.sources.base import ReadContext
+from hfx.sources.rows import RowReader
 from hfx.stores.base import File
 
 _GRACE_SECONDS = 1.0
@@ -136,6 +141,47 @@ class Runner:
                 future.cancel()
             self.is_quiet = not unfinished
             raise
+
+
+def run_pass(
+    step: Callable[[Task, Worker], Result],
+    tasks: Sequence[Task],
+    title: str,
+    runner: Runner,
+    prepared: Callable[[Task], Task] = lambda task: task,
+    done: Callable[[Task, Result], None] = lambda task, result: None,
+    reports: Callable[[Task], dict[str, Any]] = lambda task: {},
+) -> list[Result]:
+    """Run tasks under one progress bar. Streams run on this thread, to which they may be bound."""
+    if not tasks:
+        return []
+    has_stream = any(task.is_stream for task in tasks)
+    with progress(title, None if has_stream else sum(task.size for task in tasks)) as advance:
+
+        def ended(task: Task, result: Result) -> None:
+            done(task, result)
+            if runner.is_remote and task.mode is not Mode.SKIP and not task.is_stream:
+                advance(task.size)
+
+        run = partial(runner.run, reports=lambda task: {"advance": advance, **reports(task)})
+        results = {}
+        for here in (False, True):
+            some = (prepared(task) for task in tasks if task.is_stream == here)
+            results[here] = iter(run(step, some, done=ended, here=here))
+    return [next(results[task.is_stream]) for task in tasks]
+
+
+def task_reader(
+    task: Task, worker: Worker, reject: Callable[[bytes], None] = _ignore, is_second: bool = False
+) -> RowReader:
+    weight = sum(part.weight for part in task.parts)
+    scale, skip = task.size / weight if weight else 1, task.export.skip_bad_lines
+    return RowReader(
+        task.parts,
+        ReadContext(task.schema, task.types, worker.pool, skip_bad_lines=skip, is_second=is_second),
+        lambda read: worker.advance(int(read * scale)),
+        reject,
+    )
 
 
 def _alone(function: Callable[[Item, Worker], Result], item: Item) -> Result:

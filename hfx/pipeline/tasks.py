@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from hfx.common.text import fingerprint
 from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.format.manifest import StoredFile
-from hfx.format.names import Key, ShardNames, staged
+from hfx.format.names import Key, ShardNames, file_safe, label, staged
 from hfx.parquet.encode import Encoder
 from hfx.sources.base import Part
 from hfx.stores.base import File, FileInfo, Store, UploadReceipt
@@ -23,19 +24,22 @@ class ExportContext:
     id: str
     store: Store
     encoder: Encoder
-    skip_bad_lines: bool
+    # Where skipped lines are kept, on the caller's machine. None if a bad line is an error.
+    rejects_folder: Path | None
     # Whether a task may outlive the call that started it.
     detached: bool
+
+    @property
+    def skip_bad_lines(self) -> bool:
+        return self.rejects_folder is not None
 
     def draft_of(self, name: str) -> str:
         """Where a new file lies until the commit."""
         return staged(name) if self.store.is_local else name
 
-    def file(self, stored: StoredFile) -> File:
-        """A file of any export, where it lies now."""
-        name = self.draft_of(stored.path)
-        name = name if name == stored.path or self.store.info(name) else stored.path
-        return File(self.store, name, FileInfo(stored.bytes, "", ""))
+    def file(self, uploaded: "UploadedFile") -> File:
+        stored = uploaded.file
+        return File(self.store, uploaded.draft or stored.path, FileInfo(stored.bytes, "", ""))
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class UploadedFile:
     schema: Schema | None = None
     # The hash of its rows, if its task `needs_digests`.
     digest: str = ""
+    # Where it lies, if not yet under its own name.
+    draft: str = ""
 
 
 class Written(NamedTuple):
@@ -55,8 +61,12 @@ class Written(NamedTuple):
     types: InferredTypes | None
     rows: int
     shards: Sequence[UploadedFile]
-    rejects: Sequence[UploadedFile]
-    warnings: Mapping[str, str]
+    # The number of bad lines that it skipped.
+    skipped: int
+    # By name, the digests of its compressed inputs.
+    contents: Mapping[str, str]
+    # The skipped lines, where it ran on another machine.
+    rejects: bytes = b""
     # How many of the shards an interrupted run had left.
     reused: int = 0
 
@@ -125,11 +135,17 @@ class Task:
         """Whether to hash rows on the way: a stream's are gone then, and a remote's far away."""
         return self.is_stream or not (self.is_provable or self.export.store.is_local)
 
+    @property
+    def rejects_path(self) -> Path:
+        """The same for the same inputs, so that a rerun adds no second copy."""
+        assert self.export.rejects_folder
+        inputs = fingerprint([part.identity or (self.export.id, part.name) for part in self.parts])
+        return self.export.rejects_folder / f"rejects-{file_safe(label(self.split))}-{inputs}.jsonl"
+
     @cached_property
     def key(self) -> str:
         """Equal for tasks of different runs that would write the same shards."""
         inputs = [part.identity or (self.names.task, part.rows) for part in self.parts]
         types = self.schema.key, (self.types.spec or None) if self.types else None
-        # The last item keeps the keys of earlier releases, whose shards can then be reused.
-        how = self.max_shard_bytes, self.cuts, repr(self.export.encoder), False
+        how = self.max_shard_bytes, self.cuts, repr(self.export.encoder)
         return fingerprint(self.split, inputs, types, how)

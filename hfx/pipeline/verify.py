@@ -1,20 +1,104 @@
-"""Read shards back, and compare them with the rows that they were made from."""
+"""Read shards back, and compare them with their rows or with their manifest."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import islice
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hfx.common.errors import HfxError
-from hfx.data.compare import first_difference
+from hfx.common.options import Options
+from hfx.common.progress import progress
+from hfx.data import compat
+from hfx.data.batches import in_turn, is_huge
+from hfx.data.compare import Digest, first_difference
 from hfx.format.manifest import StoredFile, checksum
+from hfx.format.snapshot import Snapshot
+from hfx.parquet.integer_decoder import IntegerDecoder, take
 from hfx.parquet.read import open_parquet
-from hfx.pipeline.readback import digest_of, read_back
-from hfx.pipeline.runner import Worker
+from hfx.pipeline.runner import Runner, Worker, run_pass, task_reader
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
-from hfx.pipeline.write import reader_for
 from hfx.sources.rows import Cursor
 from hfx.stores.base import File
 
+_ZSTD = 6  # Parquet's number for it.
 
-def compare(task: Task, worker: Worker) -> None:
+
+def read_back(export: ExportContext, shard: UploadedFile, worker: Worker) -> Iterator[pa.Table]:
+    assert shard.schema
+    file = export.file(shard)
+    with open_parquet(file) as parquet:
+        for index in range(parquet.num_row_groups):
+            worker.pool.check()
+            table = _read_group(parquet, index, file)
+            # Or a large export fills the page cache, and pushes out the source it is compared with.
+            if file.folder.is_local:
+                file.folder.uncache(file.name, _end_of(parquet.metadata.row_group(index)))
+            try:
+                table = compat.cast_as_stock_does(table, shard.schema.features)
+            except (ValueError, TypeError, pa.ArrowException) as error:
+                raise HfxError(
+                    f"load_dataset could not read {file}, so nothing was committed. ({error})"
+                ) from error
+            yield table
+            del table
+
+
+def digest_of(export: ExportContext, shard: UploadedFile, worker: Worker) -> str:
+    digest = Digest()
+    for table in read_back(export, shard, worker):
+        digest.update(table)
+    return digest.hexdigest()
+
+
+def _read_group(parquet: pq.ParquetFile, index: int, file: File) -> pa.Table:
+    """pyarrow takes over ten bytes for each item of a list, so a huge one is decoded without it."""
+    group, schema = parquet.metadata.row_group(index), parquet.schema_arrow
+    with in_turn(group.total_byte_size):
+        if group.num_rows > 1 or not is_huge(group.total_byte_size):
+            return parquet.read_row_group(index, use_threads=False)
+        leaves = iter(range(group.num_columns))
+        columns = []
+        for member in schema:
+            own = list(islice(leaves, _leaf_count(member.type)))
+            column = _integer_row(group.column(own[0]), member.type, file)
+            if column is None:
+                column = parquet.reader.read_row_group(index, own, use_threads=False).column(0)
+            columns.append(column)
+        return pa.table(columns, schema=schema)
+
+
+def _leaf_count(arrow_type: pa.DataType) -> int:
+    arrow_type = getattr(arrow_type, "storage_type", arrow_type)
+    inner = (arrow_type.field(place).type for place in range(arrow_type.num_fields))
+    return sum(map(_leaf_count, inner)) or 1
+
+
+def _integer_row(
+    chunk: pq.ColumnChunkMetaData, arrow_type: pa.DataType, file: File
+) -> pa.Array | None:
+    is_ours = chunk.has_dictionary_page and chunk.compression == "ZSTD"
+    if not (is_ours and IntegerDecoder.suits(arrow_type)):
+        return None
+    start, middle = chunk.dictionary_page_offset, chunk.data_page_offset
+    read = partial(file.folder.read_range, file.name)
+    decoder = IntegerDecoder.of(arrow_type, _ZSTD, read(start, middle))
+    page = decoder and decoder.decode(read(middle, start + chunk.total_compressed_size))
+    return take([(decoder, page, [0])]) if decoder and page and page.rows == 1 else None
+
+
+def _end_of(group: pq.RowGroupMetaData) -> int:
+    last = group.column(group.num_columns - 1)
+    return int((last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size)
+
+
+def compare_all(tasks: Sequence[Task], title: str, runner: Runner) -> None:
+    run_pass(_compare, tasks, title, runner)
+
+
+def _compare(task: Task, worker: Worker) -> None:
     """Compare the shards in `task.earlier_shards` with the task's rows, value by value."""
     export = task.export
     with worker.pool.core():
@@ -24,7 +108,7 @@ def compare(task: Task, worker: Worker) -> None:
                     raise _mismatch(export, shard, "its values differ")
                 worker.advance(shard.file.arrow_bytes)
             return
-        source = Cursor(reader_for(task, worker, is_second=True))
+        source = Cursor(task_reader(task, worker, is_second=True))
         for shard in task.earlier_shards:
             row = 0
             for table in read_back(export, shard, worker):
@@ -44,12 +128,21 @@ def compare(task: Task, worker: Worker) -> None:
 
 def _mismatch(export: ExportContext, shard: UploadedFile, how: str) -> HfxError:
     return HfxError(
-        f"{export.file(shard.file)} is not the same as its source: {how}. Nothing was "
+        f"{export.file(shard)} is not the same as its source: {how}. Nothing was "
         "committed. Check that the source is not being changed, and run again."
     )
 
 
-def check_file(pair: tuple[File, StoredFile], worker: Worker) -> str | None:
+def damaged(snapshot: Snapshot, files: Sequence[StoredFile]) -> list[str]:
+    """What is wrong with each file that differs."""
+    pairs = [(snapshot.file(file.path), file) for file in files]
+    runner = Runner(Options())
+    with closing(runner), progress("Verifying", sum(file.bytes for file in files)) as advance:
+        problems = runner.run(_check_file, pairs, reports=lambda _: {"advance": advance})
+    return list(filter(None, problems))
+
+
+def _check_file(pair: tuple[File, StoredFile], worker: Worker) -> str | None:
     """What is wrong with a stored file, if anything."""
     file, expected = pair
     if file.info.size != expected.bytes:

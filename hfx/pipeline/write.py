@@ -1,9 +1,12 @@
 """Run one task: read its rows, encode them, and store them as shards."""
 
+import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from typing import IO
 
 import pyarrow as pa
 
@@ -11,12 +14,10 @@ from hfx.common.errors import explained
 from hfx.data.batches import is_huge
 from hfx.data.compare import Digest
 from hfx.data.infer import is_outgrown
-from hfx.pipeline.outgoing import RejectsFile, renamed
-from hfx.pipeline.readback import digest_of
-from hfx.pipeline.runner import Worker
-from hfx.pipeline.shards import ShardSeries
+from hfx.pipeline.runner import Worker, task_reader
+from hfx.pipeline.shards import ShardSeries, renamed
 from hfx.pipeline.tasks import Mode, Outgrown, Scanned, Task, TaskResult, UploadedFile, Written
-from hfx.sources.base import ReadContext
+from hfx.pipeline.verify import digest_of
 from hfx.sources.rows import Cursor, RowReader, Rows, row_groups
 
 # Each column of each row group costs time and metadata, so very wide rows get larger groups.
@@ -27,13 +28,36 @@ class _OutgrownError(Exception):
     """Unwinds the generators that lie between a task's reader and its shards."""
 
 
+class Rejects:
+    """The lines that a task skips."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._lines = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
+
+    def add(self, line: bytes) -> None:
+        with explained(tempfile.gettempdir()):
+            self._lines.write(line)
+        self.count += 1
+
+    def finish(self, task: Task) -> bytes:
+        """Keep them, or return them if the task may be running on another machine."""
+        self._lines.seek(0)
+        if self.count and not task.export.detached:
+            keep_rejects(task, self._lines)
+        return self._lines.read()
+
+    def close(self) -> None:
+        self._lines.close()
+
+
 def write(task: Task, worker: Worker) -> TaskResult:
     if task.mode is Mode.SKIP:
         return Outgrown(None)
     if task.earlier and task.is_provable:
         return _reuse_all(task, task.earlier, worker)
-    rejects = RejectsFile(task.export, task.names.rejects)
-    reader = reader_for(task, worker, None if task.mode is Mode.SCAN else rejects)
+    rejects = Rejects()
+    reader = task_reader(task, worker, rejects.add)
     with closing(ShardSeries(task, worker, reader)) as series, closing(rejects):
         with worker.pool.core():
             if task.mode is Mode.SCAN or not _fill(series, reader, task, worker):
@@ -41,21 +65,19 @@ def write(task: Task, worker: Worker) -> TaskResult:
                     return Outgrown(reader.types)
                 reader.drain()
                 return Scanned(reader.types, reader.rows)
-        files = series.finish(), rejects.finish(worker.pool.stop)
-        return Written(reader.types, reader.rows, *files, reader.warnings, series.reused)
+        shards, sent = series.finish(), rejects.finish(task)
+    facts = rejects.count, reader.contents
+    return Written(reader.types, reader.rows, shards, *facts, sent, series.reused)
 
 
-def reader_for(
-    task: Task, worker: Worker, rejects: RejectsFile | None = None, *, is_second: bool = False
-) -> RowReader:
-    weight = sum(part.weight for part in task.parts)
-    scale, skip = task.size / weight if weight else 1, task.export.skip_bad_lines
-    return RowReader(
-        task.parts,
-        ReadContext(task.schema, task.types, worker.pool, skip_bad_lines=skip, is_second=is_second),
-        lambda read: worker.advance(int(read * scale)),
-        rejects.add if rejects else lambda line: None,
-    )
+def keep_rejects(task: Task, lines: IO[bytes]) -> None:
+    """On this machine and for this user alone: they may hold what the export leaves out."""
+    path = task.rejects_path
+    with explained(path):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            shutil.copyfileobj(lines, draft)
+        os.replace(draft.name, path)
 
 
 def _fill(series: ShardSeries, reader: RowReader, task: Task, worker: Worker) -> bool:
@@ -94,9 +116,8 @@ def _reuse_all(task: Task, earlier: Written, worker: Worker) -> Written:
     for index, old in enumerate(earlier.shards):
         worker.pool.check()
         shards.append(renamed(task.export, old, task.names.shard(index)))
-    rejects = [renamed(task.export, old, task.names.rejects) for old in earlier.rejects]
     worker.advance(task.size)
-    return earlier._replace(shards=shards, rejects=rejects, reused=len(shards))
+    return earlier._replace(shards=shards, reused=len(shards))
 
 
 def _after_reused(

@@ -13,9 +13,11 @@ from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.format.card import Card
 from hfx.format.inputs import InputFiles
-from hfx.format.manifest import Details, SplitRecord
+from hfx.format.manifest import Details, Settings, SplitRecord
 from hfx.format.names import Key
-from hfx.stores.base import File, Store
+from hfx.format.operations import Operation, RowsRead
+from hfx.format.snapshot import Snapshot
+from hfx.stores.base import File, Removal, Store
 
 ROW_GROUP_BYTES = 32 << 20
 
@@ -48,8 +50,6 @@ class Batch(NamedTuple):
     types: InferredTypes | None = None
     # The bad lines that were skipped, each as a line of JSON.
     rejects: Sequence[bytes] = ()
-    # A topic and a message. Only the first on each topic is shown.
-    warnings: Sequence[tuple[str, str]] = ()
     # With the last batch of a compressed file: the checksum of all that it inflated to.
     content: str = ""
 
@@ -97,6 +97,29 @@ class Attachment(NamedTuple):
     write_to: Callable[[Any], object]
 
 
+class Origin:
+    """The exports that rows are read from. This one stands for none.
+
+    A generator shows them only as it is read, so the answers hold for the rows so far.
+    """
+
+    @property
+    def files(self) -> Sequence[File]:
+        return ()
+
+    @property
+    def has_metadata(self) -> bool:
+        return False
+
+    def reads(self, snapshot: Snapshot) -> Sequence[RowsRead]:
+        """The rows that come from this destination."""
+        return ()
+
+    def attachments(self, snapshot: Snapshot, new: Operation) -> Sequence[Attachment]:
+        """Those that go with the rows."""
+        return ()
+
+
 @dataclass(frozen=True)
 class Split:
     """The parts that become one split."""
@@ -116,6 +139,7 @@ class Split:
     inputs: Sequence[InputFiles] = ()
     # The split that it only stores anew.
     rewrites: SplitRecord | None = None
+    origin: Origin = field(default_factory=Origin)
     # The objects whose keys vary, where that was found out before any task runs.
     varied: Varied = frozenset()
 
@@ -131,6 +155,13 @@ class Split:
     @property
     def is_stream(self) -> bool:
         return any(part.is_stream for part in self.parts)
+
+    def attachments_for(self, snapshot: Snapshot, new: Operation) -> list[Attachment]:
+        return [*self.attachments, *self.origin.attachments(snapshot, new)]
+
+    @property
+    def settings(self) -> Settings:
+        return self.details.settings or Settings()
 
 
 @dataclass(frozen=True)
@@ -150,6 +181,10 @@ class Source:
     stored_bytes: int | None = None
     # Files that must outlive the export, even if they lie in its destination.
     inputs: Sequence[File] = ()
+    # The files of a saved directory in the destination that go, after a comparison, and the
+    # splits in it that are not carried over, with their rows if those are known.
+    retired: Sequence[Removal] = ()
+    retired_splits: Mapping[Key, int | None] = field(default_factory=dict)
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
 

@@ -70,7 +70,7 @@ class MediaFiles:
             if context.columns:  # The media of the others is not even looked for.
                 table = table.select([n for n in table.column_names if n in context.columns])
             table = cast_table(table, schema, schema)
-            if batch.types or batch.rejects or batch.warnings or batch.content:
+            if batch.types or batch.rejects or batch.content:
                 yield batch._replace(table=table[:0], weight=0)
             remote, known = np.divmod(row_sizes(table, self._sizes), _REMOTE)
             while start < len(table):

@@ -48,7 +48,8 @@ class RowReader:
         self.types, self.schema = context.types, context.schema
         if self.types and not self.schema.spec:  # A header tells the columns before any row.
             self.schema = self.types.schema
-        self.warnings: dict[str, str] = {}
+        # By name, the digests of the compressed inputs that were read to their end.
+        self.contents: dict[str, str] = {}
         self._context, self._advance, self._reject = context, advance, reject
         self._origins: list[tuple[str, int, int]] = []
         self._tables = self._read(parts)
@@ -85,6 +86,8 @@ class RowReader:
             for batch in part.batches(replace(self._context, types=self.types)):
                 self._context.pool.check()
                 self._note(batch)
+                if batch.content:
+                    self.contents[part.name] = batch.content
                 if batch.table.num_rows:
                     self.rows += batch.table.num_rows
                     self._origins[-1] = (part.name, start, self.rows)
@@ -104,8 +107,6 @@ class RowReader:
         self._advance(batch.weight)
         for line in batch.rejects:
             self._reject(line)
-        for topic, message in batch.warnings:
-            self.warnings.setdefault(topic, message)
         if batch.types and batch.types is not self.types:
             if is_outgrown(self.types, batch.types):
                 self.schema = batch.types.schema
