@@ -8,7 +8,6 @@ from hfx.api import stock
 from hfx.api.export import Export, SplitSummary
 from hfx.common.errors import HfxError
 from hfx.common.text import counted, listed, size
-from hfx.data import chat
 from hfx.data.spec import Spec
 from hfx.format import names
 from hfx.format.manifest import SplitRecord
@@ -173,8 +172,8 @@ def _on_loading(
 def _type_warnings(states: Sequence[SplitState]) -> Iterator[str]:
     configs: dict[tuple[str, str], dict[str, None]] = {}
     for state in states:
-        own = state.types.warnings() if state.types else chat.warnings(*_joined(state))
-        for warning in own:
+        types = state.types or state.split.inferred
+        for warning in types.warnings() if types else ():
             configs.setdefault(warning, {})[state.split.config] = None
     for (path, rest), found in configs.items():
         where = "" if [*found] == [names.DEFAULT_CONFIG] else f" in {listed(found)}"
@@ -184,14 +183,11 @@ def _type_warnings(states: Sequence[SplitState]) -> Iterator[str]:
 def _type_notes(states: Sequence[SplitState]) -> Iterator[str]:
     fields: dict[str, dict[str, None]] = {}
     for state in states:
-        for path, text in state.types.notes() if state.types else chat.notes(*_joined(state)):
+        types = state.types or state.split.inferred
+        for path, text in types.notes() if types else ():
             fields.setdefault(text, {})[repr(path)] = None
     for text, paths in fields.items():
         yield f"Field{'s' * (len(paths) > 1)} {listed(paths)}: {text}"
-
-
-def _joined(state: SplitState) -> tuple[Spec, chat.Varied]:
-    return state.schema.spec if state.schema else {}, state.split.varied
 
 
 def _hidden_by(snapshot: Snapshot, splits: Sequence[SplitRecord]) -> Iterator[str]:

@@ -21,13 +21,14 @@ from hfx.data.reshape import (
     storage_of,
 )
 from hfx.data.schema import Schema
-from hfx.data.spec import Spec, describe, has_rules, is_array, is_list, is_struct, join, kind
+from hfx.data.spec import Spec, describe, has_rules, is_array, is_list, is_struct, join, kind, walk
 
 
 def cast_table(table: pa.Table, schema: Schema, own: Schema | None = None) -> pa.Table:
     """Absent columns and fields become nulls. What has no place or would change is an HfxError.
 
-    Values that have a feature in `own` already are not checked against it again.
+    Values that have a feature in `own` already are not checked against it again. A string that
+    becomes Json stays that string.
     """
     if not table.schema.equals(schema.arrow):
         for name in table.column_names:
@@ -40,44 +41,61 @@ def cast_table(table: pa.Table, schema: Schema, own: Schema | None = None) -> pa
         is_own = own and own.spec.get(name) == spec and column.type == own.arrow.field(name).type
         if len(column) and not is_own:
             target = schema.arrow.field(name).type
-            try:
-                chunks = [conform(_encoded(each, spec, name), target) for each in column.chunks]
-            except (*CAST_ERRORS, ValueError, TypeError) as error:
-                raise _misfit(name, spec, error) from error
+            chunks = [cast_array(each, spec, target, name) for each in column.chunks]
             table = table.set_column(place, name, pa.chunked_array(chunks, target))
     return conform_table(table, schema.arrow)
 
 
-def _encoded(array: pa.Array, spec: Spec, path: str) -> pa.Array:
+def with_json_parsed(table: pa.Table, given: Schema) -> pa.Table:
+    """Where the user gives text the feature Json, it is JSON text."""
+    for name in given.ruled_columns:
+        place, spec = table.schema.get_field_index(name), given.spec[name]
+        if place >= 0 and any(kind(node) == "Json" for _, node in walk(spec)):
+            target = given.arrow.field(name).type
+            chunks = [cast_array(each, spec, target, name, True) for each in table[place].chunks]
+            table = table.set_column(place, name, pa.chunked_array(chunks, target))
+    return table
+
+
+def cast_array(
+    array: pa.Array, spec: Spec, target: pa.DataType, path: str, parse_json: bool = False
+) -> pa.Array:
+    try:
+        return conform(_encoded(array, spec, path, parse_json), target)
+    except (*CAST_ERRORS, ValueError, TypeError) as error:
+        raise _misfit(path, spec, error) from error
+
+
+def _encoded(array: pa.Array, spec: Spec, path: str, parse_json: bool) -> pa.Array:
     """The values in the form in which their features store them, if they obey those."""
     if not has_rules(spec) or array.null_count == len(array):
         return array
     if pa.types.is_dictionary(array.type):
         array = decoded(array)
     if kind(spec) == "Json":
-        return _json(array)
+        return _json(array, parse_json)
     array = storage_of(array)
     if kind(spec) == "ClassLabel":
         return _labels(array, spec, path)
     if is_array(spec):
         _require_shape(array, spec, path)
     elif is_list(spec) and is_list_type(array.type):
-        items = _encoded(items_of(array), spec["feature"], f"{path}[]")
+        items = _encoded(items_of(array), spec["feature"], f"{path}[]", parse_json)
         return relist(array, items, pa.large_list(items.type))
     elif is_struct(spec) and pa.types.is_struct(array.type):
         names = array.type.names
         children = [
-            _encoded(child, spec.get(name, {}), join(path, name))
+            _encoded(child, spec.get(name, {}), join(path, name), parse_json)
             for name, child in zip(names, array.flatten(), strict=True)
         ]
         return pa.StructArray.from_arrays(children, names, mask=null_mask(array))
     return array
 
 
-def _json(array: pa.Array) -> pa.Array:
+def _json(array: pa.Array, parse_json: bool) -> pa.Array:
     if isinstance(array.type, pa.JsonType):
         return array
-    if array.type not in TEXT_TYPES:
+    if not (parse_json and array.type in TEXT_TYPES):
         return pa.array(json_texts(array), pa.string())
     for text in array.drop_null().to_pylist():
         json.loads(text)

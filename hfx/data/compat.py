@@ -10,9 +10,8 @@ from typing import IO, Any
 import datasets
 import pyarrow as pa
 from datasets import data_files
-from datasets.arrow_writer import TypedSequence
 from datasets.data_files import DataFilesDict, DataFilesList
-from datasets.features.features import cast_to_python_objects, encode_nested_example
+from datasets.features.features import _visit, cast_to_python_objects
 from datasets.iterable_dataset import BufferShuffledExamplesIterable, ExamplesIterable
 from datasets.packaged_modules import _EXTENSION_TO_MODULE, _PACKAGED_DATASETS_MODULES
 from datasets.packaged_modules.audiofolder.audiofolder import AudioFolder
@@ -79,13 +78,34 @@ def python_objects(values: Any) -> Any:
     return cast_to_python_objects(values, only_1d_for_numpy=True, optimize_list_casting=False)
 
 
-def encode_column(values: list[Any], name: str, features: Any) -> pa.Array:
-    """Python values as Arrow, the way a `Dataset` with these features would take them."""
-    encoded = [
-        None if given is None else encode_nested_example(features[name], given, level=1)
-        for given in values
-    ]
-    return pa.array(TypedSequence(encoded, type=features[name]))
+def encoded_by_stock(given: Any, spec: Spec) -> Any:
+    """A medium or a translation in the form that a `Dataset` stores."""
+    return features_of({"x": spec})["x"].encode_example(given)
+
+
+def decoded_by_stock(json_text: str) -> Any:
+    return datasets.Json().decode_example(json_text)
+
+
+class Json(getattr(datasets, "Json", object)):  # type: ignore[misc]
+    """Equal to the feature of `datasets`, whose decoder rounds floats and drops NaN."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, datasets.Json) and vars(self) == vars(other)
+
+    def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
+        if example_data is None or not self.decode:
+            return super().decode_example(example_data)
+        return json.loads(example_data)
+
+
+def with_exact_json(features: Any) -> Any:
+    """The same features, but with a `Json` that gives back every number exactly."""
+
+    def exact(feature: Any) -> Any:
+        return Json(feature.decode, feature.id) if isinstance(feature, datasets.Json) else feature
+
+    return datasets.Features(_visit(features, exact)) if HAS_JSON_FEATURE else features
 
 
 # Datasets and streams

@@ -29,6 +29,7 @@ from hfx.data.spec import (
     transform,
     value,
     walk,
+    width_of,
 )
 
 # pyarrow's dataset scanner, which stock `load_dataset` reads with, adds columns of these names.
@@ -68,7 +69,7 @@ class Schema:
 
     @cached_property
     def features(self) -> Any:
-        return compat.features_of(self.spec)
+        return compat.with_exact_json(compat.features_of(self.spec))
 
     @cached_property
     def arrow(self) -> pa.Schema:
@@ -80,8 +81,7 @@ class Schema:
 
     @cached_property
     def width(self) -> int:
-        """The number of leaves, which Parquet stores as a column each."""
-        return sum(not (is_struct(node) or is_list(node)) for _, node in walk(self.spec))
+        return width_of(self.spec)
 
     @cached_property
     def ruled_columns(self) -> list[str]:
@@ -94,8 +94,7 @@ class Schema:
     @cached_property
     def stored(self) -> pa.Schema:
         """The schema of the Parquet files."""
-        footer = {"info": {"features": for_footer(self.stored_spec)}}
-        return Schema(self.stored_spec).arrow.with_metadata({"huggingface": json.dumps(footer)})
+        return Schema(self.stored_spec).arrow.with_metadata(metadata_of(self.stored_spec))
 
     def require_storable(self) -> None:
         """Refuse what Parquet cannot hold or stock `load_dataset` cannot read."""
@@ -151,6 +150,11 @@ def _unstorable(spec: Spec) -> str | None:
     if (decimal := _stored_decimal(dtype)) and decimal[0] > MAX_DECIMAL_DIGITS:
         return f"it needs more than {MAX_DECIMAL_DIGITS} digits"
     return None
+
+
+def metadata_of(spec: Spec) -> dict[str, str]:
+    """The features as `datasets` keeps them in an Arrow schema."""
+    return {"huggingface": json.dumps({"info": {"features": for_footer(spec)}})}
 
 
 def schema_of(arrow: pa.Schema, described: Spec | None = None) -> Schema:
@@ -213,7 +217,7 @@ def _describes(leaf: Spec, actual: pa.DataType) -> bool:
         return _outline(actual) in ("string", {"bytes": "binary", "path": "string"})
     if kind(leaf) == "ClassLabel":
         return bool(pa.types.is_integer(actual))
-    if kind(leaf) == "Value":
+    if kind(leaf) in ("Value", "Json"):
         return bool(Schema({"leaf": leaf}).arrow.field(0).type == actual)
     return _outline(Schema({"leaf": leaf}).arrow.field(0).type) == _outline(actual)
 

@@ -15,10 +15,7 @@ _JSON_DTYPES = re.compile(r"null|bool|(large_)?string|float(32|64)|u?int\d+")
 
 
 class ConflictError(Exception):
-    """No one type holds the values of a field."""
-
-    def __init__(self, path: str, earlier: Spec, later: Spec) -> None:
-        super().__init__(f"column {path!r} is {describe(later)}, not {describe(earlier)}")
+    """No one type holds the values of a field. Its message is a clause that names the field."""
 
 
 def value(dtype: str) -> Spec:
@@ -27,6 +24,9 @@ def value(dtype: str) -> Spec:
 
 NULL = value("null")
 JSON: Spec = {"_type": "Json"}
+# JSON in a string column, where `Json` cannot serve. Only inferred types and manifests tell it
+# from other strings.
+JSON_TEXT: Spec = {**JSON, "as": "string"}
 
 
 def list_of(item: Spec, length: int = -1) -> Spec:
@@ -68,6 +68,11 @@ def is_plain_json(spec: Spec) -> bool:
     )
 
 
+def width_of(spec: Spec) -> int:
+    """The number of leaves, which Parquet stores as a column each."""
+    return sum(not (is_struct(node) or is_list(node)) for _, node in walk(spec))
+
+
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
@@ -90,6 +95,10 @@ def transform(spec: Spec, change: Callable[[Spec], Spec]) -> Spec:
     return change(spec)
 
 
+def with_text_as_strings(spec: Spec) -> Spec:
+    return transform(spec, lambda node: value("string") if node == JSON_TEXT else node)
+
+
 def modernize(old: Any) -> Spec:
     """Read the list notations of `datasets` 1 to 3."""
     if isinstance(old, list):
@@ -109,24 +118,6 @@ def modernize(old: Any) -> Spec:
     return {**spec, "feature": item, "_type": "List"}
 
 
-def misfit(new: Spec, kept: Spec, path: str = "") -> str | None:
-    """Why rows of type `new` cannot be stored as `kept`, if they cannot."""
-    new, wanted = _with_small_offsets(new), _with_small_offsets(kept)
-    if new in (NULL, wanted):
-        return None
-    if _same_list(new, wanted):
-        return misfit(new["feature"], kept["feature"], f"{path}[]")
-    if not (is_struct(new) and is_struct(kept)):
-        return str(ConflictError(path, kept, new))
-    for name in new | kept:
-        where = join(path, name)
-        if name not in new or name not in kept:
-            return f"column {where!r} is {'new' if name in new else 'missing'}"
-        if reason := misfit(new[name], kept[name], where):
-            return reason
-    return None
-
-
 def describe(spec: Spec) -> str:
     if is_struct(spec):
         return "{" + ", ".join(f"{name}: {describe(child)}" for name, child in spec.items()) + "}"
@@ -135,19 +126,10 @@ def describe(spec: Spec) -> str:
         return f"{kind(spec)}({describe(spec['feature'])}{length})"
     if kind(spec) == "Value":
         return str(spec["dtype"])
+    if spec == JSON_TEXT:
+        return "JSON text"
     settings = ", ".join(f"{key}={given}" for key, given in spec.items() if key != "_type")
     return f"{kind(spec)}({settings if len(settings) <= 80 else settings[:77] + '...'})"
-
-
-def _with_small_offsets(spec: Spec) -> Spec:
-    """pandas and Polars make "large" types, which hold the same values as the others."""
-    if kind(spec) == "Value":
-        return {**spec, "dtype": spec["dtype"].removeprefix("large_")}
-    return {**spec, "_type": "List"} if is_list(spec) else spec
-
-
-def _same_list(one: Spec, other: Spec) -> bool:
-    return is_list(one) and kind(one) == kind(other) and one.get("length") == other.get("length")
 
 
 def for_card(spec: Spec) -> list[dict[str, Any]]:

@@ -14,15 +14,15 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.common.text import fingerprint, size
+from hfx.data.build import build_table
+from hfx.data.infer import RowTypes
 from hfx.data.reshape import conform
 from hfx.data.schema import Schema
-from hfx.data.spec import Spec, list_of, value
+from hfx.data.spec import Spec, list_of, value, with_text_as_strings
 from hfx.episodes.layouts import Episode
 from hfx.episodes.model import ID, NEXT, STEP, Names, Roles
 from hfx.episodes.tree import Array, Leaf, Tree, dtype_name, join
 from hfx.sources.base import Batch, Part, ReadContext
-from hfx.sources.json.build import build_array
-from hfx.sources.json.types import JsonTypes, with_text_as_strings
 from hfx.stores.base import File
 
 _NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
@@ -139,7 +139,7 @@ class AttributeColumn:
             for _ in range(form[1]):
                 spec = list_of(spec)
             return cls(name, spec, True)
-        shape = JsonTypes.of([{name: as_json(given, name)} for given in present])
+        shape = RowTypes().after([{name: as_json(given, name)} for given in present])
         return cls(name, shape.spec.get(name, value("null")), False)
 
     @property
@@ -151,7 +151,8 @@ class AttributeColumn:
             array = np.asarray(given, object if isinstance(given, bytes) else None)[None]
             dtype = "binary" if isinstance(given, bytes) else dtype_name(array.dtype)
             return Column(self.name, dtype, (), False, False, False).to_arrow(array, target)
-        return build_array([as_json(given, self.name)], self.recipe, target, self.name)
+        row, schema = {self.name: as_json(given, self.name)}, Schema({self.name: self.spec})
+        return build_table([row], {self.name: self.recipe}, schema).column(0).chunk(0)
 
 
 def as_json(given: Any, name: str) -> Any:

@@ -94,11 +94,9 @@ def _require_exact(snapshot: Snapshot, commit: Commit, layout: Layout) -> None:
                 f"Another writer changed the features in {snapshot.store} while this export ran, "
                 "so nothing was committed. Run again."
             )
-        if columns := widening.doubtful_columns:
-            schema = Schema({name: widening.wide[name] for name in columns})
-            for path in (shard.path for shard in shards):
-                draft = names.staged(path)
-                _require_held(snapshot.file(draft if draft in snapshot.files else path), schema)
+        for shard in shards if widening.doubtful_columns else ():
+            path = draft if (draft := names.staged(shard.path)) in snapshot.files else shard.path
+            _require_held(snapshot.file(path), widening)
 
 
 def _narrower(
@@ -112,15 +110,14 @@ def _narrower(
             yield widening, [shard for shard in split.shards if shard.path in snapshot.in_use]
 
 
-def _require_held(file: File, schema: Schema) -> None:
+def _require_held(file: File, widening: Widening) -> None:
     with open_parquet(file) as parquet:
-        columns = [name for name in schema.spec if name in parquet.schema_arrow.names]
+        columns = [name for name in widening.doubtful_columns if name in parquet.schema_arrow.names]
         for index in range(parquet.num_row_groups if columns else 0):
             table = parquet.read_row_group(index, columns)
             try:
-                cast_table(table, schema)
-                compat.cast_as_stock_does(table, schema.features)
-            except (HfxError, ValueError, TypeError, pa.ArrowException) as error:
+                widening.require_exact(table)
+            except HfxError as error:
                 raise HfxError(
                     f"The new rows need wider features, which do not hold the values in {file}, "
                     f"so nothing was committed. {error}"

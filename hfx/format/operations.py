@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from hfx.common.errors import HfxError, SupersededError
 from hfx.common.text import listed
-from hfx.data.chat import Widener
 from hfx.data.reshape import Integers
-from hfx.data.spec import ConflictError, Spec, misfit
-from hfx.data.widening import Widening
+from hfx.data.spec import ConflictError, Spec
+from hfx.data.widening import Widening, misfit, widen_stored
 from hfx.format import names
 from hfx.format.card import Card
 from hfx.format.inputs import InputFiles
@@ -257,14 +256,17 @@ class Layout:
     def _make_room(self, new: Operation, peer: SplitRecord, what: str) -> Spec | None:
         """The features of the peer's config, widened if the new rows need that."""
         kept, own = self._features(peer), new.features
-        if not (kept and own is not None and new.patterns and (reason := misfit(own, kept))):
+        if not (kept and own is not None and new.patterns):
             return kept
+        is_append = new.key == peer.key
+        texts = (peer.details.json_text, new.details.json_text) if is_append else ()
         try:
-            wide = Widener().widen(kept, own)
+            wide = widen_stored(kept, own, *texts)
         except ConflictError as conflict:
             reason = str(conflict)
         else:
-            is_append = new.key == peer.key
+            if not (reason := misfit(own, kept) or ""):
+                return kept
             is_alike = Widening(kept, wide).keeps_shapes and Widening(own, wide).keeps_shapes
             if is_alike or (is_append and kept.keys() & own.keys()):
                 if wide != kept:

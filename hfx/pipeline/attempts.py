@@ -90,7 +90,8 @@ class SplitState:
         """What its commit will do, as far as that is known before its shards are named."""
         split, features = self.split, self.own_schema.spec if self.own_schema else None
         is_widened = split.schema and self.schema and split.schema.spec != self.schema.spec
-        text_fields = list(self.types.text_fields() if self.types else ())
+        types = self.types or split.inferred
+        text_fields = list(types.text_fields() if types else ())
         details = replace(
             split.details,
             own_features=split.details.own_features or (features if is_widened else None),

@@ -12,12 +12,14 @@ import pyarrow as pa
 from hfx.common.errors import HfxError, explained
 from hfx.common.threads import map_io
 from hfx.data.batches import row_sizes, spans
+from hfx.data.cast import with_json_parsed
+from hfx.data.infer import widest
 from hfx.data.schema import Schema, schema_of
 from hfx.data.spec import Spec, kind, transform
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
-from hfx.sources.columns import require_columns, widest
-from hfx.sources.formats import Description, Format, Groups, Rank, Request
+from hfx.sources.columns import require_columns
+from hfx.sources.formats import Description, Format, Groups, Request
 from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, CountingReader, inflated
 from hfx.sources.media import MediaFiles
 from hfx.sources.table import SharedTable, TablePart, require_valid
@@ -70,7 +72,8 @@ class ArrowPart(Part):
 
     schema: Schema
 
-    def __init__(self, file: File, name: str, columns: Sequence[str] | None) -> None:
+    def __init__(self, file: File, name: str, request: Request) -> None:
+        columns, self._given = request.columns, request.schema
         self._file, self.name, self.files, self.weight = file, name, [file], file.info.size
         with _opened(file) as (arrow, _):
             self.all_columns: list[str] = arrow.names
@@ -89,7 +92,10 @@ class ArrowPart(Part):
         with _opened(self._file) as (_, batches):
             for whole, weight in batches:
                 require_valid(batch := whole.select(self._places), self._file)
-                yield from bounded(pa.Table.from_batches([batch]), context.batch_bytes, weight)
+                table = pa.Table.from_batches([batch])
+                if self._given:
+                    table = with_json_parsed(table, self._given)
+                yield from bounded(table, context.batch_bytes, weight)
 
 
 @contextmanager
@@ -175,13 +181,13 @@ class _Watched(io.RawIOBase):
 def _source(groups: Groups, request: Request) -> Source:
     splits, names = [], list[str]()
     for key, inputs in groups.items():
-        parts = map_io(lambda each: ArrowPart(each.files[0], each.name, request.columns), inputs)
+        parts = map_io(lambda each: ArrowPart(each.files[0], each.name, request), inputs)
         names += [name for part in parts for name in part.all_columns]
         if request.schema:
             splits.append(Split(*key, parts, request.schema))
         else:
-            schema, varied = widest((part.files[0], part.schema.spec) for part in parts)
-            splits.append(Split(*key, parts, schema, varied=varied))
+            types = widest((part.files[0], part.schema.spec) for part in parts)
+            splits.append(Split(*key, parts, types.schema, inferred=types))
     require_columns(() if request.schema else request.columns or (), names)
     return Source(splits)
 
@@ -204,5 +210,4 @@ ARROW = Format(
     signature=rb"ARROW1|FEA1|\xff\xff\xff\xff",
     options=("features",),
     stock_builder="arrow",
-    rank=Rank.TABLE,
 )

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from hfx.common.threads import CorePool
-from hfx.data.chat import Varied
 from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.format.card import Card
@@ -140,8 +139,8 @@ class Split:
     # The split that it only stores anew.
     rewrites: SplitRecord | None = None
     origin: Origin = field(default_factory=Origin)
-    # The objects whose keys vary, where that was found out before any task runs.
-    varied: Varied = frozenset()
+    # What was found out of its types on the way to `schema`, before any task runs.
+    inferred: InferredTypes | None = None
 
     @property
     def key(self) -> Key:

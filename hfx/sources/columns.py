@@ -1,4 +1,4 @@
-"""The columns of a source: those that its files share, its folders add, and the user keeps."""
+"""The columns of a source: those that its folders add, and those that the user keeps."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,10 +10,9 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
-from hfx.data.chat import Varied, Widener
 from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema, spec_of
-from hfx.data.spec import NULL, ConflictError, Spec
+from hfx.data.spec import NULL, Spec
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 from hfx.sources.formats import Request
 from hfx.stores.base import Store
@@ -23,19 +22,6 @@ Columns = tuple[str, ...]
 Partition = Mapping[str, pa.Scalar]
 
 _PEEK_BYTES = 64 << 10
-
-
-def widest(
-    specs: Iterable[tuple[object, Spec]], cure: str = "Make them one type, or leave that file out"
-) -> tuple[Schema, Varied]:
-    """Each comes with the file that has it."""
-    widener, wide = Widener(), Spec()
-    for file, spec in specs:
-        try:
-            wide = widener.widen(wide, spec)
-        except ConflictError as conflict:
-            raise HfxError(f"In {file}, {conflict} as in the files before it. {cure}.") from None
-    return Schema(wide), widener.varied
 
 
 def column_names(given: str | Iterable[str] | None) -> Columns | None:
@@ -196,9 +182,6 @@ class _ChosenTypes(InferredTypes):
 
     def notes(self) -> list[tuple[str, str]]:
         return [each for each in self.whole.notes() if is_within(each[0], self.spec)]
-
-    def text_fields(self) -> list[str]:
-        return [path for path in self.whole.text_fields() if is_within(path, self.spec)]
 
     def to_json(self) -> Any:
         return self.whole.to_json()

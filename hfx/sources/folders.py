@@ -20,12 +20,12 @@ from hfx.common.text import counted, listed
 from hfx.data import compat
 from hfx.data.cast import cast_table
 from hfx.data.compat import FOLDER_BUILDERS, folder_rows, with_media
+from hfx.data.infer import widest
 from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import MEDIA, Spec, kind, transform, value, walk
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
 from hfx.sources.arrow import held_part
 from hfx.sources.base import Part, ReadContext, Source, Split
-from hfx.sources.columns import widest
 from hfx.sources.csv import CSV
 from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.json import JSON
@@ -148,14 +148,15 @@ def _source(groups: Groups, request: Request, builder: str) -> Source:
     else:
         listings = list(_by_folders(builder, list(media.values()), has_labels=True))
     listings = [_with_partitions(listing, media) for listing in listings]
-    schema, varied = widest((each.media.folder, each.schema.spec) for each in listings)
+    types = widest((each.media.folder, each.schema.spec) for each in listings)
+    schema = types.schema
     parts: dict[Key, list[Part]] = {key: [] for key in groups}
     for listing in listings:
         for key, part in _parts(listing, schema, keys):
             parts[key].append(part)
     if "label" not in schema.spec and not metadata:
         warnings += [*_lost_labels(groups)][:1]
-    splits = [Split(*key, each, schema, varied=varied) for key, each in parts.items()]
+    splits = [Split(*key, each, schema, inferred=types) for key, each in parts.items()]
     return Source(splits, warnings=warnings)
 
 

@@ -5,70 +5,62 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
 import datasets
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
-from hfx.data.cast import cast_table
-from hfx.data.chat import Varied, holds_chat
+from hfx.data.build import TableBuilder
 from hfx.data.compat import stream_of
-from hfx.data.schema import Schema, spec_of
-from hfx.data.spec import is_plain_json
+from hfx.data.infer import RowTypes
+from hfx.data.schema import metadata_of
 from hfx.format.names import DEFAULT_SPLIT
 from hfx.reader.state import SavedState
 from hfx.sources.arrow import bounded, features_of, held_part
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 from hfx.sources.columns import Columns, kept, require_columns
-from hfx.sources.dataset import StreamPart, StreamTypes, dataset_source
+from hfx.sources.dataset import StreamPart, dataset_source
 from hfx.sources.media import MediaFiles
-from hfx.sources.rows import RowReader
 
 
-def frame_part(data: Any, columns: Columns | None, seen: set[str]) -> tuple[Part, Varied]:
+def frame_part(data: Any, columns: Columns | None, seen: set[str]) -> tuple[Part, RowTypes | None]:
     """`seen` gets the names of all its columns, once it has been opened."""
-    pandas, varied = sys.modules.get("pandas"), Varied()
+    pandas, inferred = sys.modules.get("pandas"), None
     if pandas and isinstance(data, pandas.DataFrame):
-        data, varied = _from_pandas(data, columns, seen)
+        data, inferred = _from_pandas(data, columns, seen)
     if not isinstance(data, pa.Table):
-        return _ArrowStream(data, columns, seen), varied
+        return _ArrowStream(data, columns, seen), inferred
     seen.update(data.column_names)
     table = data.select(_places(data.schema, columns))
     if any("_view" in str(each) for each in table.schema.types):
-        return _ArrowStream(table, None, seen), varied  # Views cannot be measured in slices.
-    return held_part(table, features_of(table.schema), MediaFiles()), varied
+        return _ArrowStream(table, None, seen), inferred  # Views cannot be measured in slices.
+    return held_part(table, features_of(table.schema), MediaFiles()), inferred
 
 
-def _from_pandas(frame: Any, columns: Columns | None, seen: set[str]) -> tuple[pa.Table, Varied]:
-    """Its own stream would drop a named index that counts up."""
+def _from_pandas(frame: Any, columns: Columns | None, seen: set[str]) -> tuple[pa.Table, RowTypes]:
+    """Cells that hold Python objects get their types as the values of dicts do."""
     seen.update(map(str, frame.columns))
-    if columns:
-        frame = frame.loc[:, [str(name) in columns for name in frame.columns]]
+    frame = frame.loc[:, [not columns or str(name) in columns for name in frame.columns]]
+    objects = {}
+    for place, (name, cells) in enumerate(list(frame.items())):
+        if cells.dtype == object and not _is_text(cells):
+            objects[str(name)] = cells.where(cells.notna(), None)
+            frame.isetitem(place, None)
     with _explained(frame):
+        # Otherwise Arrow would drop a named index that counts up.
         is_named = any(name is not None for name in frame.index.names)
         table = pa.Table.from_pandas(frame, preserve_index=is_named or None)
-    varied = Varied()
-    for place, name in enumerate(table.column_names[: frame.shape[1]]):
-        cells = frame.iloc[:, place]
-        if cells.dtype == object and _may_lose_keys(table.field(place)):
-            column, own = _with_own_keys(name, cells.where(cells.notna(), None))
-            if own:
-                table, varied = table.set_column(place, name, column), varied | own
-    return table, varied
+    builder = TableBuilder()
+    builder.scan(objects)
+    built = builder.table(objects)
+    for name, column in zip(built.column_names, built.columns, strict=True):
+        table = table.set_column(table.schema.get_field_index(name), name, column)
+    return table.replace_schema_metadata(metadata_of(builder.schema.spec)), builder.types
 
 
-def _may_lose_keys(column: pa.Field) -> bool:
-    spec = spec_of(pa.struct([column]))
-    return is_plain_json(spec) and holds_chat(spec)
-
-
-def _with_own_keys(name: str, cells: Iterable[Any]) -> tuple[pa.ChunkedArray, Varied]:
-    """Arrow gives all dicts of a column the same keys. Read as a stream, a chat keeps its own."""
-    part = StreamPart(stream_of({name: cell} for cell in cells), None)
-    reader = RowReader([part], ReadContext(Schema({}), StreamTypes(Schema({}))))
-    tables = [cast_table(rows.table, reader.schema, rows.schema) for rows in list(reader)]
-    return pa.concat_tables(tables).column(0), cast(StreamTypes, reader.types).varied
+def _is_text(cells: Any) -> bool:
+    return sys.modules["pandas"].api.types.infer_dtype(cells) in ("string", "bytes", "empty")
 
 
 def _places(arrow: pa.Schema, columns: Columns | None) -> list[int]:
@@ -92,7 +84,7 @@ class _ArrowStream(Part):
             places = _places(reader.schema, self._columns)
             fields = pa.schema([reader.schema.field(at) for at in places], reader.schema.metadata)
             (schema := features_of(fields)).require_storable()
-            yield Batch(schema.arrow.empty_table(), 0, StreamTypes(schema))
+            yield Batch(schema.arrow.empty_table(), 0, RowTypes(declared=schema.spec))
             for batch in reader:
                 pieces = bounded(pa.table(batch.select(places)), context.batch_bytes)
                 yield from MediaFiles().embedded(pieces, schema, context)
@@ -156,15 +148,18 @@ class _Members:
         if isinstance(data, _DATASETS):
             return self._of_dataset(data, split)
         if hasattr(data, "__arrow_c_stream__"):
-            part, varied = frame_part(data, self.columns, self.seen)
+            part, inferred = frame_part(data, self.columns, self.seen)
         else:
             _require_rows(data)
-            part, varied = StreamPart(stream_of(self._rows(data)), None), frozenset()
+            builder = TableBuilder()
+            if isinstance(data, Sequence):
+                builder.scan(self._rows(data))
+            part, inferred = StreamPart(stream_of(self._rows(data)), builder), None
         name = DEFAULT_SPLIT if split is None else str(split)
-        schema, types = (None, StreamTypes(Schema({}))) if part.is_stream else (part.schema, None)
+        schema, types = (None, RowTypes(is_stream=True)) if part.is_stream else (part.schema, None)
         details = SavedState(self.in_dict, name).details
         only = Split(self.config, name, [part], schema, types, self.append, details=details)
-        splits = [replace(only, varied=varied)]
+        splits = [replace(only, inferred=inferred)]
         size = None if schema and schema.has_media else part.weight
         return Source(splits, is_unnamed=split is None, stored_bytes=size or None)
 

@@ -15,6 +15,8 @@ from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.common.threads import map_io
 from hfx.data import compat
+from hfx.data.cast import with_json_parsed
+from hfx.data.infer import widest
 from hfx.data.schema import Schema, schema_of
 from hfx.data.spec import NULL, Spec
 from hfx.format.inputs import InputFiles
@@ -23,7 +25,7 @@ from hfx.format.names import Key, label
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.read import open_parquet, read_group
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
-from hfx.sources.columns import is_within, kept, widest
+from hfx.sources.columns import is_within, kept
 from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.media import MediaFiles
 from hfx.sources.stored import with_belongings
@@ -34,6 +36,8 @@ class ParquetPart(Part):
     """A range of a file's rows."""
 
     schema: Schema
+    # The features that the user or a card gives its rows.
+    given: Schema | None = None
 
     def __init__(self, file: File, name: str, constants: Mapping[str, pa.Scalar]) -> None:
         self.name, self.files = name, [file]
@@ -91,6 +95,8 @@ class ParquetPart(Part):
                 for table in read_group(parquet, index, context.batch_bytes, wanted):
                     for key, given in self.constants.items():
                         table = table.append_column(key, pa.repeat(given, table.num_rows))
+                    if self.given:
+                        table = with_json_parsed(table, self.given)
                     low, high = max(row, self._start), min(row + table.num_rows, self._stop)
                     if low < high:
                         yield Batch(table[low - row : high - row], self._weight_between(low, high))
@@ -138,14 +144,15 @@ def _split(
 ) -> Split:
     parts = map_io(lambda each: ParquetPart(each.files[0], each.name, each.partitions), inputs)
     for part in parts:
+        part.given = given
         if given and (extra := kept(part.schema.spec, columns).keys() - given.spec.keys()):
             raise HfxError(
                 f"{part.files[0]} has the column {min(extra)!r}, which the features lack."
             )
     if given:
         return Split(*key, parts, given)
-    schema, varied = widest(_own_specs(parts, columns), "Pass features=, or convert it on its own")
-    return Split(*key, parts, schema, varied=varied)
+    types = widest(_own_specs(parts, columns), "Pass features=, or convert it on its own")
+    return Split(*key, parts, types.schema, inferred=types)
 
 
 def _own_specs(

@@ -6,14 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfx.data.schema import Schema
+from hfx.data.infer import RowTypes
 from hfx.data.spec import value
 from hfx.sources.base import Batch, ReadContext, Source, Split
-from hfx.sources.dataset import StreamTypes
 from hfx.sources.formats import Description, Format, Groups, Request
 from hfx.sources.lines import COMPRESSED, NOT_UTF8, LinesPart, Text, after_last, places_of
 
-_TYPES = StreamTypes(Schema({"text": value("string")}))
+_TYPES = RowTypes(declared={"text": value("string")})
 
 
 class TextPart(LinesPart):

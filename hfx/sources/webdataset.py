@@ -4,41 +4,22 @@ import io
 import posixpath
 import tarfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import IO, Any, cast
 
 from hfx.common.errors import HfxError
 from hfx.data import compat
-from hfx.data.compat import MEDIA_BY_EXTENSION, samples, stream_of
-from hfx.data.infer import InferredTypes
-from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError, Spec, is_list, is_struct
+from hfx.data.build import TableBuilder
+from hfx.data.compat import MEDIA_BY_EXTENSION, samples
+from hfx.data.infer import Media, RowTypes
+from hfx.data.spec import Spec
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
-from hfx.sources.dataset import StreamPart, StreamTypes
 from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, inflated
 from hfx.stores.base import File
 
 _KEYS = ("__key__", "__url__")
 _STEP = 64 << 10
-
-
-@dataclass(frozen=True)
-class _SampleTypes(StreamTypes):
-    """The features of all samples so far, where stock takes those of the first five."""
-
-    def merge(self, other: StreamTypes) -> StreamTypes:
-        try:
-            return super().merge(other)
-        except ConflictError as conflict:
-            raise HfxError(
-                f"Among the samples, {conflict} as before. Make the values one type, or leave "
-                "that column out with --columns."
-            ) from None
-
-    def ordered_after(self, guess: InferredTypes) -> "_SampleTypes":
-        return replace(self, schema=Schema(_ordered(self.spec, guess.spec)))
 
 
 class _ArchivePart(Part):
@@ -49,16 +30,13 @@ class _ArchivePart(Part):
         self.name, self.files, self.weight = name, [file], file.info.size
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
-        types, used = context.types or _SampleTypes(Schema({})), 0
+        builder, used = TableBuilder(types=cast("RowTypes | None", context.types) or RowTypes()), 0
         with inflated(self._file, _STEP) as (stream, raw):
             archive = _Archive(stream)
             rows = (_row(each, context.columns) for each in samples(self.name, archive.members()))
             try:
-                for batch in StreamPart(stream_of(rows), None).batches(context):
-                    seen = cast(StreamTypes, batch.types)
-                    spec = {name: _media(name) or each for name, each in seen.spec.items()}
-                    types = types.merge(_SampleTypes(Schema(spec), seen.varied))
-                    yield Batch(batch.table, raw.used - used, types)
+                for table in builder.tables(rows, context.batch_bytes):
+                    yield Batch(table, raw.used - used, builder.types)
                     used = raw.used
             except (tarfile.TarError, *ARCHIVE_ERRORS) as error:
                 reason = f"it is no tar archive, or is cut short or damaged. ({error})"
@@ -107,7 +85,7 @@ def _row(sample: dict[str, Any], columns: Sequence[str] | None) -> dict[str, Any
     names = [name for name in sample if name not in _KEYS and name in (columns or [name])]
     key = sample[_KEYS[0]]
     return {
-        name: {"bytes": sample[name], "path": f"{key}.{name}"} if _media(name) else sample[name]
+        name: Media(spec, sample[name], f"{key}.{name}") if (spec := _media(name)) else sample[name]
         for name in (*names, *_KEYS)
     }
 
@@ -118,22 +96,11 @@ def _media(column: str) -> Spec | None:
     return compat.canonical({column: {"_type": media}})[column] if media else None
 
 
-def _ordered(spec: Spec, guess: Spec) -> Spec:
-    if is_list(spec):
-        return {**spec, "feature": _ordered(spec["feature"], guess.get("feature", {}))}
-    if not is_struct(spec):
-        return spec
-    known = guess if is_struct(guess) else {}
-    names = [*(name for name in known if name in spec), *sorted(spec.keys() - known.keys())]
-    return {name: _ordered(spec[name], known.get(name, {})) for name in names}
-
-
 def _source(groups: Groups, request: Request) -> Source:
     def parts(inputs: Sequence[Input]) -> list[Part]:
         return [_ArchivePart(each.files[0], each.name) for each in inputs]
 
-    unread = _SampleTypes(Schema({}))
-    return Source([Split(*key, parts(inputs), None, unread) for key, inputs in groups.items()])
+    return Source([Split(*key, parts(inputs), None, RowTypes()) for key, inputs in groups.items()])
 
 
 WEBDATASET = Format(

@@ -1,7 +1,6 @@
 """Calls after which a later call or reader would get other rows than their user expects."""
 
 import gzip
-import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,34 +18,6 @@ def column(path):
 
 def lines(*values):
     return jsonl([{"x": each} for each in values])
-
-
-@pytest.mark.parametrize("columns", [None, ["x"]])
-@pytest.mark.parametrize("late", [["1", "y"], [2], [{"a": 1}]])
-def test_what_is_appended_to_json_text_is_json_text(tmp_path, out, late, columns):
-    source = written(tmp_path / "in", {"0.jsonl": lines(1, "x")})
-    with pytest.warns(UserWarning, match="stored as JSON text"):
-        hfx.convert(source, out, columns=columns)
-    for number in (1, 2):
-        written(source, {f"{number}.jsonl": lines(*late) + b"\n" * number})
-        hfx.convert(source, out, append=True, columns=columns)
-        hfx.compact(out)
-    assert list(map(json.loads, column(out))) == [1, "x", *late, *late]
-
-
-def test_json_text_that_is_appended_to_plain_strings_warns(tmp_path, out):
-    hfx.convert(source := written(tmp_path / "in", {"0.jsonl": lines("x")}), out)
-    with pytest.warns(UserWarning, match="JSON text") as caught:
-        hfx.convert(written(source, {"1.jsonl": lines(1, "y")}), out, append=True)
-    assert any("may hold plain strings in 'x'" in str(each.message) for each in caught)
-
-
-def test_merging_json_text_into_plain_strings_warns(tmp_path, out):
-    hfx.convert(written(tmp_path / "plain", {"0.jsonl": lines("x")}), out)
-    with pytest.warns(UserWarning, match="JSON text"):
-        hfx.convert(written(tmp_path / "mixed", {"1.jsonl": lines(1, "y")}), tmp_path / "second")
-    with pytest.warns(UserWarning, match="may hold plain strings in 'x'"):
-        hfx.convert(tmp_path / "second", out, append=True)
 
 
 def test_saving_over_a_converted_split_warns_that_its_files_are_forgotten(tmp_path, out):

@@ -199,29 +199,8 @@ def test_late_keys_and_nulls_widen_a_stream(out):
     }
 
 
-@pytest.mark.parametrize("row", [1, 1500])
-@pytest.mark.parametrize(
-    ("first", "later", "column"),
-    [
-        (1, "1", "x"),
-        (True, 1, "x"),
-        ("a", b"a", "x"),
-        ({"y": [1]}, {"y": ["a"]}, r"x.y\[\]"),
-    ],
-)
-def test_any_other_conflict_names_the_column_and_row(out, row, first, later, column):
-    with pytest.raises(hfx.HfxError, match=f"row {row:,} .*'{column}'"):
-        hfx.save(stream(lambda: [{"x": first}] * row + [{"x": later}]), out)
-    assert not out.exists()
-
-
-def test_an_integer_that_outgrows_its_column(out):
-    with pytest.raises(hfx.HfxError, match="'x' in row 1 "):
-        hfx.save(stream(lambda: [{"x": 1}, {"x": 2**70}]), out)
-
-
 def test_a_key_that_the_given_features_lack_is_not_dropped(out):
-    with pytest.raises(hfx.HfxError, match="Row 1 has the column 'y'"):
+    with pytest.raises(hfx.HfxError, match="row 1, the key 'y' is not in the features"):
         hfx.save(stream(lambda: [{"x": 1}, {"x": 2, "y": 3}], Features(x=Value("int8"))), out)
 
 

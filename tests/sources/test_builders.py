@@ -163,7 +163,7 @@ WHOLE = archive(sample("a", n=1) | sample("b", n=2))
         (WHOLE[:600], r", at a\.png: .*cut short"),
         (b"id\n1\n", ": it is no tar archive"),
         (archive({"a.json": b"{"}), r", at a\.json: Expecting"),
-        (archive(sample("a", n=1) | sample("b", n="x")), ": .*'json.n'"),
+        (archive(sample("a", n=1) | sample("b", n="\ud800")), ": In row 1, .*'json.n'"),
     ],
     ids=range(6),
 )

@@ -2,10 +2,10 @@
 
 import io
 import json
+import re
 import tarfile
 from unittest import mock
 
-import datasets
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,8 +16,8 @@ from pyarrow import feather
 import hfx
 from hfx.sources.json import parse as exact
 from tests.support.checks import jsonl, stream
+from tests.support.features import HAS_JSON
 
-HAS_JSON = hasattr(datasets, "Json")
 needs_json = pytest.mark.skipif(not HAS_JSON, reason="This release has no Json feature.")
 
 
@@ -127,12 +127,12 @@ def test_files_whose_other_objects_differ_get_nulls_and_a_note(join_files):
     assert any("meta': some objects lack keys" in note for note in export.notes)
 
 
-def test_without_the_json_feature_files_whose_chats_differ_warn(join_files):
-    with (
-        mock.patch("hfx.data.compat.HAS_JSON_FEATURE", False),
-        pytest.warns(UserWarning, match=r"m\[\]' holds objects of a chat"),
-    ):
-        join_files(*CHATS["a key less"])
+@pytest.mark.filterwarnings("ignore:.*lacks Json")
+def test_without_the_json_feature_the_summary_tells_of_chats_that_differ(join_files):
+    with mock.patch("hfx.data.compat.HAS_JSON_FEATURE", False):
+        export, _ = join_files(*CHATS["a key less"])
+    (told,) = [*export.notes, *export.warnings]
+    assert re.search(r"m\[\]'(: some objects lack keys| holds .* JSON text)", told)
 
 
 @needs_json
@@ -157,26 +157,27 @@ def test_without_the_json_feature_they_are_text(convert):
     records = [{"m": [said("hi"), call(a=0.7)]}]
     with (
         mock.patch("hfx.data.compat.HAS_JSON_FEATURE", False),
-        pytest.warns(UserWarning, match=r"'m\[\]' needs the Json feature"),
+        pytest.warns(UserWarning, match=r"'m\[\]' holds objects of a chat.* lacks Json"),
     ):
         loaded = convert(records)
     assert list(map(json.loads, loaded[0]["m"])) == records[0]["m"]
 
 
-def test_without_the_json_feature_a_stream_warns(out):
+def test_without_the_json_feature_those_of_a_stream_are_text_too(out):
+    chat = [said("hi"), call(a=1)]
     with (
         mock.patch("hfx.data.compat.HAS_JSON_FEATURE", False),
         pytest.warns(UserWarning, match=r"'m\[\]' holds objects of a chat"),
     ):
-        hfx.save(stream(lambda: [{"m": [said("hi"), call(a=1)]}]), out)
+        hfx.save(stream(lambda: [{"m": chat}]), out)
+    assert list(map(json.loads, load_dataset(str(out), split="train")[0]["m"])) == chat
 
 
 @needs_json
-def test_numbers_that_json_decodes_badly_are_told_of(convert):
-    loaded = convert([{"m": [said("hi"), call(p=0.12345678901234568)]}])
-    assert "0.12345678901234568" in loaded.data["m"][0].as_py()[1]
-    assert any("last digits" in note for note in convert.export.notes)
-    with pytest.warns(UserWarning, match="beyond 64 bits"):
+def test_numbers_that_json_decodes_badly(convert):
+    record = {"m": [said("hi"), call(p=0.7, q=0.12345678901234568, lat=59.913868)]}
+    assert convert([record])[0] == record
+    with pytest.warns(UserWarning, match="cannot decode such large numbers"):
         assert json.loads(convert([{"m": [said("hi"), call(n=2**70)]}])[0]["m"][1]) == call(n=2**70)
 
 
@@ -190,7 +191,7 @@ def test_other_objects_get_nulls_and_a_note(convert, out, source):
     assert [note.partition(" lack")[0] for note in export.notes] == ["Field 'meta': some objects"]
 
 
-@pytest.mark.filterwarnings("ignore:.*needs the Json feature")
+@pytest.mark.filterwarnings("ignore:.*lacks Json")
 @pytest.mark.parametrize("name", ["meta[].extra", "meta.extra", ["meta[].extra"]])
 def test_json_fields_are_kept_as_they_are(convert, name):
     extras = [{"a": 1}, {"b": None}, None]

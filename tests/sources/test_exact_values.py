@@ -52,7 +52,9 @@ def test_later_rows_widen_a_column(tmp_path, source, first, later):
 
 
 @pytest.mark.parametrize("source", ["parquet", "stream"])
-@pytest.mark.parametrize("values", [(2**53 + 1, 0.5), (0.5, 2**53 + 1), (-1, np.uint64(2**63))])
+@pytest.mark.parametrize(
+    "values", [(np.int64(2**53 + 1), 0.5), (0.5, np.int64(2**53 + 1)), (-1, np.uint64(2**63))]
+)
 def test_widening_is_exact_or_not_at_all(tmp_path, source, values):
     with pytest.raises(hfx.HfxError, match="'x'"):
         write(source, [[given] for given in values], tmp_path)
@@ -82,7 +84,7 @@ def test_a_parquet_column_without_values_has_no_say(tmp_path, nulls):
     ids=str,
 )
 def test_a_value_that_does_not_fit_the_features_is_an_error(tmp_path, source, given, feature):
-    with pytest.raises(hfx.HfxError, match="'x'"):
+    with pytest.raises(hfx.HfxError, match=r"'x['.[]"):
         write(source, [[given]], tmp_path, Features(x=feature))
 
 

@@ -7,6 +7,7 @@ import lzma
 import math
 import os
 import random
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -21,10 +22,10 @@ from hfx.data.schema import Schema
 from hfx.sources.json import documents as blocks
 from hfx.sources.json import parse as exact
 from hfx.sources.json import parse as fast
-from hfx.sources.json import types as faults
 from hfx.sources.lines import zstd
 from tests.support.checks import FIXTURES, assert_no_leftovers, contents, jsonl, manifest, span
 from tests.support.crashes import killed_after, stores_a_shard
+from tests.support.features import HAS_JSON, decoded, json_fields
 
 pytestmark = pytest.mark.filterwarnings("ignore:Field")
 
@@ -59,26 +60,29 @@ def convert(tmp_path, out):
             None,
         ),
         ("big-ints", {"hash": [2**64 - 1, 7], "huge": ["1", str(2**128 - 1)]}, "'huge'"),
-        (
-            "mixed-types",
-            {"id": [1, 2, 3], "answer": ['"1"', "1", '["a"]'], "p": [0.7, 1.5e-12, 0.1]},
-            "'answer'",
-        ),
-        ("empty-object", {"id": [1, 2], "meta": ["{}", "{}"]}, "'meta'"),
         ("windows", {"t": ["café", "b", "no final newline"]}, None),
-        ("lone-surrogate", {"t": ["ok", "cut \ufffd here"]}, "part-0.jsonl, line 2"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*surrogate")
 def test_cases_that_other_tools_alter(out, case, columns, warning):
     export = hfx.convert(FIXTURES / "jsonl" / case, out)
     assert repr(load_dataset(str(out), split="train").to_dict()) == repr(columns)
     assert [warning in text for text in export.warnings] == ([True] if warning else [])
 
 
-def test_a_broken_line_commits_nothing(out):
-    with pytest.raises(hfx.HfxError, match=r"part-0\.jsonl, line 2: it is not valid JSON"):
-        hfx.convert(FIXTURES / "jsonl/broken-line", out)
+@pytest.mark.parametrize(("case", "column"), [("mixed-types", "answer"), ("empty-object", "meta")])
+def test_values_of_no_one_type_come_back_as_they_were(out, case, column):
+    export = hfx.convert(FIXTURES / "jsonl" / case, out)
+    lines = (FIXTURES / "jsonl" / case / "part-0.jsonl").read_text().splitlines()
+    assert repr(decoded(export)) == repr(list(map(json.loads, lines)))
+    assert [repr(column) in text for text in export.warnings] == [True] * (not HAS_JSON)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"), [("broken-line", "is not valid JSON"), ("lone-surrogate", "holds half")]
+)
+def test_a_broken_line_commits_nothing(out, case, cause):
+    with pytest.raises(hfx.HfxError, match=rf"part-0\.jsonl, line 2: it {cause}"):
+        hfx.convert(FIXTURES / "jsonl" / case, out)
     assert not out.exists()
 
 
@@ -113,7 +117,7 @@ def is_same(stored, original, path, text_fields):
     if original is None or stored is None:
         return stored is original
     if path in text_fields:
-        return stored == json.dumps(original, ensure_ascii=False, separators=(",", ":"))
+        return repr(json.loads(stored)) == repr(original)
     if isinstance(original, dict):
         return original.keys() <= stored.keys() and all(
             is_same(child, original.get(key), f"{path}.{key}" if path else key, text_fields)
@@ -145,7 +149,7 @@ def test_drifting_records_equal_what_python_reads_with_either_parser(tmp_path_fa
     ]
     assert checksums[0] == checksums[1]
 
-    text_fields = {warning.split("'")[1] for warning in export.warnings}
+    text_fields = json_fields(export)
     stored = load_dataset(str(root / "fast"), split="train").data.to_pylist()
     originals = [json.loads(json.dumps(record)) for records in files for record in records]
     for one, original in zip(stored, originals, strict=True):
@@ -174,21 +178,18 @@ def test_the_fast_parser_finds_the_line_ends_of_a_large_block(padding):
     [
         (1, 2.5, [1.0, 2.5]),
         (None, {"a": 1}, [None, {"a": 1}]),
-        ("a", 1, ['"a"', "1"]),
-        (0.5, 2**53 + 1, ["0.5", str(2**53 + 1)]),
-        (2**53 + 1, 0.5, [str(2**53 + 1), "0.5"]),
+        ("a", 1, ["a", 1]),
+        (0.5, 2**53 + 1, [0.5, 2**53 + 1]),
+        (2**53 + 1, 0.5, [2**53 + 1, 0.5]),
         (1, 2**63, [1, 2**63]),
-        (-1, 2**63, ["-1", str(2**63)]),
-        (
-            {"deep": [{"x": 1, "y": 1}]},
-            {"deep": [{"x": "a", "y": 2}]},
-            [{"deep": [{"x": "1", "y": 1}]}, {"deep": [{"x": '"a"', "y": 2}]}],
-        ),
+        (-1, 2**63, [-1, 2**63]),
+        ({"deep": [{"x": 1, "y": 1}]}, {"deep": [{"x": "a", "y": 2}]}, None),
     ],
 )
 def test_the_last_row_of_a_large_file_decides_too(convert, early, late, stored):
-    loaded = convert(jsonl([{"x": early, "text": "x" * 1000}] * 3000 + [{"x": late}]))
-    assert repr([loaded[0]["x"], loaded[-1]["x"]]) == repr(stored)
+    convert(jsonl([{"x": early, "text": "x" * 1000}] * 3000 + [{"x": late}]))
+    rows = decoded(convert.export)
+    assert repr([rows[0]["x"], rows[-1]["x"]]) == repr(stored or [early, late])
 
 
 def test_a_new_key_in_every_file(local, tmp_path):
@@ -201,22 +202,24 @@ def test_a_new_key_in_every_file(local, tmp_path):
     assert_no_leftovers(local)
 
 
-def test_keys_that_are_data_become_text(convert):
-    loaded = convert(jsonl({"head": {"id": n, "counts": {f"word{n}": 1}}} for n in range(3000)))
-    assert loaded[7]["head"] == {"id": 7, "counts": '{"word7":1}'}
-    assert "'head.counts' has more than 1,000 different keys" in convert.export.warnings[0]
+def test_keys_that_are_data_become_json(convert):
+    convert(jsonl({"head": {"id": n, "counts": {f"word{n}": 1}}} for n in range(3000)))
+    assert decoded(convert.export)[7]["head"] == {"id": 7, "counts": {"word7": 1}}
+    (told,) = [*convert.export.notes, *convert.export.warnings]
+    assert re.search("'head.counts'.* has more than 1,000 different keys", told)
 
 
 def test_numbers_as_python_writes_and_json_text_as_it_was_written(convert):
-    lines = b'{"f":NaN,"t":0.12345678901234567890123,"o":1e400}\n{"f":-Infinity,"t":"a","o":1}'
+    lines = b'{"f":NaN,"t":0.12345678901234567890123,"o":1e400}\n{"f":-Infinity,"t":1e400,"o":1}'
     loaded = convert(lines).to_dict()
     assert (math.isnan(loaded["f"][0]), loaded["f"][1]) == (True, -math.inf)
     assert (loaded["t"][0], loaded["o"]) == ("0.12345678901234567890123", ["1e400", "1"])
 
 
-def test_a_repeated_key_warns(convert):
-    with pytest.warns(UserWarning, match="line 2: a key is repeated"):
-        assert convert(b'{"a":1}\n{"a":2,"a":3}')["a"] == [1, 3]
+def test_a_key_may_be_repeated_only_with_the_same_value(convert):
+    assert convert(b'{"a":1}\n{"a":2,"a":2}')["a"] == [1, 2]
+    with pytest.raises(hfx.HfxError, match="line 2: an object gives the key 'a' two different"):
+        convert(b'{"a":1}\n{"a":2,"a":3}')
 
 
 RECORDS = [{"id": n, "text": f"café \u2028 \U0001f600 {n}\n"} for n in range(3000)]
@@ -298,7 +301,7 @@ def test_bad_input_names_the_file_and_line(convert, out, name):
 
 def test_the_deepest_nesting_that_is_allowed_loads(convert):
     lists, objects = 1, 1
-    for _ in range(faults.MAX_DEPTH - 1):
+    for _ in range(exact.MAX_DEPTH - 1):
         lists, objects = [lists], {"a": objects}
     assert convert(jsonl([record := {"lists": lists, "objects": objects}])).to_list() == [record]
 

@@ -82,7 +82,7 @@ def test_a_named_index_of_pandas_is_a_column(out):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (pd.DataFrame({"x": [1, "a"]}), "DataFrame cannot be read.*column x"),
+        (pd.DataFrame({"x": [1, b"a"]}), "row 1, column 'x' mixes binary and int"),
         (iter([{"id": 1}, 2]), "Row 1 is int, not a dict"),
         (pa.table([[1], [2]], names=["a", "a"]), "Two columns are named 'a'"),
         ({}, "no splits"),

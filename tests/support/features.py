@@ -1,6 +1,8 @@
 """Random features of every kind, and rows for them."""
 
+import json
 from decimal import Decimal
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -18,6 +20,12 @@ from datasets import (
     Value,
 )
 from hypothesis import strategies as st
+
+from hfx.data.spec import join
+from hfx.data.widening import json_fields_in
+from tests.support.checks import manifest
+
+HAS_JSON = hasattr(datasets, "Json")
 
 HAS_LIST = hasattr(datasets, "List")
 
@@ -156,3 +164,27 @@ def features_and_row():
     """Some nested features, and a strategy for their rows."""
     columns = st.recursive(st.sampled_from(_LEAVES), _nested, max_leaves=4)
     return st.dictionaries(_NAMES, columns, min_size=1, max_size=3).map(_struct)
+
+
+def json_fields(export):
+    """The paths of the fields that an export stores as Json or as JSON text."""
+    split = manifest(Path(export.path))["splits"][0]
+    return set(json_fields_in(split["features"], _text_fields(export)))
+
+
+def decoded(export):
+    """The rows that stock gives, with JSON text decoded too."""
+    paths = _text_fields(export)
+
+    def decode(given, path):
+        if path in paths and given is not None:
+            return json.loads(given)
+        if isinstance(given, dict):
+            return {name: decode(child, join(path, name)) for name, child in given.items()}
+        return [decode(item, f"{path}[]") for item in given] if isinstance(given, list) else given
+
+    return [decode(row, "") for row in datasets.load_dataset(export.path, split="train")]
+
+
+def _text_fields(export):
+    return manifest(Path(export.path))["splits"][0]["details"].get("json_text", [])

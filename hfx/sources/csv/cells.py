@@ -20,7 +20,7 @@ import pyarrow.csv
 from hfx.common.errors import HfxError
 from hfx.common.text import counted
 from hfx.data.batches import offsets_of
-from hfx.data.cast import cast_table
+from hfx.data.cast import cast_table, with_json_parsed
 from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, describe, kind, value
@@ -192,7 +192,7 @@ def fitting(
     """Runs of rows with these features, and between them each row that does not fit, and why."""
     try:
         columns = {name: _read_as(cells[name], name, schema) for name in cells.column_names}
-        yield cast_table(pa.table(columns) if columns else cells, schema)
+        yield cast_table(with_json_parsed(pa.table(columns) if columns else cells, schema), schema)
     except HfxError as error:
         if len(cells) < 2:
             yield start, str(error).rstrip(".")

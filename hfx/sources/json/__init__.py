@@ -10,11 +10,13 @@ import pyarrow as pa
 from hfx.common.errors import HfxError
 from hfx.common.threads import map_io
 from hfx.data.batches import in_turn, is_huge
+from hfx.data.build import without_columns
+from hfx.data.infer import RowTypes
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, kind
+from hfx.data.widening import json_fields_in
 from hfx.sources.base import Batch, ReadContext, Source, Split
 from hfx.sources.formats import Description, Format, Groups, Input, Request
-from hfx.sources.json.build import without_columns
 from hfx.sources.json.documents import (
     TEXT_COLUMN,
     Block,
@@ -25,7 +27,6 @@ from hfx.sources.json.documents import (
     tables_in,
 )
 from hfx.sources.json.parse import Parsed, parse_block
-from hfx.sources.json.types import JsonTypes
 from hfx.sources.lines import COMPRESSED, BrokenFileError, LinesPart, Text, known_columns
 from hfx.stores.base import File
 
@@ -43,7 +44,7 @@ class JsonPart(LinesPart):
         self._field = field
 
     def parse(self, text: Text, context: ReadContext) -> Iterator[Batch]:
-        types = cast("JsonTypes | None", context.types)
+        types = cast("RowTypes | None", context.types)
 
         def parse(data: memoryview) -> Parsed:
             with in_turn(len(data)):
@@ -64,7 +65,7 @@ class JsonPart(LinesPart):
                     for bad in result.bad
                 ]
                 text.line += result.lines
-                types = types and types.merge(result.types)
+                types = types and result.types and types.merge(result.types)
                 weight -= (share := int(weight * result.share))
                 yield Batch(_joined(result.tables), share, types, rejects)
                 if not result.rest:
@@ -102,7 +103,7 @@ def _source(groups: Groups, request: Request) -> Source:
         )
         fields = dict(zip(groups, found, strict=True))
     for key, inputs in groups.items():
-        types = JsonTypes(json_fields=json_fields, known_text=_known_text(request, key[0]))
+        types = RowTypes(json_fields=json_fields, stored_as=_stored_as_json(request, key[0]))
         parts = [JsonPart(each.files[0], each.name, given, fields[key]) for each in inputs]
         splits.append(Split(*key, parts, given, None if given else types))
     return Source(splits)
@@ -139,11 +140,13 @@ def _fits(record: dict[str, Any], columns: Spec) -> bool:
     return bool(shared) and all(kind(columns[key]) != "Value" for key in nested)
 
 
-def _known_text(request: Request, config: str) -> frozenset[str]:
-    """New values of these fields must be JSON text too, even if they are all strings."""
-    splits = request.appended_to.splits if request.appended_to else ()
-    members = (split for split in splits if split.config == config)
-    return frozenset(path for split in members for path in split.details.json_text)
+def _stored_as_json(request: Request, config: str) -> dict[str, Spec]:
+    """New values of these fields are stored as the old ones are, whatever their types."""
+    found: dict[str, Spec] = {}
+    for split in request.appended_to.splits if request.appended_to else ():
+        if split.config == config:
+            found |= json_fields_in(split.features or {}, split.details.json_text)
+    return found
 
 
 def _json_fields(request: Request) -> tuple[str, ...]:

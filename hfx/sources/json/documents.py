@@ -10,8 +10,8 @@ from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 from hfx.common.text import listed
-from hfx.data import chat
-from hfx.sources.json.types import TOO_DEEP, reason_of
+from hfx.data.widening import is_message
+from hfx.sources.json.parse import TOO_DEEP, reason_of
 from hfx.sources.lines import MAX_LINE_BYTES, BrokenFileError, Text, after_last
 
 TEXT_COLUMN = "text"
@@ -378,7 +378,7 @@ def _are_records(values: list[Any]) -> bool:
 
 
 def _is_chat(values: list[Any]) -> bool:
-    return _are_records(values) and chat.is_message(values[0])
+    return _are_records(values) and is_message(values[0])
 
 
 def _are_alike(records: Collection[Object]) -> bool:

@@ -16,33 +16,42 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
 
-from hfx.data import chat, compat
+from hfx.data import compat
 from hfx.data.batches import is_huge
+from hfx.data.build import MisfitError, build_table
+from hfx.data.infer import INEXACT, NEGATIVE, NULLS, VARIED_KEYS, Field, RowTypes
+from hfx.data.json_text import Number
 from hfx.data.reshape import Integers
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, is_struct, kind, walk
+from hfx.data.widening import holds_tools, is_message
 from hfx.sources.columns import kept
-from hfx.sources.json.build import MisfitError, build_table
-from hfx.sources.json.types import (
-    INEXACT,
-    MAX_DEPTH,
-    NEGATIVE,
-    NULLS,
-    TOO_DEEP,
-    VARIED_KEYS,
-    Field,
-    JsonTypes,
-    Number,
-    reason_of,
-)
 from hfx.sources.lines import after_last
 
-HALF_CHARACTER = "half of a character (a lone surrogate) was replaced by U+FFFD"
-REPEATED_KEY = "a key is repeated within one object, and its last value was kept"
+MAX_DEPTH = 32
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 _BLANK = re.compile(rb"[ \t\r]*")
+
+_PLAIN_DTYPES = re.compile(r"null|bool|string|float(32|64)|u?int(8|16|32|64)")
+_NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
+_SCANNED_AT_ONCE = 1 << 20
+# Arrow visits every absent key of every row, so beyond this Python is quicker.
+_MOST_CELLS_PER_BYTE = 16
+# The fewest digits of an integer that a float of this width may not hold.
+_LONG_INTEGERS = {
+    width: re.compile(rb"[:,\[\s-]\d{%d,}\s*[,\]}]" % digits)
+    for width, digits in ((32, 8), (64, 16))
+}
+
+# Where the fast parser gives up on a block, it still gets most pieces of this size.
+_PIECE_BYTES = 256 << 10
+# Absent keys take no room in a line, but they do in a table.
+_MOST_CELLS, _NARROW = 16 << 20, 64
+_LINE_END = re.compile(rb"\n")
 
 # A long line is not copied.
 Line = bytes | memoryview
@@ -64,36 +73,158 @@ class Records:
     values: list[dict[str, Any]] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     bad: list[BadLine] = field(default_factory=list)
-    # What had to be changed, and the first line on which it was.
-    changes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Parsed:
+    """What one block held."""
+
+    types: RowTypes | None
+    tables: list[pa.Table] = field(default_factory=list)
+    lines: int = 0
+    # Where a table of all lines would be too large: the share that was parsed, and the rest.
+    share: float = 1
+    rest: memoryview | None = None
+    bad: list[BadLine] = field(default_factory=list)
+    # What each table was built by, where types are inferred.
+    specs: list[Spec] = field(default_factory=list)
+
+    def add(self, table: pa.Table) -> None:
+        self.tables.append(table)
+        if self.types:
+            self.specs.append(self.types.spec)
+
+
+def parse_block(
+    data: memoryview,
+    types: RowTypes | None,
+    given: Schema | None,
+    stop_at_bad: bool = False,
+    columns: Sequence[str] | None = None,
+) -> Parsed:
+    """Parse with the `given` schema, or else with `types`, widened until all records fit.
+
+    Where only some `columns` are wanted, the schema need not have a place for the others.
+    """
+    while True:
+        schema = types.schema if types else given
+        assert schema
+        head = _first_lines(data, schema)
+        result = Parsed(types, share=len(head) / len(data), rest=data[len(head) :] or None)
+        if (table := parse_fast(head, schema, types)) is not None:
+            return replace(result, tables=[table], lines=len(table))
+        for piece in _pieces(head):
+            if not _parse_piece(piece, result, given, columns):
+                break
+            if result.bad and stop_at_bad:
+                return result
+        else:
+            final = result.types
+            if not final or all(spec == final.spec for spec in result.specs):
+                return result
+        types = result.types
+
+
+def _most_lines(schema: Schema) -> float:
+    return max(1, _MOST_CELLS // schema.width) if schema.width > _NARROW else math.inf
+
+
+def _first_lines(data: memoryview, schema: Schema) -> memoryview:
+    if (most := _most_lines(schema)) >= len(data):
+        return data
+    last = next(islice(_LINE_END.finditer(data), int(most) - 1, None), None)
+    return data[: last.end()] if last else data
+
+
+def _pieces(data: memoryview) -> Iterator[Sequence[Line]]:
+    """Runs of lines. One that is longer than a run comes alone, and is not copied."""
+    start = 0
+    while start < len(data):
+        if size := after_last(data[start : start + _PIECE_BYTES]):
+            yield bytes(data[start : start + size - 1]).split(b"\n")
+        else:
+            end = _LINE_END.search(data, start)
+            size = (end.start() if end else len(data)) - start + 1
+            yield [data[start : start + size - 1]]
+        start += size
+
+
+def _parse_piece(
+    lines: Sequence[Line], result: Parsed, given: Schema | None, columns: Sequence[str] | None
+) -> bool:
+    """False if it has shown so many keys that the block must be cut shorter."""
+    first, result.lines = result.lines, result.lines + len(lines)
+    types = result.types
+    schema = types.schema if types else given
+    assert schema
+    if not (tidy := lines[0] if isinstance(lines[0], memoryview) else _without_blanks(lines)):
+        return True
+    if (table := parse_fast(memoryview(tidy), schema, types)) is not None:
+        result.add(table)
+        return True
+    records = parse_exactly(lines)
+    if types:
+        result.types = types = types.after(records.values)
+        if result.lines > _most_lines(types.schema):
+            return False
+        table = build_table(records.values, types.spec, types.schema)
+    else:
+        if columns:
+            records.values = [kept(record, columns) for record in records.values]
+        table = _fitting(records, lines, schema)
+    if records.values:
+        result.add(table)
+    result.bad += [bad._replace(line=first + bad.line) for bad in sorted(records.bad)]
+    return True
+
+
+def _without_blanks(lines: Sequence[Line]) -> bytes:
+    return b"\n".join(filter(None, (bytes(line).strip(b" \t\r") for line in lines)))
+
+
+def _fitting(records: Records, lines: Sequence[Line], schema: Schema) -> pa.Table:
+    """The records that fit the schema. The others join the bad lines."""
+
+    def build(start: int, stop: int) -> list[pa.Table]:
+        try:
+            return [build_table(records.values[start:stop], schema.spec, schema)]
+        except (MisfitError, pa.ArrowException) as error:
+            if stop - start > 1:
+                return build(start, middle := (start + stop) // 2) + build(middle, stop)
+            records.bad.append(
+                BadLine(index := records.lines[start], str(error), bytes(lines[index]))
+            )
+            return []
+
+    return pa.concat_tables(build(0, len(records.values)) or [schema.arrow.empty_table()])
 
 
 def parse_exactly(lines: Sequence[Line]) -> Records:
     records = Records()
-
-    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            records.changes.setdefault(REPEATED_KEY, index)
-        return found
-
-    decoder = json.JSONDecoder(parse_float=Number, object_pairs_hook=as_object)
+    decoder = json.JSONDecoder(parse_float=Number, object_pairs_hook=_object)
     for index, line in enumerate(lines):
         # Files joined with `cat` have a byte order mark in the middle.
         if _BLANK.fullmatch(text := line[3:] if line[:3] == codecs.BOM_UTF8 else line):
             continue
         try:
-            record = _record(text, decoder)
+            records.values.append(_record(text, decoder))
+            records.lines.append(index)
         except ValueError as error:
             records.bad.append(BadLine(index, str(error), bytes(line)))
-            continue
-        if _SURROGATE_ESCAPE.search(text) and _SURROGATE.search(
-            json.dumps(record, ensure_ascii=False)
-        ):
-            records.changes.setdefault(HALF_CHARACTER, index)
-            record = _mended(record)
-        records.values.append(record)
-        records.lines.append(index)
     return records
+
+
+def reason_of(error: json.JSONDecodeError) -> str:
+    """Without the words that lead up to a position."""
+    return error.msg.removesuffix(" at").removesuffix(" starting")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        for key, given in pairs:
+            if repr(given) != repr(found[key]):
+                raise KeyError(key)
+    return found
 
 
 def _record(text: Line, decoder: json.JSONDecoder) -> dict[str, Any]:
@@ -107,6 +238,8 @@ def _record(text: Line, decoder: json.JSONDecoder) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         reason = f"{reason_of(error)}, column {error.pos + 1}"
         raise ValueError(f"it is not valid JSON ({reason})") from None
+    except KeyError as error:
+        raise ValueError(f"an object gives the key {error!s:.60} two different values") from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     except ValueError:
@@ -115,6 +248,10 @@ def _record(text: Line, decoder: json.JSONDecoder) -> dict[str, Any]:
         raise ValueError(f"it is {_KINDS.get(type(record), 'a number')}, not an object")
     if decoded.count("{") + decoded.count("[") > MAX_DEPTH and _is_too_deep(record):
         raise ValueError(TOO_DEEP)
+    if _SURROGATE_ESCAPE.search(text) and (
+        half := _SURROGATE.search(json.dumps(record, ensure_ascii=False))
+    ):
+        raise ValueError(f"it holds half of a character, the lone surrogate {half[0]!a}")
     return record
 
 
@@ -126,27 +263,7 @@ def _is_too_deep(record: dict[str, Any]) -> bool:
     return bool(level)
 
 
-def _mended(given: Any) -> Any:
-    if isinstance(given, str):
-        return _SURROGATE.sub("\ufffd", given)
-    if isinstance(given, dict):
-        return {_mended(name): _mended(child) for name, child in given.items()}
-    return [_mended(item) for item in given] if isinstance(given, list) else given
-
-
-_PLAIN_DTYPES = re.compile(r"null|bool|string|float(32|64)|u?int(8|16|32|64)")
-_NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
-_SCANNED_AT_ONCE = 1 << 20
-# Arrow visits every absent key of every row, so beyond this Python is quicker.
-_MOST_CELLS_PER_BYTE = 16
-# The fewest digits of an integer that a float of this width may not hold.
-_LONG_INTEGERS = {
-    width: re.compile(rb"[:,\[\s-]\d{%d,}\s*[,\]}]" % digits)
-    for width, digits in ((32, 8), (64, 16))
-}
-
-
-def parse_fast(data: memoryview, schema: Schema, types: JsonTypes | None) -> pa.Table | None:
+def parse_fast(data: memoryview, schema: Schema, types: RowTypes | None) -> pa.Table | None:
     """One row for each line, or None where the exact parser has to decide."""
     if is_huge(len(data)):  # Arrow would take many times its size.
         return None
@@ -233,10 +350,10 @@ def _members(
     for name, values in zip(objects.type.names, objects.flatten(), strict=True):
         inner, nulls = seen and seen.fields[name], values.null_count - objects.null_count
         is_nullable = bool(inner and NULLS in inner.facts)
-        is_chat = in_chat or chat.holds_tools(name)
+        is_chat = in_chat or holds_tools(name)
         while pa.types.is_list(values.type):
             values, inner = values.values, inner and inner.item
-            is_chat = is_chat or bool(inner and chat.is_message(inner.fields))
+            is_chat = is_chat or bool(inner and is_message(inner.fields))
         yield _Member(name, values, inner, nulls, is_watched, is_nullable, in_chat)
         if pa.types.is_struct(values.type):
             yield from _members(values, inner, is_chat)
@@ -273,137 +390,3 @@ def _numbers_are_exact(array: pa.Array, seen: Field | None, data: memoryview) ->
         return largest < safe or (largest < np.inf and not _LONG_INTEGERS[width].search(data))
     assert seen
     return (low >= 0 or NEGATIVE in seen.facts) and (largest <= 2**53 or INEXACT in seen.facts)
-
-
-# Where the fast parser gives up on a block, it still gets most pieces of this size.
-_PIECE_BYTES = 256 << 10
-# Absent keys take no room in a line, but they do in a table.
-_MOST_CELLS, _NARROW = 16 << 20, 64
-_LINE_END = re.compile(rb"\n")
-
-
-@dataclass
-class Parsed:
-    """What one block held."""
-
-    types: JsonTypes | None
-    tables: list[pa.Table] = field(default_factory=list)
-    lines: int = 0
-    # Where a table of all lines would be too large: the share that was parsed, and the rest.
-    share: float = 1
-    rest: memoryview | None = None
-    bad: list[BadLine] = field(default_factory=list)
-    changes: dict[str, int] = field(default_factory=dict)
-    # What each table was built by, where types are inferred.
-    recipes: list[Spec] = field(default_factory=list)
-
-    def add(self, table: pa.Table) -> None:
-        self.tables.append(table)
-        if self.types:
-            self.recipes.append(self.types.spec)
-
-
-def parse_block(
-    data: memoryview,
-    types: JsonTypes | None,
-    given: Schema | None,
-    stop_at_bad: bool = False,
-    columns: Sequence[str] | None = None,
-) -> Parsed:
-    """Parse with the `given` schema, or else with `types`, widened until all records fit.
-
-    Where only some `columns` are wanted, the schema need not have a place for the others.
-    """
-    while True:
-        schema = types.schema if types else given
-        assert schema
-        head = _first_lines(data, schema)
-        result = Parsed(types, share=len(head) / len(data), rest=data[len(head) :] or None)
-        if (table := parse_fast(head, schema, types)) is not None:
-            return replace(result, tables=[table], lines=len(table))
-        for piece in _pieces(head):
-            if not _parse_piece(piece, result, given, columns):
-                break
-            if result.bad and stop_at_bad:
-                return result
-        else:
-            final = result.types
-            if not final or all(recipe == final.spec for recipe in result.recipes):
-                return result
-        types = result.types
-
-
-def _most_lines(schema: Schema) -> float:
-    return max(1, _MOST_CELLS // schema.width) if schema.width > _NARROW else math.inf
-
-
-def _first_lines(data: memoryview, schema: Schema) -> memoryview:
-    if (most := _most_lines(schema)) >= len(data):
-        return data
-    last = next(islice(_LINE_END.finditer(data), int(most) - 1, None), None)
-    return data[: last.end()] if last else data
-
-
-def _pieces(data: memoryview) -> Iterator[Sequence[Line]]:
-    """Runs of lines. One that is longer than a run comes alone, and is not copied."""
-    start = 0
-    while start < len(data):
-        if size := after_last(data[start : start + _PIECE_BYTES]):
-            yield bytes(data[start : start + size - 1]).split(b"\n")
-        else:
-            end = _LINE_END.search(data, start)
-            size = (end.start() if end else len(data)) - start + 1
-            yield [data[start : start + size - 1]]
-        start += size
-
-
-def _parse_piece(
-    lines: Sequence[Line], result: Parsed, given: Schema | None, columns: Sequence[str] | None
-) -> bool:
-    """False if it has shown so many keys that the block must be cut shorter."""
-    first, result.lines = result.lines, result.lines + len(lines)
-    types = result.types
-    schema = types.schema if types else given
-    assert schema
-    if not (tidy := lines[0] if isinstance(lines[0], memoryview) else _without_blanks(lines)):
-        return True
-    if (table := parse_fast(memoryview(tidy), schema, types)) is not None:
-        result.add(table)
-        return True
-    records = parse_exactly(lines)
-    if types:
-        result.types = types = types.merge(JsonTypes.of(records.values))
-        if result.lines > _most_lines(types.schema):
-            return False
-        table = build_table(records.values, types.spec, types.schema)
-    else:
-        if columns:
-            records.values = [kept(record, columns) for record in records.values]
-        table = _fitting(records, lines, schema)
-    if records.values:
-        result.add(table)
-    result.bad += [bad._replace(line=first + bad.line) for bad in sorted(records.bad)]
-    for change, index in records.changes.items():
-        result.changes.setdefault(change, first + index)
-    return True
-
-
-def _without_blanks(lines: Sequence[Line]) -> bytes:
-    return b"\n".join(filter(None, (bytes(line).strip(b" \t\r") for line in lines)))
-
-
-def _fitting(records: Records, lines: Sequence[Line], schema: Schema) -> pa.Table:
-    """The records that fit the schema. The others join the bad lines."""
-
-    def build(start: int, stop: int) -> list[pa.Table]:
-        try:
-            return [build_table(records.values[start:stop], schema.spec, schema)]
-        except (MisfitError, pa.ArrowException) as error:
-            if stop - start > 1:
-                return build(start, middle := (start + stop) // 2) + build(middle, stop)
-            records.bad.append(
-                BadLine(index := records.lines[start], str(error), bytes(lines[index]))
-            )
-            return []
-
-    return pa.concat_tables(build(0, len(records.values)) or [schema.arrow.empty_table()])
