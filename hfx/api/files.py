@@ -5,9 +5,10 @@ from typing import Any
 
 from datasets import NamedSplit
 
-from hfx.api.opening import find_splits, named
+from hfx.api.load_from_disk import find_splits
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
+from hfx.reader.opening import named
 
 
 def files(

@@ -1,21 +1,40 @@
-"""`hfx.load_from_disk`: a dataset that opens at once, and reads its rows on demand."""
+"""`hfx.load_from_disk`: tell what lies at a path, and open it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+import os
+import posixpath
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, cast
 
 import datasets
-import pyarrow as pa
 from datasets import Dataset, DatasetDict
-from datasets.table import InMemoryTable
 
-from hfx.api.opening import FoundSplit, OpenSplit, find_splits, named
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
-from hfx.common.text import fingerprint
-from hfx.data.schema import Schema
-from hfx.sources.columns import column_names, kept, require_columns
-from hfx.sources.stored import mark
+from hfx.common.text import listed
+from hfx.format import names
+from hfx.format.manifest import SplitRecord
+from hfx.format.snapshot import Snapshot, choose_config
+from hfx.reader.opening import (
+    FoundSplit,
+    as_dataset,
+    in_memory_if,
+    open_record,
+    open_shards,
+    pieces_of,
+)
+from hfx.reader.shard import Shard
+from hfx.reader.state import SavedState
+from hfx.reader.table import media_columns, require_no_local_paths
+from hfx.sources.base import Split, about_of
+from hfx.sources.columns import column_names, require_columns
+from hfx.sources.files import source_of
+from hfx.sources.find import find, refuse_logged_table
+from hfx.sources.formats import Input, Request
+from hfx.sources.parquet import PARQUET, ParquetPart
+from hfx.sources.saved import SavedDirectory, SavedSplit, find_saved, fingerprint_of, tables_of
+from hfx.stores import open_store
 
 
 def load_from_disk(
@@ -50,75 +69,103 @@ def load_from_disk(
             damaged, or was replaced since.
     """
     splits = find_splits(dataset_path, name, Access(storage_options, token, revision=revision))
-    opener = _Opener(column_names(columns), keep_in_memory)
+    opened = (
+        [each.open() for each in splits.values()]
+        if split is None
+        else pieces_of(splits, str(split))
+    )
+    if (wanted := column_names(columns)) is not None:
+        # A split may lack a column, as a test set lacks its labels, but not all may.
+        require_columns(wanted, (name for each in opened for name in each.column_names))
+        opened = [d.select_columns([c for c in wanted if c in d.column_names]) for d in opened]
+    opened = [in_memory_if(keep_in_memory, each) for each in opened]
     if split is not None:
-        return opener.sliced(splits, str(split))
-    opened = dict(zip(splits, opener.open(splits.values()), strict=True))
-    whole = DatasetDict({key: opener.dataset(each) for key, each in opened.items()})
-    first, *others = splits
-    return whole[first] if splits[first].is_alone and not others else whole
+        return datasets.concatenate_datasets(opened) if opened[1:] else opened[0]
+    if [each.is_alone for each in splits.values()] == [True]:
+        return opened[0]
+    return DatasetDict(zip(splits, opened, strict=True))
 
 
-class _Opener:
-    """Makes datasets as the caller wants them."""
-
-    def __init__(self, columns: Sequence[str] | None, keep_in_memory: bool | None) -> None:
-        self._columns = columns
-        self._keep_in_memory = keep_in_memory
-
-    def open(self, splits: Iterable[FoundSplit]) -> list[OpenSplit]:
-        """A split may lack a column, as a test set lacks its labels, but not all may."""
-        opened = [each.open() for each in splits]
-        require_columns(self._columns or (), (name for s in opened for name in s.schema.spec))
-        return opened
-
-    def sliced(self, splits: dict[str, FoundSplit], wanted: str) -> Dataset:
-        """One split, or what `load_dataset` means by "train[:10%]", "train+test" and "all"."""
-        terms = [wanted] if wanted in splits else splits if wanted == "all" else wanted.split("+")
-        pieces = []
-        for term in terms:
-            name, bracket, rest = (term, "", "") if term in splits else term.strip().rpartition("[")
-            (whole,) = self.open([named(splits, name or rest or term)])
-            rows = _rows(bracket + rest, len(whole.indices or whole.table)) if bracket else None
-            pieces.append(self.dataset(whole, rows))
-        return datasets.concatenate_datasets(pieces) if pieces[1:] else pieces[0]
-
-    def dataset(self, split: OpenSplit, rows: range | None = None) -> Dataset:
-        table, indices, schema, name = split.table, split.indices, split.schema, split.fingerprint
-        if self._columns is not None:
-            schema = Schema(kept(schema.spec, self._columns))
-            table, name = table.select(list(schema.spec)), fingerprint(name, self._columns)
-        if rows is not None:
-            name = fingerprint(name, rows.start, rows.stop)
-            if indices is None or not rows:
-                table, indices = table.slice(rows.start, len(rows)), None
-            else:
-                indices = indices.slice(rows.start, len(rows))
-        if self._belongs_in_memory(table):
-            table, indices = _in_memory(table), indices and _in_memory(indices)
-        info = split.state.dataset_info(schema)
-        mark(info, split.attachments)
-        dataset = Dataset(table, info, split.state.named_split, indices, name)
-        split.state.set_format(dataset)
-        return dataset
-
-    def _belongs_in_memory(self, table: Any) -> bool:
-        if self._keep_in_memory is not None:
-            return self._keep_in_memory
-        most = datasets.config.IN_MEMORY_MAX_SIZE
-        return bool(most and table.nbytes < most)
+def find_splits(path: PathLike, config: str | None, access: Access) -> dict[str, FoundSplit]:
+    snapshot = Snapshot.read(store := open_store(path, access))
+    if not snapshot.is_migrated and (saved := SavedDirectory.find(store, snapshot.files)):
+        choose_config(config, [names.DEFAULT_CONFIG], store)
+        return {
+            each.name: FoundSplit(partial(_open_saved, each), None, not saved.is_dict)
+            for each in saved.splits
+        }
+    if snapshot.marker or not snapshot.is_inferred:
+        if not snapshot.marker:
+            refuse_logged_table(store, snapshot.files, is_whole=True)
+        return _of_card(snapshot, config)
+    around, name = Snapshot.around(store), posixpath.basename(store.url.replace("\\", "/"))
+    if around and (member := _of_card(around, config).get(name)):
+        return {name: member._replace(is_alone=True)}
+    return _of_files(path, snapshot, config, access)
 
 
-def _rows(brackets: str, count: int) -> range:
-    with suppress(ValueError):
-        (rows,) = datasets.ReadInstruction.from_spec(f"split{brackets}").to_absolute(
-            {"split": count}
+def _open_saved(split: SavedSplit) -> Dataset:
+    schema, state = split.described()
+    table, indices = tables_of(split, schema)
+    if not (store := split.state.folder).is_local:
+        require_no_local_paths(table.table, media_columns(table.schema), store)
+    return as_dataset(table, indices, schema, state, fingerprint_of(split))
+
+
+def _of_card(snapshot: Snapshot, config: str | None) -> dict[str, FoundSplit]:
+    found = {}
+    for name, record in snapshot.members(config).items():
+        if not snapshot.is_parquet(record):
+            raise HfxError(
+                f"The card in {snapshot.store} names other files than Parquet. Use `hfx convert`."
+            )
+        about = about_of([snapshot.infos.get(record.card_config, {})])
+        state = SavedState.from_details(record.details, SavedState(split=name, info=dict(about)))
+        files = list(map(str, snapshot.shards_of(record)))
+        opener = partial(_open_member, snapshot, record, state)
+        found[name] = FoundSplit(opener, files, not state.in_dict)
+    return found
+
+
+def _open_member(snapshot: Snapshot, record: SplitRecord, state: SavedState) -> Dataset:
+    if record.foreign and not snapshot.card_features(record.card_config):
+        files = snapshot.shards_of(record)
+        inputs = [Input(PARQUET.name, each.folder, each.name, [each], each.name) for each in files]
+        return _open_files(PARQUET.source({record.key: inputs}, Request()).splits[0], state)
+    return open_record(snapshot, record, state)
+
+
+def _of_files(
+    path: PathLike, snapshot: Snapshot, config: str | None, access: Access
+) -> dict[str, FoundSplit]:
+    store = snapshot.store
+    if inside := find_saved(snapshot.files, store) or names.exports_in(snapshot.files):
+        raise HfxError(f"{store} holds several datasets. Open one of them: {listed(inside)}.")
+    found = find([os.fspath(path)], None, access, None)
+    found.inputs = [each for each in found.inputs if each.format == PARQUET.name]
+    if not found.inputs:
+        raise HfxError(
+            f"{store} holds no Parquet and no saved dataset. `hfx inspect` says what it is."
         )
-        return range(count)[rows.from_ : rows.to]
-    raise HfxError(f"{brackets} is not a range of rows such as [:1000] or [10%:20%].")
+    splits = (source := source_of(found, Request(PARQUET.name))).splits
+    for warning in source.warnings:
+        warnings.warn(warning, UserWarning, stacklevel=4)
+    config = choose_config(config, [each.config for each in splits], store)
+    return {
+        each.name: FoundSplit(
+            partial(_open_files, each, SavedState(split=each.name)),
+            [str(part.files[0]) for part in each.parts],
+        )
+        for each in splits
+        if each.config == config
+    }
 
 
-def _in_memory(table: Any) -> InMemoryTable:
-    """Mapped batches are copied, so that their files can go."""
-    batches = [batch.copy_to(pa.default_cpu_memory_manager()) for batch in table.to_reader()]
-    return InMemoryTable(pa.Table.from_batches(batches, table.schema))
+def _open_files(split: Split, state: SavedState) -> Dataset:
+    assert split.schema
+    parts = cast("list[ParquetPart]", split.parts)
+    shards = [
+        Shard(part.files[0], part.rows, not part.files[0].folder.has_history, None, part.constants)
+        for part in parts
+    ]
+    return open_shards(shards, split.key, split.schema, sum(p.weight for p in parts), state)

@@ -8,7 +8,6 @@ from hfx.api import stock
 from hfx.api.export import Export, SplitSummary
 from hfx.common.errors import HfxError
 from hfx.common.text import counted, listed, size
-from hfx.data.spec import Spec
 from hfx.format import names
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key, label

@@ -22,7 +22,7 @@ from hfx.episodes.model import END_FLAGS, ID, ONE_FOR_EACH_STEP, Names, Roles, T
 from hfx.episodes.tensors import Tensor, take_tensors
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
-from hfx.reader.stored import rows_of
+from hfx.reader.stored import StoredSplit
 from hfx.sources.metadata import Metadata, row_counts
 
 _SMALLEST_FRAME = 1024
@@ -33,7 +33,7 @@ class EpisodeIndex:
     """The lengths in the manifest are a shortcut. Without them, the small columns tell."""
 
     def __init__(self, snapshot: Snapshot, record: SplitRecord) -> None:
-        self.where, self.rows = str(snapshot.store), rows_of(snapshot, record)
+        self.where, self.rows = str(snapshot.store), StoredSplit.of(snapshot, record)
         self.schema = Schema(snapshot.features_of(record))
         calls = Metadata.read([snapshot.file(each.path) for each in record.attachments])
         self.roles = Roles.of(calls, self.schema.spec)
@@ -101,7 +101,7 @@ class EpisodeIndex:
         return [position for position, own in enumerate(self.ids) if own == id]
 
     def take(self, rows: Integers, names: Sequence[str]) -> pa.Table:
-        return self.rows.take(rows, pa.schema({name: self._types[name] for name in names}))
+        return self.rows.read(rows, pa.schema({name: self._types[name] for name in names}))
 
     @cached_property
     def _types(self) -> dict[str, pa.DataType]:

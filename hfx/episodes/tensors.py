@@ -12,12 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from hfx.data.compare import Vector
-from hfx.data.reshape import conform
 from hfx.data.spec import Spec, is_array
-from hfx.parquet.decode import Column
-from hfx.parquet.integer_decoder import DecodedPage, IntegerDecoder
-from hfx.reader.pages import Selection, decode, fetch, for_each
-from hfx.reader.rows import ShardRows
+from hfx.parquet.integer_decoder import DecodedPage, IntegerDecoder, PageRows
+from hfx.reader.stored import StoredSplit
 
 
 class _Row(NamedTuple):
@@ -60,32 +57,18 @@ class Tensor:
         return out
 
 
-def take_tensors(rows: ShardRows, span: range, features: Spec) -> dict[str, "Tensor | pa.Array"]:
+def take_tensors(rows: StoredSplit, span: range, features: Spec) -> dict[str, "Tensor | pa.Array"]:
     """Those of `features` that are such tensors. Pages that hfx did not encode give Arrow."""
     tensors = {n: each for n, each in features.items() if is_array(each) and "int" in each["dtype"]}
-    located = list(rows.locate(list(span))) if tensors else []
-    layouts = []
-    for footer, wanted in located:
-        with wanted.shard.damage_explained():
-            layouts.append(footer.columns)
-    columns = {
-        name: column
-        for name, spec in tensors.items()
-        if (column := layouts[0].get(name)) and column.leaves and _is_stored_as(column.type, spec)
-        if all(layout is layouts[0] for layout in layouts)
+
+    def is_wanted(name: str, stored: pa.DataType) -> bool:
+        return name in tensors and _is_stored_as(stored, tensors[name])
+
+    found = rows.integer_pages(span, is_wanted) if tensors else {}
+    return {
+        name: Tensor(list(_rows(each))) if isinstance(each, list) else each
+        for name, each in found.items()
     }
-    if not columns:
-        return {}
-    groups = [wanted for _, wanted in located]
-    numbers = tuple(column.numbers[0] for column in columns.values())
-    indexes = for_each(groups[0].shard, lambda each: each.shard.pages(each.group, numbers), groups)
-    selections = {
-        name: [Selection(each, pages[number]) for each, pages in zip(groups, indexes, strict=True)]
-        for name, number in zip(columns, numbers, strict=True)
-        if all(number in pages for pages in indexes)
-    }
-    fetch([each for own in selections.values() for each in own])
-    return {name: _decoded(columns[name], own) for name, own in selections.items()}
 
 
 def _is_stored_as(arrow_type: pa.DataType, spec: Spec) -> bool:
@@ -94,25 +77,7 @@ def _is_stored_as(arrow_type: pa.DataType, spec: Spec) -> bool:
     return stored == (list(spec["shape"]), spec["dtype"])
 
 
-def _decoded(column: Column, selections: Sequence[Selection]) -> "Tensor | pa.Array":
-    found = []
-    for row in (row for each in selections for row in _rows(column.type, each)):
-        if row is None:
-            return conform(decode(column.leaves[0], selections), column.type.storage_type)
-        found.append(row)
-    return Tensor(found)
-
-
-def _rows(arrow_type: pa.DataType, selection: Selection) -> Iterator[_Row | None]:
-    chunk, offsets, first_rows = selection.pages
-    decoder = IntegerDecoder.of(arrow_type, chunk.codec, selection.dictionary)
-    ((first, after),), (data,), wanted = selection.runs, selection.data, selection.wanted.rows
-    for number in range(first, after):
-        start, stop = (offsets[each] - offsets[first] for each in (number, number + 1))
-        page = decoder and decoder.decode(memoryview(data)[start:stop])
-        if not (decoder and page and page.rows == first_rows[number + 1] - first_rows[number]):
-            yield None
-            return
-        low, high = max(0, wanted[0] - first_rows[number]), wanted[-1] + 1 - first_rows[number]
-        edges = page.edges[low : high + 1].tolist()
+def _rows(pages: Sequence[PageRows]) -> Iterator[_Row]:
+    for decoder, page, rows in pages:
+        edges = page.edges[rows[0] : rows[-1] + 2].tolist()
         yield from (_Row(decoder, page, *pair) for pair in pairwise(edges))

@@ -2,13 +2,8 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-import pyarrow as pa
-
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
-from hfx.data import compat
-from hfx.data.cast import cast_table
-from hfx.data.schema import Schema
 from hfx.data.widening import Widening
 from hfx.format import cleanup, names
 from hfx.format.card_edits import final_card

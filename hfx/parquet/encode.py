@@ -20,9 +20,14 @@ from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, is_array, is_list, is_struct, kind
 from hfx.parquet import thrift
 from hfx.parquet.integers import integer_pages
-from hfx.parquet.join import PLAIN, RLE, Page, RowGroup
-from hfx.parquet.pages import DATA_PAGE, crc32
+from hfx.parquet.join import RowGroup
+from hfx.parquet.pages import DATA_PAGE, PLAIN, RLE, Page, crc32
 from hfx.parquet.thrift import I32, STRUCT, Struct
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 _SMALLEST, _LARGEST = 32 << 10, 256 << 10
 _MOST_LOSS = 0.03
@@ -36,91 +41,8 @@ _BEST_RATIO = 8
 # Fixed, so that equal rows give equal pages in every version of a dataset.
 _BY_CONTENT = {"min_chunk_size": 64 << 10, "max_chunk_size": 256 << 10}
 
-
-class Widths(NamedTuple):
-    """The bytes in memory of some rows' values."""
-
-    # On average, for the leaf with the widest.
-    widest_value: float
-    # What a leaf takes of a row, on average.
-    leaf_of_row: float
-
-    def settings(self, page_bytes: int) -> dict[str, Any]:
-        rows = int(2 * page_bytes / self.leaf_of_row)  # Ends the pages of narrow columns sooner.
-        # A page can end only between two batches of values, and each batch takes time. So
-        # a batch fills half a page, and the limit allows for half a batch too much.
-        batch = max(1, min(4096, int(page_bytes / 2 / self.widest_value)))
-        return {
-            "data_page_size": page_bytes - min(page_bytes, int(batch * self.widest_value)) // 2,
-            "write_batch_size": batch,
-            **compat.page_rows_setting(max(1, min(_MOST_ROWS, rows))),
-        }
-
-
-def by_content() -> dict[str, Any]:
-    return {"use_content_defined_chunking": _BY_CONTENT, "data_page_size": 4 * _LARGEST}
-
-
-def by_trial(table: pa.Table, widths: Widths, size_of: Callable[..., int]) -> dict[str, Any]:
-    """`size_of(table, **settings)` is what some rows come to when they are encoded."""
-    page_bytes, whole = _SMALLEST, table.nbytes
-    rows = len(table) * _SAMPLE_BYTES // max(1, whole)
-    fills_pages = widths.leaf_of_row * len(table) > _SMALLEST
-    if whole >= _WORTH_TRYING and rows > 1 and fills_pages:
-        sample = table.slice((len(table) - rows) // 2, rows)
-        best = size_of(sample, **widths.settings(2 * _SAMPLE_BYTES))
-        lost = size_of(sample, **widths.settings(_SMALLEST)) - best
-        bearable = _MOST_LOSS * max(best, sample.nbytes / _BEST_RATIO)
-        while page_bytes < _LARGEST and lost * _SMALLEST / page_bytes > bearable:
-            page_bytes *= 2
-    return widths.settings(page_bytes)
-
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 _STEP = 1 << 20
 _LARGEST_VALUE = 2**31 - (16 << 20)  # A page's sizes have 31 bits, and noise grows a little.
-
-
-def huge_page(column: pa.ChunkedArray, spec: Spec, codec: Codec) -> tuple[Page, pa.Array] | None:
-    """For one row of text, bytes or media: its first leaf's page, and the row with that emptied."""
-    is_media = kind(spec) in MEDIA
-    if len(column) != 1 or not (is_media or (is_bytes_type(column.type) and codec.name == "zstd")):
-        return None
-    row = max(column.chunks, key=len)
-    cell, *others = row.flatten() if is_media else [row]
-    if cell.null_count:
-        return None
-    first, end = offsets_of(cell).tolist()  # A scalar would be a copy.
-    if not (is_huge(end - first) and end - first < _LARGEST_VALUE):
-        return None
-    data = cell.buffers()[2][first:end]
-    # The size of the levels, a run of one level that says "not null", and the size of the value.
-    start = bytes([2, 0, 0, 0, 2, 1 + is_media]) + len(data).to_bytes(4, "little")
-    before, body = (start, data) if is_media else (b"", _compressed(start, data, codec.level))
-    raw_size, checksum = len(start) + len(data), crc32(body, crc32(before))
-    numbers = DATA_PAGE, raw_size, len(before) + len(body), (checksum ^ 1 << 31) - (1 << 31)
-    header = _struct(numbers) | {5: (STRUCT, _struct((1, PLAIN, RLE, RLE)))}
-    emptied = {"bytes": b"", "path": others[0][0].as_py()} if is_media else b""
-    page = Page(thrift.dump(header) + before, body, raw_size - len(before), 1, 0)
-    return page, pa.array([emptied], column.type)
-
-
-def _struct(numbers: tuple[int, ...]) -> Struct:
-    return {field: (I32, number) for field, number in enumerate(numbers, 1)}
-
-
-def _compressed(start: bytes, data: pa.Buffer, level: int | None) -> pa.Buffer:
-    compressor = zstd.ZstdCompressor(1 if level is None else level)
-    body = bytearray(compressor.compress(start))
-    for at in range(0, len(data), _STEP):
-        body += compressor.compress(data[at : at + _STEP])
-    body += compressor.flush()
-    return pa.py_buffer(body)
-
 
 _PROBE_VALUES = 4096
 _PROBE_BYTES = 128 << 10
@@ -254,3 +176,85 @@ def _dictionary_pays(leaf: _Leaf) -> bool:
     distinct = int(pc.count_distinct(probe).as_py())
     is_mask = arrow_type == pa.int8() and distinct <= 2  # The codec alone does as well, sooner.
     return not is_mask and distinct < 0.7 * (len(probe) - probe.null_count)
+
+
+# The size of pages
+
+
+class Widths(NamedTuple):
+    """The bytes in memory of some rows' values."""
+
+    # On average, for the leaf with the widest.
+    widest_value: float
+    # What a leaf takes of a row, on average.
+    leaf_of_row: float
+
+    def settings(self, page_bytes: int) -> dict[str, Any]:
+        rows = int(2 * page_bytes / self.leaf_of_row)  # Ends the pages of narrow columns sooner.
+        # A page can end only between two batches of values, and each batch takes time. So
+        # a batch fills half a page, and the limit allows for half a batch too much.
+        batch = max(1, min(4096, int(page_bytes / 2 / self.widest_value)))
+        return {
+            "data_page_size": page_bytes - min(page_bytes, int(batch * self.widest_value)) // 2,
+            "write_batch_size": batch,
+            **compat.page_rows_setting(max(1, min(_MOST_ROWS, rows))),
+        }
+
+
+def by_content() -> dict[str, Any]:
+    return {"use_content_defined_chunking": _BY_CONTENT, "data_page_size": 4 * _LARGEST}
+
+
+def by_trial(table: pa.Table, widths: Widths, size_of: Callable[..., int]) -> dict[str, Any]:
+    """`size_of(table, **settings)` is what some rows come to when they are encoded."""
+    page_bytes, whole = _SMALLEST, table.nbytes
+    rows = len(table) * _SAMPLE_BYTES // max(1, whole)
+    fills_pages = widths.leaf_of_row * len(table) > _SMALLEST
+    if whole >= _WORTH_TRYING and rows > 1 and fills_pages:
+        sample = table.slice((len(table) - rows) // 2, rows)
+        best = size_of(sample, **widths.settings(2 * _SAMPLE_BYTES))
+        lost = size_of(sample, **widths.settings(_SMALLEST)) - best
+        bearable = _MOST_LOSS * max(best, sample.nbytes / _BEST_RATIO)
+        while page_bytes < _LARGEST and lost * _SMALLEST / page_bytes > bearable:
+            page_bytes *= 2
+    return widths.settings(page_bytes)
+
+
+# Huge values
+
+
+def huge_page(column: pa.ChunkedArray, spec: Spec, codec: Codec) -> tuple[Page, pa.Array] | None:
+    """For one row of text, bytes or media: its first leaf's page, and the row with that emptied."""
+    is_media = kind(spec) in MEDIA
+    if len(column) != 1 or not (is_media or (is_bytes_type(column.type) and codec.name == "zstd")):
+        return None
+    row = max(column.chunks, key=len)
+    cell, *others = row.flatten() if is_media else [row]
+    if cell.null_count:
+        return None
+    first, end = offsets_of(cell).tolist()  # A scalar would be a copy.
+    if not (is_huge(end - first) and end - first < _LARGEST_VALUE):
+        return None
+    data = cell.buffers()[2][first:end]
+    # The size of the levels, a run of one level that says "not null", and the size of the value.
+    start = bytes([2, 0, 0, 0, 2, 1 + is_media]) + len(data).to_bytes(4, "little")
+    before, body = (start, data) if is_media else (b"", _compressed(start, data, codec.level))
+    raw_size, checksum = len(start) + len(data), crc32(body, crc32(before))
+    numbers = DATA_PAGE, raw_size, len(before) + len(body), (checksum ^ 1 << 31) - (1 << 31)
+    header = _struct(numbers) | {5: (STRUCT, _struct((1, PLAIN, RLE, RLE)))}
+    emptied = {"bytes": b"", "path": others[0][0].as_py()} if is_media else b""
+    page = Page(thrift.dump(header) + before, body, raw_size - len(before), 1, 0)
+    return page, pa.array([emptied], column.type)
+
+
+def _struct(numbers: tuple[int, ...]) -> Struct:
+    return {field: (I32, number) for field, number in enumerate(numbers, 1)}
+
+
+def _compressed(start: bytes, data: pa.Buffer, level: int | None) -> pa.Buffer:
+    compressor = zstd.ZstdCompressor(1 if level is None else level)
+    body = bytearray(compressor.compress(start))
+    for at in range(0, len(data), _STEP):
+        body += compressor.compress(data[at : at + _STEP])
+    body += compressor.flush()
+    return pa.py_buffer(body)

@@ -15,8 +15,14 @@ import pyarrow as pa
 from hfx.data.compare import Vector
 from hfx.data.reshape import Integers
 from hfx.parquet.integers import Shape, definition, nesting, regular_edges
-from hfx.parquet.join import PLAIN, RLE_DICTIONARY
-from hfx.parquet.pages import DATA_PAGE, DICTIONARY_PAGE, DamageError, checked_page
+from hfx.parquet.pages import (
+    DATA_PAGE,
+    DICTIONARY_PAGE,
+    PLAIN,
+    RLE_DICTIONARY,
+    DamageError,
+    checked_page,
+)
 
 _ZSTD = pa.Codec("zstd")
 _ZSTD_NUMBER = 6
@@ -121,8 +127,12 @@ class IntegerDecoder:
         return None if packed[0] & 1 else np.concatenate([firsts[firsts < values], [values]])
 
 
-def take(wanted: Sequence[tuple[IntegerDecoder, DecodedPage, Sequence[int]]]) -> pa.Array | None:
-    """Ascending rows of each page, counted from its first. None if one array cannot hold them."""
+# Ascending rows of a page, counted from its first.
+PageRows = tuple[IntegerDecoder, DecodedPage, Sequence[int]]
+
+
+def take(wanted: Sequence[PageRows]) -> pa.Array | None:
+    """None if one array cannot hold the rows."""
     spans, offsets = [], [0]
     for decoder, page, rows in wanted:
         is_run = rows[-1] - rows[0] + 1 == len(rows)

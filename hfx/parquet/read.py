@@ -1,85 +1,302 @@
-"""Read Parquet files of any writer in bounded memory.
+"""Read Parquet files of any writer: the footer, and row groups in bounded memory.
 
-pyarrow reads them as nanoseconds, and lets a date such as 9999-12-31 wrap around without a word.
+A file that hfx wrote is sealed: just before its footer lie a checksum of that and a mark. The
+footer says where the offset indexes are, and those have checksums too. All of them are checked.
 """
 
-from collections.abc import Iterable, Iterator
+import io
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
+from hfx.parquet import thrift
+from hfx.parquet.integer_decoder import IntegerDecoder
+from hfx.parquet.pages import HEADER_BYTES, MAGIC, ChunkPlace, DamageError, Leaf, Pages, leaves_of
+from hfx.parquet.thrift import Struct
 from hfx.stores.base import File
 
+TAIL_BYTES = 8  # The length of the footer, and the magic bytes.
+_SEAL_MARK = b"\x89hfx\r\n\x1a\x01"
+SEAL_BYTES = 8 + len(_SEAL_MARK)
+_FIRST_GUESS = 16 << 10  # Of a footer's size.
+READ_BUFFER = 4 << 20
+_FIRST_BATCH_ROWS = 64
+MOST_BATCH_ROWS = 16384  # A dictionary hides how large rows are.
 
-def is_leaf(metadata: pq.FileMetaData, leaf: int) -> bool:
-    return bool(metadata.schema.column(leaf).physical_type == "INT96")
+# Gives the bytes of a file from a start to a stop.
+ReadRange = Callable[[int, int], bytes]
 
 
-def exact_unit(stream: Any, metadata: pq.FileMetaData, group: int, leaves: Iterable[int]) -> str:
-    """The unit in which these leaves of a row group keep their values."""
-    if not (leaves := list(leaves)):
-        return "ns"
+def sealed(footer: bytes) -> bytes:
+    """The end of a file that has this footer."""
+    rest = footer + len(footer).to_bytes(4, "little") + MAGIC
+    return xxhash.xxh3_64_digest(rest) + _SEAL_MARK + rest
 
-    def read(unit: str) -> pa.Table:
-        reader = pq.ParquetReader()
-        reader.open(stream, metadata=metadata, coerce_int96_timestamp_unit=unit)
-        return reader.read_row_group(group, leaves, use_threads=False)
 
-    fine, coarse = read("ns"), read("us")
+def digest_of(end: bytes) -> str:
+    """For the manifest. It holds the size too, so that no more than the footer is read."""
+    return f"{len(end)}-{xxhash.xxh3_64_hexdigest(end)}"
+
+
+def damaged(file: File, reason: object) -> HfxError:
+    return HfxError(
+        f"{file} is cut short, damaged or not Parquet. Restore it from a copy. ({reason})"
+    )
+
+
+@contextmanager
+def damage_explained(file: File) -> Iterator[None]:
     try:
-        coarse.cast(fine.schema)
-    except pa.ArrowInvalid:
-        if not coarse.cast(fine.schema, safe=False).equals(fine):  # Both wrap around alike.
+        yield
+    except (DamageError, pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        file.refuse_lfs_pointer()
+        raise damaged(file, error) from error
+
+
+# The footer
+
+
+class Column(NamedTuple):
+    """A column as Arrow sees it. A struct has a leaf for each of its fields."""
+
+    type: pa.DataType
+    # The places of its leaves among the chunks of a row group.
+    numbers: range
+    # Empty if its pages cannot be decoded apart.
+    leaves: tuple[Leaf, ...]
+    may_have_integer_pages: bool
+
+
+@dataclass(frozen=True)
+class Footer:
+    """A parsed footer. Files of the same schema share one `columns`."""
+
+    # With its length and the magic bytes.
+    data: bytes
+    # Where the seal begins, if the file has one.
+    seal: int | None
+
+    @classmethod
+    def read(cls, read: ReadRange, size: int, digest: str | None = None) -> "Footer":
+        end = read(max(0, size - (int(digest.split("-")[0]) if digest else _FIRST_GUESS)), size)
+        if digest and digest_of(end) != digest:
+            raise DamageError("its footer does not match the checksum in the manifest")
+        if len(end) < TAIL_BYTES or not end.endswith(MAGIC):
+            raise DamageError("it does not end as Parquet does")
+        length = int.from_bytes(end[-TAIL_BYTES : -len(MAGIC)], "little") + TAIL_BYTES
+        if length > size:
+            raise DamageError("its footer is larger than it")
+        if (start := max(0, size - length - SEAL_BYTES)) < size - len(end):
+            end = read(start, size - len(end)) + end
+        data, is_sealed = end[-length:], end.endswith(_SEAL_MARK, 0, -length)
+        if is_sealed and not end.endswith(sealed(data[:-TAIL_BYTES])):
+            raise DamageError("its footer does not match its checksum")
+        return cls(data, start if is_sealed else None)
+
+    @cached_property
+    def metadata(self) -> pq.FileMetaData:
+        return pq.read_metadata(pa.BufferReader(MAGIC + self.data))
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The first row of each row group, and then the number of rows."""
+        groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
+        return list(accumulate((group.num_rows for group in groups), initial=0))
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return self._parsed[0]
+
+    @property
+    def chunks(self) -> list[list[ChunkPlace]]:
+        """By row group, then by leaf."""
+        return self._parsed[1]
+
+    def pages(self, read: ReadRange, group: int, numbers: Sequence[int]) -> dict[int, Pages]:
+        """By the number of the leaf. Those without a usable page index are left out."""
+        chunks, rows = self.chunks[group], self.starts[group + 1] - self.starts[group]
+        if not (places := {n: place for n in numbers if (place := chunks[n].offset_index)}):
+            return {}
+        start, stop = min(places.values())[0], max(places.values())[1]
+        data, is_sealed = read(start, stop), self.seal is not None
+        return {
+            number: pages
+            for number, (a, b) in places.items()
+            if (pages := Pages.load(data[a - start : b - start], chunks[number], rows, is_sealed))
+        }
+
+    @cached_property
+    def _parsed(self) -> tuple[dict[str, Column], list[list[ChunkPlace]]]:
+        schema = pq.ParquetFile(pa.BufferReader(b""), metadata=self.metadata).schema_arrow
+        try:
+            footer = thrift.load(self.data)
+            elements = thrift.dump({thrift.FILE_SCHEMA: footer[thrift.FILE_SCHEMA]})
+            columns = _columns(elements, tuple(zip(schema.names, schema.types, strict=True)))
+            groups = thrift.items(footer, thrift.FILE_GROUPS)
+            chunks = [chunk for each in groups for chunk in thrift.items(each, thrift.GROUP_CHUNKS)]
+            places = list(map(_place, chunks))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise DamageError("its footer is invalid") from error
+        if len(places) != len(groups) * (width := self.metadata.num_columns):
+            raise DamageError("its footer is invalid")
+        if self.seal is not None:  # The checksums of an index fill the gap before the next one.
+            starts = [chunk[thrift.CHUNK_OFFSET_INDEX][1] for chunk in chunks]
+            indexes = zip(starts, [*starts[1:], self.seal], strict=True)
+            places = [p._replace(offset_index=i) for p, i in zip(places, indexes, strict=True)]
+        return columns, [places[n * width : (n + 1) * width] for n in range(len(groups))]
+
+
+def _place(chunk: Struct) -> ChunkPlace:
+    meta = {number: given for number, (_, given) in chunk[thrift.CHUNK_META][1].items()}
+    start = min(meta[thrift.META_DATA_OFFSET], meta.get(thrift.META_DICTIONARY_OFFSET) or 1 << 63)
+    index = None
+    if thrift.CHUNK_OFFSET_INDEX in chunk and thrift.CHUNK_OFFSET_INDEX + 1 in chunk:
+        offset = chunk[thrift.CHUNK_OFFSET_INDEX][1]
+        index = offset, offset + chunk[thrift.CHUNK_OFFSET_INDEX + 1][1]
+    stop = start + meta[thrift.META_SIZE]
+    return ChunkPlace(start, stop, meta[thrift.META_RAW_SIZE], meta[thrift.META_CODEC], index)
+
+
+@lru_cache(64)
+def _columns(schema: bytes, types: tuple[tuple[str, pa.DataType], ...]) -> dict[str, Column]:
+    elements = islice(
+        thrift.items(thrift.load(schema), thrift.FILE_SCHEMA), 1, None
+    )  # Without the root.
+    columns, first = {}, 0
+    for name, arrow_type in types:
+        paths = list(_paths(elements))
+        numbers = range(first, first := first + len(paths))
+        leaves = leaves_of(paths, arrow_type)
+        columns[name] = Column(arrow_type, numbers, leaves, IntegerDecoder.suits(arrow_type))
+    return columns
+
+
+def _paths(elements: Iterator[Struct]) -> Iterator[list[Struct]]:
+    """From the next element to each leaf below it. The schema lists its tree depth first."""
+    element = next(elements)
+    children = element.get(thrift.ELEMENT_CHILDREN, (0, 0))[1]
+    if not children:
+        yield [element]
+    for _ in range(children):
+        yield from ([element, *path] for path in _paths(elements))
+
+
+# Whole row groups
+
+
+class _CheckedStream(io.RawIOBase):
+    """A file for pyarrow, in which the headers of pages are checked as they are read."""
+
+    def __init__(self, read: ReadRange, size: int, footer: Footer) -> None:
+        self._read, self._size, self._footer, self._position = read, size, footer, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> Any:
+        start = self._position
+        stop = self._position = self._size if size < 0 else min(self._size, start + size)
+        if self._footer.seal is None:
+            return self._read(start, stop)
+        chunks = self._chunks
+        data = self._read(start, min(self._size, stop + HEADER_BYTES))
+        first = bisect_right(chunks, start, key=lambda pages: pages.chunk.stop)
+        after = bisect_right(chunks, stop - 1, key=lambda pages: pages.chunk.start)
+        for pages in chunks[first:after]:
+            pages.check_headers(data, start, stop)
+        return memoryview(data)[: stop - start]
+
+    @cached_property
+    def _chunks(self) -> list[Pages]:
+        """All indexes come in one request."""
+        footer, leaves = self._footer, range(self._footer.metadata.num_columns)
+        first = min(chunk.offset_index[0] for chunk in footer.chunks[0] if chunk.offset_index)
+        data = self._read(first, footer.seal or first)
+        return [
+            pages
+            for group in range(len(footer.chunks))
+            for pages in footer.pages(
+                lambda start, stop: data[start - first : stop - first], group, leaves
+            ).values()
+        ]
+
+
+class ExactFile(pq.ParquetFile):  # type: ignore[misc]
+    """A Parquet file that checks its checksums, and knows how to read INT96 timestamps.
+
+    pyarrow reads those as nanoseconds, and lets a date such as 9999-12-31 wrap around.
+    """
+
+    def __init__(self, read: ReadRange, size: int, footer: Footer, unit: str = "ns") -> None:
+        super().__init__(
+            _CheckedStream(read, size, footer),
+            metadata=footer.metadata,
+            buffer_size=READ_BUFFER,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit=unit,
+        )
+        self._source = read, size, footer
+
+    def for_group(self, index: int, columns: Sequence[str] | None) -> "ExactFile":
+        """The file in the unit in which these columns of a row group keep their values."""
+        leaves = [leaf for leaf, name in self._int96_leaves if columns is None or name in columns]
+        if not leaves:
+            return self
+        in_microseconds = ExactFile(*self._source, "us")
+        fine, coarse = (
+            file.reader.read_row_group(index, leaves, use_threads=False)
+            for file in (self, in_microseconds)
+        )
+        try:
+            coarse.cast(fine.schema)
+        except pa.ArrowInvalid:
+            if coarse.cast(fine.schema, safe=False).equals(fine):  # Both wrap around alike.
+                return in_microseconds
             raise HfxError(
                 f"The INT96 timestamps in {listed(fine.column_names)} have both nanoseconds and "
                 "dates before 1678 or after 2261. No type of Arrow holds both, so round them first."
             ) from None
-        return "us"
-    return "ns"
-
-
-_READ_BUFFER = 4 << 20
-_FIRST_BATCH_ROWS = 64
-_MOST_BATCH_ROWS = 16384
-
-
-class ExactFile(pq.ParquetFile):  # type: ignore[misc]
-    """A Parquet file that also knows in which unit to read the timestamps of each row group."""
-
-    def __init__(self, stream: Any, **options: Any) -> None:
-        super().__init__(stream, buffer_size=_READ_BUFFER, pre_buffer=False, **options)
-        self._stream = stream
-
-    def for_group(self, index: int, columns: list[str] | None) -> pq.ParquetFile:
-        leaves = [
-            leaf
-            for leaf in self._int96_leaves
-            if columns is None or self.reader.column_paths[leaf][0] in columns
-        ]
-        if (unit := exact_unit(self._stream, self.metadata, index, leaves)) == "ns":
-            return self
-        return ExactFile(self._stream, metadata=self.metadata, coerce_int96_timestamp_unit=unit)
+        return self
 
     @cached_property
-    def _int96_leaves(self) -> list[int]:
-        return [n for n in range(self.metadata.num_columns) if is_leaf(self.metadata, n)]
+    def _int96_leaves(self) -> list[tuple[int, str]]:
+        """Their numbers, and the names of their columns."""
+        return [
+            (leaf, path[0])
+            for leaf, path in enumerate(self.reader.column_paths)
+            if self.schema.column(leaf).physical_type == "INT96"
+        ]
 
 
 @contextmanager
-def open_parquet(file: File) -> Iterator[ExactFile]:
-    with file.open() as stream:
-        try:
-            yield ExactFile(stream)
-        except (pa.ArrowException, OSError) as error:
-            file.refuse_lfs_pointer()
-            raise HfxError(
-                f"{file} is cut short, damaged or not Parquet. Restore it from a copy. ({error})"
-            ) from error
+def open_parquet(file: File, digest: str | None = None) -> Iterator[ExactFile]:
+    """`digest` is that of the footer, where a manifest has one."""
+    with file.open() as stream, damage_explained(file):
+
+        def read(start: int, stop: int) -> bytes:
+            stream.seek(start)
+            return stream.read(stop - start)
+
+        size = stream.seek(0, io.SEEK_END)
+        yield ExactFile(read, size, Footer.read(read, size, digest))
 
 
 def read_group(
@@ -96,5 +313,5 @@ def read_group(
     for batch in parquet.iter_batches(rows, row_groups=[index], columns=columns, use_threads=False):
         yield pa.Table.from_batches([batch])
         measured = batch.nbytes / batch.num_rows
-        rows = max(1, min(8 * rows, _MOST_BATCH_ROWS, int(budget / max(1, stated, measured))))
+        rows = max(1, min(8 * rows, MOST_BATCH_ROWS, int(budget / max(1, stated, measured))))
         parquet.reader.set_batch_size(rows)

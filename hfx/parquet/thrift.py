@@ -10,6 +10,15 @@ TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, SET, MAP, STRUCT, UUID =
 _FIXED_WIDTHS = {TRUE: 1, FALSE: 1, BYTE: 1, DOUBLE: 8, UUID: 16}
 _BYTES = [bytes([number]) for number in range(256)]
 
+# The numbers of fields in parquet.thrift, by the struct that they belong to.
+FILE_VERSION, FILE_SCHEMA, FILE_ROWS, FILE_GROUPS = 1, 2, 3, 4
+ELEMENT_TYPE, ELEMENT_REPETITION, ELEMENT_NAME, ELEMENT_CHILDREN = 1, 3, 4, 5
+GROUP_CHUNKS, GROUP_RAW_SIZE, GROUP_OFFSET, GROUP_SIZE, GROUP_ORDINAL = 1, 2, 5, 6, 7
+# An index is given by two fields: its offset, then its length.
+CHUNK_OFFSET, CHUNK_META, CHUNK_OFFSET_INDEX, CHUNK_COLUMN_INDEX = 2, 3, 4, 6
+META_TYPE, META_ENCODINGS, META_PATH, META_CODEC, META_VALUES = 1, 2, 3, 4, 5
+META_RAW_SIZE, META_SIZE, META_DATA_OFFSET, META_DICTIONARY_OFFSET = 6, 7, 9, 11
+
 # Field number to type and value. The value of a list is the type of its items, and the items.
 Struct = dict[int, tuple[int, Any]]
 
@@ -27,6 +36,12 @@ def dump(struct: Struct) -> bytes:
     out = bytearray()
     _write_fields(out, struct)
     return bytes(out)
+
+
+def items(struct: Struct, field: int) -> list[Struct]:
+    """The structs in a field that is a list."""
+    found: list[Struct] = struct[field][1][1]
+    return found
 
 
 def _struct(data: bytes, at: int, depth: int) -> tuple[Struct, int]:

@@ -1,5 +1,6 @@
 """The private names of `datasets` that an open dataset needs."""
 
+import copy
 import json
 from collections.abc import Callable
 from dataclasses import fields
@@ -23,6 +24,14 @@ def answer_queries(table_class: type, answer: Callable[[Any, Any], pa.Table | No
         return stock(table, key) if found is None else found
 
     formatting._query_table = query
+
+
+def with_tables(dataset: Any, change: Callable[[Any], Any]) -> Any:
+    """The same dataset, with `change` applied to its table and to that of its row numbers."""
+    other = copy.copy(dataset)
+    other._data = change(dataset.data)
+    other._indices = None if dataset._indices is None else change(dataset._indices)
+    return other
 
 
 def state_of(dataset: Any) -> dict[str, Any]:

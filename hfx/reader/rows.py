@@ -1,33 +1,90 @@
-"""Any rows of a split, read from its shards."""
+"""Any rows of some shards: find the pages that hold them, fetch those, and decode them."""
 
 import pickle
 import zlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any
+from threading import Lock
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.data.reshape import Integers, conform
-from hfx.parquet.decode import Column, Footer, joined
-from hfx.reader.pages import (
-    GroupRows,
-    IntegerColumn,
-    Selection,
-    decode,
-    fetch,
-    for_each,
-    take_from_group,
+from hfx.parquet.integer_decoder import IntegerDecoder, PageRows, take
+from hfx.parquet.pages import DamageError, Leaf, PageRun, Pages, contents_of, joined
+from hfx.parquet.read import (
+    MOST_BATCH_ROWS,
+    READ_BUFFER,
+    Column,
+    ExactFile,
+    Footer,
+    damage_explained,
+    damaged,
 )
-from hfx.reader.shard import Pages, Shard
+from hfx.reader.shard import METADATA, ROWS, Range, Shard, for_each
 from hfx.stores.base import File, FileInfo, Store
 
 # The most that is decoded at once, counting the other rows of the same pages.
 _ROUND_BYTES = 32 << 20
 _PAGE_GUESS = 128 << 10
+# What is decoded at once of a column chunk that has no page index.
+_PIECE_BYTES = 4 << 20
+# numpy takes short steps under the GIL. While a thread holds this, long runs are left to pyarrow.
+_NUMPY = Lock()
+_LONG_RUN = 8  # Pages.
+
+# Whether to read a column, given its name and its stored type.
+ColumnFilter = Callable[[str, pa.DataType], bool]
+
+
+class GroupRows(NamedTuple):
+    """Ascending rows of one row group, counted from its start."""
+
+    shard: Shard
+    group: int
+    rows: list[int]
+
+
+@dataclass(slots=True)
+class Selection:
+    """The pages of one column chunk that hold some rows."""
+
+    wanted: GroupRows
+    pages: Pages
+    # Runs of neighbouring pages, each as its first page and the one after its last.
+    runs: list[Range] = field(default_factory=list)
+    # For each run, how many of the wanted rows it holds.
+    counts: list[int] = field(default_factory=list)
+    # Once fetched: the bytes of each run, and of the dictionary page if there is one.
+    data: list[bytes] = field(default_factory=list)
+    dictionary: bytes = b""
+    # For a chunk of hfx's integer pages. With it, the dictionary is not needed.
+    decoder: IntegerDecoder | None = None
+
+    def __post_init__(self) -> None:
+        rows, first_rows, done = self.wanted.rows, self.pages.first_rows, 0
+        while done < len(rows):
+            first = bisect_right(first_rows, rows[done]) - 1
+            after, reached = first + 1, bisect_left(rows, first_rows[first + 1], done)
+            while reached < len(rows) and rows[reached] < first_rows[after + 1]:
+                after += 1
+                reached = bisect_left(rows, first_rows[after], reached)
+            self.runs.append((first, after))
+            self.counts.append(reached - done)
+            done = reached
+
+    @property
+    def lacks_dictionary(self) -> bool:
+        has_one = self.pages.chunk.start < self.pages.offsets[0]
+        return has_one and not (self.dictionary or self.decoder)
+
+    @property
+    def dictionary_key(self) -> tuple[object, int]:
+        return self.wanted.shard.key, self.pages.chunk.start
 
 
 class ShardRows:
@@ -71,6 +128,24 @@ class ShardRows:
             arrays = (_reordered(column, order) for column in arrays)  # type: ignore[assignment]
         return pa.Table.from_arrays(list(arrays), schema=schema)
 
+    def integer_pages(
+        self, span: range, is_wanted: ColumnFilter
+    ) -> dict[str, "list[PageRows] | pa.Array"]:
+        """For callers that fill numpy arrays themselves: the decompressed pages of some rows.
+
+        For lists of integers. A column whose pages hfx did not encode comes as Arrow, and one that
+        cannot be read by pages is left out.
+        """
+        footers, wanted = zip(*self.locate(list(span)), strict=True)
+        layout = footers[0].columns
+        if any(footer.columns is not layout for footer in footers):
+            return {}
+        columns = {name: each for name, each in layout.items() if is_wanted(name, each.type)}
+        return {
+            name: _integer_pages(columns[name], own) or _as_lists(columns[name], own)
+            for name, (own,) in _fetched(wanted, columns).items()
+        }
+
     def locate(self, rows: list[int]) -> Iterator[tuple[Footer, GroupRows]]:
         """Ascending rows, by row group."""
         owners = [(self.shards[n], own) for n, own in _split(rows, self.starts)]
@@ -85,18 +160,16 @@ class ShardRows:
         wanted: list[GroupRows] = []
         size = 0
         for footer, each in self.locate(rows):
-            with each.shard.damage_explained():
-                columns = footer.columns
             group_rows = footer.starts[each.group + 1] - footer.starts[each.group]
             whole = sum(chunk.raw_size for chunk in footer.chunks[each.group])
             step = max(1, _ROUND_BYTES * group_rows // max(1, whole))
             # An oversized row group is cut by the span of the rows.
             parts = [each.rows] if step >= group_rows else _by_span(each.rows, step)
             for part in parts:
-                if wanted and (columns is not layout or size > _ROUND_BYTES):
+                if wanted and (footer.columns is not layout or size > _ROUND_BYTES):
                     yield layout, wanted
                     wanted, size = [], 0
-                layout = columns
+                layout = footer.columns
                 wanted.append(GroupRows(each.shard, each.group, part))
                 size += min(whole, len(part) * (whole // group_rows + _PAGE_GUESS))
         yield layout, wanted
@@ -125,52 +198,58 @@ def _split(rows: list[int], starts: Sequence[int]) -> Iterator[tuple[int, list[i
         done = after
 
 
+def _reordered(column: pa.ChunkedArray, order: Integers) -> pa.ChunkedArray:
+    try:
+        return column.take(order)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Over 2 GB, or a view of strings.
+        rows = (column.slice(row, 1).chunks for row in order.tolist())
+        return pa.chunked_array([chunk for row in rows for chunk in row], column.type)
+
+
 def _read(
     wanted: list[GroupRows], layout: dict[str, Column], schema: pa.Schema
 ) -> Iterator[list[pa.Array]]:
     """The chunks of each column of `schema`."""
-    present = {name: layout[name] for name in schema.names if name in layout}
-    numbers = tuple(n for column in present.values() if column.leaves for n in column.numbers)
-    indexes = _indexes(wanted, numbers)
-    selections = {
-        number: [
-            Selection(each, pages[number]) for each, pages in zip(wanted, indexes, strict=True)
-        ]
-        for column in present.values()
-        if all(number in pages for pages in indexes for number in column.numbers)
-        for number in column.numbers
-    }
-    integers = {
-        name: IntegerColumn(column, selections[column.numbers[0]])
-        for name, column in present.items()
-        if column.numbers[0] in selections and column.may_have_integer_pages
-    }
-    fetch([each for leaf in selections.values() for each in leaf])
+    fetched = _fetched(wanted, {name: layout[name] for name in schema.names if name in layout})
     for member in schema:
-        if (column := present.get(member.name)) is None:  # A later append may have added it.
-            chunks = [
-                pa.repeat(each.shard.constants.get(member.name), len(each.rows)) for each in wanted
-            ]
-        elif member.name in integers:
-            chunks = [integers.pop(member.name).decode()]
-        elif column.numbers[0] in selections:
-            leaves = map(decode, column.leaves, map(selections.pop, column.numbers))
-            chunks = [joined(list(leaves), column.type)]
-        else:
-            chunks = []
-            for shard, group, rows in wanted:
-                with shard.damage_explained():
-                    chunks += take_from_group(shard, group, member.name, rows)
+        name = member.name
+        if name in fetched:
+            chunks = [_decode_column(layout[name], fetched.pop(name))]
+        elif name in layout:
+            chunks = [chunk for each in wanted for chunk in _take_from_pieces(each, name)]
+        else:  # A later append may have added it.
+            chunks = [pa.repeat(each.shard.constants.get(name), len(each.rows)) for each in wanted]
         try:
             yield [conform(chunk, member.type) for chunk in chunks]
         except pa.ArrowException as error:
             raise HfxError(
-                f"Column {member.name!r} of {wanted[0].shard.file} does not fit the type "
+                f"Column {name!r} of {wanted[0].shard.file} does not fit the type "
                 f"{member.type}. Open that file alone, or correct the features. ({error})"
             ) from error
 
 
-def _indexes(wanted: list[GroupRows], numbers: tuple[int, ...]) -> list[dict[int, Pages]]:
+# Fetching pages
+
+
+def _fetched(
+    wanted: Sequence[GroupRows], columns: Mapping[str, Column]
+) -> dict[str, list[list[Selection]]]:
+    """For each column that can be read by pages, the selections of each of its leaves."""
+    numbers = tuple(n for column in columns.values() if column.leaves for n in column.numbers)
+    indexes = _indexes(wanted, numbers)
+    found = {
+        name: [
+            [Selection(each, pages[number]) for each, pages in zip(wanted, indexes, strict=True)]
+            for number in column.numbers
+        ]
+        for name, column in columns.items()
+        if all(number in pages for pages in indexes for number in column.numbers)
+    }
+    _fetch([each for leaves in found.values() for leaf in leaves for each in leaf], decoders=True)
+    return found
+
+
+def _indexes(wanted: Sequence[GroupRows], numbers: tuple[int, ...]) -> list[dict[int, Pages]]:
     known = [each.shard.known_pages(each.group, numbers) for each in wanted]
     missing = [each for each, pages in zip(wanted, known, strict=True) if pages is None]
     read = iter(
@@ -179,9 +258,179 @@ def _indexes(wanted: list[GroupRows], numbers: tuple[int, ...]) -> list[dict[int
     return [next(read) if pages is None else pages for pages in known]
 
 
-def _reordered(column: pa.ChunkedArray, order: Integers) -> pa.ChunkedArray:
+def _fetch(selections: Sequence[Selection], decoders: bool = False) -> None:
+    """Fill in their bytes. Of a dictionary page, the bytes or else the decoder are kept."""
+    by_shard: dict[Shard, list[Selection]] = {}
+    for each in selections:
+        by_shard.setdefault(each.wanted.shard, []).append(each)
+        if each.lacks_dictionary:
+            kept = METADATA.get(each.dictionary_key)
+            if isinstance(kept, bytes):
+                each.dictionary = kept
+            elif decoders:
+                each.decoder = kept
+    if selections:
+        for_each(selections[0].wanted.shard, _fetch_from_shard, by_shard.values())
+
+
+def _fetch_from_shard(selections: Sequence[Selection]) -> None:
+    shard, ranges, owners = selections[0].wanted.shard, [], []
+    for each in selections:
+        offsets = each.pages.offsets
+        own = [(each.pages.chunk.start, offsets[0])] if each.lacks_dictionary else []
+        own += [(offsets[first], offsets[after]) for first, after in each.runs]
+        ranges += own
+        owners += [each.pages] * len(own)
+    pieces = shard.read(ranges)
     try:
-        return column.take(order)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Over 2 GB, or a view of strings.
-        rows = (column.slice(row, 1).chunks for row in order.tolist())
-        return pa.chunked_array([chunk for row in rows for chunk in row], column.type)
+        for pages, piece, (start, stop) in zip(owners, pieces, ranges, strict=True):
+            pages.check_headers(piece, start, stop)
+    except DamageError as error:
+        raise damaged(shard.file, error) from error
+    fetched = iter(pieces)
+    for each in selections:
+        if each.lacks_dictionary:
+            each.dictionary = next(fetched)
+            METADATA.put(each.dictionary_key, each.dictionary, 200 + len(each.dictionary))
+        each.data = [next(fetched) for _ in each.runs]
+
+
+# Decoding pages
+
+
+def _decode_column(column: Column, leaves: list[list[Selection]]) -> pa.Array:
+    if column.may_have_integer_pages:
+        (first, after), is_alone = leaves[0][0].runs[0], _NUMPY.acquire(blocking=False)
+        try:
+            pages = (
+                _integer_pages(column, leaves[0]) if is_alone or after - first < _LONG_RUN else None
+            )
+            if pages and (array := take(pages)):
+                return array
+        finally:
+            if is_alone:
+                _NUMPY.release()
+    return joined(list(map(_decode, column.leaves, leaves)), column.type)
+
+
+def _as_lists(column: Column, selections: Sequence[Selection]) -> pa.Array:
+    plain = getattr(column.type, "storage_type", column.type)
+    return conform(_decode(column.leaves[0], selections), plain)
+
+
+def _integer_pages(column: Column, selections: Sequence[Selection]) -> list[PageRows] | None:
+    """None if any page is not one of hfx's integer pages, or is damaged."""
+    found: list[PageRows] = []
+    for each in selections:
+        (chunk, offsets, first_rows, _), rows, done = each.pages, each.wanted.rows, 0
+        decoder = each.decoder or IntegerDecoder.of(column.type, chunk.codec, each.dictionary)
+        if decoder is None:
+            return None
+        for (first, after), data in zip(each.runs, each.data, strict=True):
+            view, origin = memoryview(data), offsets[first]
+            for number in range(first, after):
+                page = decoder.decode(view[offsets[number] - origin : offsets[number + 1] - origin])
+                start, stop = first_rows[number], first_rows[number + 1]
+                if page is None or page.rows != stop - start:
+                    return None
+                reached = bisect_left(rows, stop, done)
+                found.append((decoder, page, [row - start for row in rows[done:reached]]))
+                done = reached
+        if not each.decoder:
+            METADATA.put(each.dictionary_key, decoder, 1000 + decoder.nbytes)
+    return found
+
+
+def _decode(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
+    """The wanted rows of fetched selections."""
+    if spared := [each for each in selections if each.decoder]:
+        for each in spared:
+            each.decoder = None
+        _fetch(spared)
+    try:
+        return _decode_pages(leaf, selections)
+    except (DamageError, pa.ArrowException, OSError):
+        for each in selections:  # Find the file to blame.
+            with damage_explained(each.wanted.shard.file):
+                _decode_pages(leaf, [each])
+        raise
+
+
+def _decode_pages(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
+    runs: list[PageRun] = []
+    wanted, shifts, counts, decoded = [], [], [], 0
+    is_open = False  # Whether the last run has no dictionary, so that any pages can follow.
+    for each in selections:
+        (chunk, offsets, first_rows, _), rows, values, dictionary = each.pages, 0, 0, b""
+        for (first, after), data in zip(each.runs, each.data, strict=True):
+            shifts.append(decoded + rows - first_rows[first])
+            rows += first_rows[after] - first_rows[first]
+            for offset in offsets[first:after]:
+                count, needs_dictionary = contents_of(data, offset - offsets[first])
+                values += count
+                dictionary = each.dictionary if needs_dictionary else dictionary
+        if values != rows and not leaf.is_repeated:  # Only a sealed file has checksums for these.
+            raise DamageError("its pages hold other rows than its page index says")
+        wanted += each.wanted.rows
+        counts += each.counts
+        decoded += rows
+        if is_open and not dictionary and runs[-1].codec == chunk.codec:
+            last = runs[-1]
+            last.pieces.extend(each.data)
+            runs[-1] = PageRun(last.pieces, chunk.codec, last.rows + rows, last.values + values)
+        else:
+            runs.append(PageRun([dictionary, *each.data], chunk.codec, rows, values))
+            is_open = not dictionary
+    column = leaf.decode(runs)
+    array = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+    places = np.array(wanted) + np.repeat(shifts, counts)
+    # A slice would keep all that was decoded alive, which is worth it only if that is little more.
+    if places[-1] - places[0] + 1 == len(places) and 2 * len(places) > decoded:
+        return array.slice(places[0], len(places))
+    return array.take(places)
+
+
+# Column chunks without a page index
+
+
+def _take_from_pieces(wanted: GroupRows, name: str) -> list[pa.Array]:
+    """The chunk is decoded in pieces, so that its size does not matter."""
+    (shard, group, rows), footer = wanted, wanted.shard.footer()
+    size = sum(footer.chunks[group][number].raw_size for number in footer.columns[name].numbers)
+    count = footer.starts[group + 1] - footer.starts[group]
+    step = max(1, min(MOST_BATCH_ROWS, _PIECE_BYTES * count // max(1, size)))
+    taken = []
+    with damage_explained(shard.file):
+        for number, inside in _split(rows, range(0, count + step, step)):
+            piece = _piece(shard, group, name, number * step, step)
+            if len(piece) != min(step, count - number * step):
+                raise DamageError("a row group holds other rows than its footer says")
+            taken.append(piece.take(inside))
+    return taken
+
+
+def _piece(shard: Shard, group: int, name: str, first: int, step: int) -> pa.Array:
+    chunk = shard.key, group, name
+    if (piece := ROWS.get((chunk, first))) is not None:
+        return piece
+    # Go on from where the last read stopped. While it is out of the cache, no other thread has it.
+    position, pieces = ROWS.pop(chunk) or (0, None)
+    if pieces is None or position > first:
+        position, pieces = 0, _pieces(shard, group, name, step)
+    while position <= first:
+        if (piece := next(pieces, None)) is None:
+            raise DamageError("a row group holds fewer rows than its footer says")
+        ROWS.put((chunk, position), piece, piece.get_total_buffer_size())
+        position += step
+    starts = shard.footer().starts
+    if position < starts[group + 1] - starts[group]:
+        ROWS.put(chunk, (position, pieces), READ_BUFFER + _PIECE_BYTES)
+    return piece
+
+
+def _pieces(shard: Shard, group: int, name: str, step: int) -> Iterator[pa.Array]:
+    footer = shard.footer()
+    file = ExactFile(shard.read_range, shard.file.info.size, footer).for_group(group, [name])
+    leaves = list(footer.columns[name].numbers)
+    for batch in file.reader.iter_batches(step, [group], leaves, use_threads=False):
+        yield batch.column(0)

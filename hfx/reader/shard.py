@@ -1,22 +1,26 @@
 """One Parquet file of an open dataset: its bytes, its footer and its page indexes."""
 
 import os
-from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
-from hfx.common.errors import HfxError, MissingError, explained
-from hfx.parquet.decode import ChunkPlace, Footer
-from hfx.parquet.pages import DamageError, OffsetIndex
+from hfx.common.errors import HfxError, MissingError
+from hfx.common.threads import map_io
+from hfx.parquet.pages import DamageError, Pages
+from hfx.parquet.read import Footer, damage_explained, damaged
 from hfx.stores.base import File
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Range = tuple[int, int]
+
+_PARSED_SIZE = 16  # About how many times larger a footer is in memory.
 
 
 class Cache:
@@ -57,44 +61,33 @@ class Cache:
 
 # Footers, page indexes and dictionaries.
 METADATA = Cache(96 << 20)
-# Decoded rows of files that have no page index.
-GROUPS = Cache(128 << 20)
-# Rows that were read ahead.
-WINDOWS = Cache(32 << 20)
+# Rows that were decoded ahead of their use.
+ROWS = Cache(160 << 20)
 
 
-Range = tuple[int, int]
-
-_FIRST_GUESS = 16 << 10  # Of a footer's size.
-_PARSED_SIZE = 16  # About how many times larger a footer is in memory.
-
-
-class Pages(NamedTuple):
-    """The data pages of one column chunk. A dictionary page lies between its start and them."""
-
-    chunk: ChunkPlace
-    # Both have one more entry than there are pages. Rows count from the start of the row group.
-    offsets: Sequence[int]
-    first_rows: Sequence[int]
+class ReplacedError(HfxError):
+    """A shard is no longer the file that was opened."""
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """Nothing is read until it is needed."""
+    """Nothing is read until it is needed, and no file stays open."""
 
     file: File
     # None if only the footer knows.
     stated_rows: int | None
     # Whether other bytes may come to have its name. hfx never uses a name twice.
     may_change: bool
+    # Of its footer, if the manifest has one.
+    digest: str | None = None
     # The columns that the names of its folders hold, such as `lang=de/`.
     constants: Mapping[str, pa.Scalar] = field(default_factory=dict)
     # Stands for it in the caches, which must not keep it alive.
     key: object = field(default_factory=object, repr=False)
 
     @cached_property
-    def local_path(self) -> str | None:
-        return self.file.local_path
+    def is_local(self) -> bool:
+        return self.file.folder.is_local
 
     @cached_property
     def rows(self) -> int:
@@ -103,41 +96,34 @@ class Shard:
     def described(self) -> tuple[Any, ...]:
         """All but its folder. Stamps do not compress, and only a file that may change needs one."""
         info = self.file.info if self.may_change else (self.file.info.size, "", "")
-        return self.file.name, tuple(info), self.rows, self.may_change, self.constants
+        return self.file.name, tuple(info), self.rows, self.may_change, self.digest, self.constants
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
-        """One after the other. Raises HfxError unless they come from the file that was opened."""
-        pieces = self.read_unchecked(ranges)
-        self.require_unchanged()
-        return pieces
-
-    def read_unchecked(self, ranges: Sequence[Range]) -> list[bytes]:
-        """For many requests that share one `require_unchanged` after them."""
-        file = self.file
+        """Raises HfxError unless the bytes come from the file that was opened."""
         try:
-            if not self.local_path:
-                return [file.folder.read_range(file.name, *each) for each in ranges]
-            pieces, size = _read_locally(self.local_path, ranges)
-            if size != file.info.size or sum(map(len, pieces)) != sum(b - a for a, b in ranges):
-                raise self.damaged("it is cut short")
+            pieces = self.file.folder.read_ranges(self.file.name, ranges)
         except MissingError as error:
             raise self._replaced() from error
         except HfxError:
-            self.require_unchanged()
+            self._require_unchanged()
             raise
+        self._require_unchanged()
         return pieces
 
-    def require_unchanged(self) -> None:
-        if self.may_change:
-            now = self.file.folder.info(self.file.name)
-            if now is None or now[:2] != self.file.info[:2]:
-                raise self._replaced()
+    def read_range(self, start: int, stop: int) -> bytes:
+        if not 0 <= start <= stop <= self.file.info.size:
+            raise DamageError("its footer names bytes outside it")
+        return self.read([(start, stop)])[0]
 
     def footer(self) -> Footer:
         footer: Footer | None = METADATA.get(self.key)
         if footer is None:
-            footer = self._read_footer()
-            METADATA.put(self.key, footer, _PARSED_SIZE * len(footer.data))
+            with damage_explained(self.file):
+                footer = Footer.read(self.read_range, self.file.info.size, self.digest)
+                if self.stated_rows not in (None, rows := footer.starts[-1]):
+                    raise damaged(self.file, f"it has {rows:,} rows, not {self.stated_rows:,}")
+                size = _PARSED_SIZE * len(footer.data) + 200 * len(footer.columns)
+            METADATA.put(self.key, footer, size)
         return footer
 
     def known_pages(self, group: int, numbers: tuple[int, ...]) -> dict[int, Pages] | None:
@@ -146,78 +132,29 @@ class Shard:
 
     def pages(self, group: int, numbers: tuple[int, ...]) -> dict[int, Pages]:
         """By the number of the leaf. Those without a usable page index are left out."""
-        if (found := self.known_pages(group, numbers)) is not None:
-            return found
-        footer, found = self.footer(), {}
-        chunks, rows = footer.chunks[group], footer.starts[group + 1] - footer.starts[group]
-        if places := {n: place for n in numbers if (place := chunks[n].offset_index)}:
-            start, stop = min(places.values())[0], max(places.values())[1]
-            if not 0 <= start <= stop <= self.file.info.size:
-                raise self.damaged("its page index lies outside it")
-            (data,) = self.read([(start, stop)])
-            for number, (first, after) in places.items():
-                if pages := _pages(data[first - start : after - start], chunks[number], rows):
-                    found[number] = pages
-        size = sum(400 + 16 * len(pages.offsets) for pages in found.values())
-        METADATA.put((self.key, group, numbers), found, 400 + size)
+        if (found := self.known_pages(group, numbers)) is None:
+            with damage_explained(self.file):
+                found = self.footer().pages(self.read_range, group, numbers)
+            size = sum(400 + 18 * len(pages.offsets) for pages in found.values())
+            METADATA.put((self.key, group, numbers), found, 400 + size)
         return found
 
-    def damaged(self, reason: object) -> HfxError:
-        return HfxError(
-            f"{self.file} is cut short, damaged or not Parquet. Restore it from a copy. ({reason})"
-        )
+    def _require_unchanged(self) -> None:
+        if self.may_change:
+            now = self.file.folder.info(self.file.name)
+            if now is None or now[:2] != self.file.info[:2]:
+                raise self._replaced()
 
-    @contextmanager
-    def damage_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (DamageError, pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise self.damaged(error) from error
-
-    def _read_footer(self) -> Footer:
-        size = self.file.info.size
-        (tail,) = self.read([(max(0, size - _FIRST_GUESS), size)])
-        self.file.refuse_lfs_pointer()
-        with self.damage_explained():
-            if (needed := Footer.size_from(tail)) > size:
-                raise DamageError("its footer is larger than it")
-            if needed > len(tail):
-                tail = self.read([(size - needed, size - len(tail))])[0] + tail
-            footer = Footer(tail[-needed:])
-            if self.stated_rows not in (None, footer.starts[-1]):
-                raise DamageError(f"it has {footer.starts[-1]:,} rows, not {self.stated_rows:,}")
-        return footer
-
-    def _replaced(self) -> HfxError:
-        return HfxError(
+    def _replaced(self) -> ReplacedError:
+        return ReplacedError(
             f"{self.file} was replaced or removed since this dataset was opened. Open "
             f"{self.file.folder} again to read what it holds now."
         )
 
 
-def _read_locally(path: str, ranges: Sequence[Range]) -> tuple[list[bytes], int]:
-    """No file stays open: that would hold on to replaced shards, and not survive a fork."""
-    try:
-        with open(path, "rb", buffering=0) as stream:
-            pieces = []
-            for start, stop in ranges:
-                stream.seek(start)
-                pieces.append(stream.read(stop - start))
-            return pieces, stream.seek(0, os.SEEK_END)
-    except OSError:
-        with explained(path):
-            raise
-
-
-def _pages(data: bytes, chunk: ChunkPlace, rows: int) -> Pages | None:
-    """None unless the pages fill the chunk and their rows the row group."""
-    try:
-        index = OffsetIndex.load(data)
-    except ValueError:
-        return None
-    offsets, first_rows = np.append(index.offsets, chunk.stop), np.append(index.first_rows, rows)
-    if offsets[0] < chunk.start or np.any(np.diff(offsets) != index.sizes):
-        return None
-    if first_rows[0] or np.any(np.diff(first_rows) <= 0):
-        return None
-    return Pages(chunk, array("q", offsets.tobytes()), array("q", first_rows.tobytes()))
+def for_each(
+    shard: Shard, request: Callable[[Item], Result], items: Iterable[Item]
+) -> list[Result]:
+    """Requests to the store of `shard`: all at once, unless it is a local disk."""
+    items = list(items)
+    return list(map(request, items)) if shard.is_local or len(items) < 2 else map_io(request, items)

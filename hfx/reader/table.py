@@ -1,9 +1,10 @@
 """A `datasets` table whose rows stay in their shards until they are asked for."""
 
 import operator
+import re
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import datasets
@@ -11,11 +12,18 @@ import numpy as np
 import pyarrow as pa
 from datasets.table import InMemoryTable, MemoryMappedTable, cast_array_to_feature
 
+from hfx.common.errors import HfxError
+from hfx.data.compat import spec_of
+from hfx.data.reshape import items_of
+from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
 from hfx.reader import compat
 from hfx.reader.stored import Rows, StoredSplit
+from hfx.stores.base import Store
 
 # One request for more than this, such as that of `Dataset.sort`, is unpacked and mapped.
 _MOST_IN_MEMORY = 1 << 30
+# A file on a server, or a member of an archive there.
+REMOTE_PATH = re.compile(r"((zip|tar)://((?!::).)*::)*(https?|hf|s3|gs)://((?!::).)*", re.DOTALL)
 
 
 class Origin(NamedTuple):
@@ -44,7 +52,7 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
 
     @classmethod
     def of(cls, split: StoredSplit, schema: pa.Schema) -> "LazyTable":
-        return cls(split, range(len(split.rows)), schema, list(map(Origin, schema)))
+        return cls(split, range(len(split)), schema, list(map(Origin, schema)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LazyTable, (self.split, self.span, self._schema, self._origins)
@@ -97,6 +105,11 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
                 path.touch()
         return str(path)
 
+    @property
+    def splits(self) -> list[StoredSplit]:
+        """Those that its rows come from."""
+        return [self.split]
+
     def field(self, key: int | str) -> pa.Field:
         return self._schema.field(key)
 
@@ -122,12 +135,13 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
         batches = (batch for table in tables for batch in table.to_batches(max_chunksize))
         return pa.RecordBatchReader.from_batches(self._schema, batches)
 
+    def read(self, rows: Rows) -> pa.Table:
+        """Any of its rows, in any order. Nothing is read ahead or kept. Threads may call it."""
+        return self._presented(self.split.read(self._stored(rows), self._read))
+
     def runs(self, rows: Rows, budget: int) -> Iterator[pa.Table]:
-        """Any of its rows, in tables of about `budget` bytes."""
-        stored = (
-            self.span[rows.start : rows.stop] if isinstance(rows, range) else rows + self.span.start
-        )
-        return map(self._presented, self.split.runs(stored, self._read, budget))
+        """Like `read`, in tables of about `budget` bytes."""
+        return map(self._presented, self.split.runs(self._stored(rows), self._read, budget))
 
     @cached_property
     def table(self) -> pa.Table:
@@ -209,6 +223,11 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
             raise IndexError("Offset must be non-negative")
         return self.span[offset : None if length is None else offset + max(0, length)]
 
+    def _stored(self, rows: Rows) -> Rows:
+        if isinstance(rows, range):
+            return self.span[rows.start : rows.stop]
+        return rows + self.span.start
+
     def _take(self, rows: Rows) -> pa.Table:
         """`rows` count from the start of the split."""
         if not len(rows):
@@ -219,14 +238,21 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
         return self._presented(self.split.take(rows, self._read))
 
     def _presented(self, stored: pa.Table) -> pa.Table:
-        if self._is_plain:
-            return pa.Table.from_arrays(stored.columns, schema=self._schema)
-        columns = []
-        for origin in self._origins:
-            columns.append(stored[origin.stored.name])
-            for feature in origin.casts:
-                columns[-1] = cast_array_to_feature(columns[-1], feature)
-        return pa.Table.from_arrays(columns, schema=self._schema)
+        columns = stored.columns
+        if not self._is_plain:
+            columns = [
+                reduce(cast_array_to_feature, origin.casts, stored[origin.stored.name])
+                for origin in self._origins
+            ]
+        table = pa.Table.from_arrays(columns, schema=self._schema)
+        if self._remote_media:
+            require_no_local_paths(table, self._remote_media, self.split.store)
+        return table
+
+    @cached_property
+    def _remote_media(self) -> Spec:
+        """The columns whose paths `datasets` would open, if the rows are from elsewhere."""
+        return {} if self.split.rows.shards[0].is_local else media_columns(self._schema)
 
     def _unpacked(self, rows: Rows) -> pa.Table:
         path, first = self.split.unpacked(rows, self._read)
@@ -237,8 +263,40 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
         """The same rows as a table of `datasets`' own, which pickles as a path and some changes."""
         path, first = self.split.unpacked(self.span, self._read)
         table = MemoryMappedTable.from_file(str(path)).slice(first, len(self))
+        if self._remote_media:
+            self._unpacked(self.span)  # Refuses local paths.
         names = [each.stored.name for each in self._origins]
         return table.select(names).rename_columns(self._names).cast(self._schema)
+
+
+def media_columns(schema: pa.Schema) -> Spec:
+    spec = spec_of(datasets.Features.from_arrow_schema(schema))
+    return {name: each for name, each in spec.items() if has_media(each)}
+
+
+def require_no_local_paths(table: pa.Table, columns: Spec, store: Store) -> None:
+    """Rows from elsewhere must not make this machine open, or publish, its own files."""
+    for name, spec in columns.items():
+        for path in (path for chunk in table[name].chunks for path in _bare_paths(chunk, spec)):
+            if not REMOTE_PATH.fullmatch(path):
+                raise HfxError(
+                    f"Column {name!r} of {store} names the file {path!r} without its bytes, and "
+                    "remote rows may not name local files. `hfx convert` embeds files that lie "
+                    "beside the rows. Or leave the column out, with columns=."
+                )
+
+
+def _bare_paths(array: pa.Array, spec: Spec) -> Iterator[str]:
+    """The paths of the media that has no bytes."""
+    if kind(spec) in MEDIA:
+        fields = dict(zip(array.type.names, array.flatten(), strict=True))
+        if fields["bytes"].null_count:
+            yield from fields["path"].filter(fields["bytes"].is_null()).drop_null().to_pylist()
+    elif is_struct(spec):
+        for name, child in zip(array.type.names, array.flatten(), strict=True):
+            yield from _bare_paths(child, spec[name])
+    elif has_media(spec):
+        yield from _bare_paths(items_of(array), spec["feature"])
 
 
 def _answer(table: LazyTable, key: object) -> pa.Table | None:

@@ -53,7 +53,7 @@ class LazyPart(Part):
 
     def __post_init__(self) -> None:
         self.rows = len(self.chosen)
-        self.files = [self.table.split.rows.shards[0].file]
+        self.files = [split.files[0] for split in self.table.splits]
         self.weight = self._weight_of(self.rows)
 
     def slice(self, start: int, stop: int) -> "LazyPart":
@@ -72,21 +72,13 @@ class LazyPart(Part):
         return max(count, self.table.nbytes * count // len(self.table))
 
 
-def mark(info: Any, attachments: Sequence[File]) -> None:
-    """Name them among the files that the dataset came from: its info outlives a `map`."""
-    if attachments:
-        info.download_checksums = {
-            str(file): {"num_bytes": file.info.size, "checksum": None} for file in attachments
-        }
-
-
 def attachments_of(dataset: Any) -> tuple[list[Attachment], list[str]]:
     """The attachments of the split that its rows came from, and those that cannot follow."""
     if isinstance(dataset, datasets.IterableDataset):
         marked = (name for each in datasets_behind(dataset) for name in _marked(each))
         return [], list(dict.fromkeys(marked))
     blocks = compat.blocks_of(dataset.data)
-    splits = [each.split for each in blocks if isinstance(each, LazyTable)]
+    splits = [split for each in blocks if isinstance(each, LazyTable) for split in each.splits]
     found = {tuple(map(str, each.attachments)): each.attachments for each in splits}
     if len(found) == 1:
         return list(map(copy_of, *found.values())), []

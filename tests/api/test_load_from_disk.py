@@ -1,5 +1,6 @@
 """`hfx.load_from_disk` gives what `load_from_disk` would have."""
 
+import itertools
 import json
 import shutil
 import warnings
@@ -216,6 +217,20 @@ def test_files_folders_globs_and_partitions_of_other_tools(out):
     }
     assert hfx.load_from_disk(out / "lang=fr/0.parquet")["train"][:] == {"id": [2]}
     assert list(hfx.load_from_disk(f"{out}/lang=de/*.parquet")["train"]["id"]) == [0, 1]
+
+
+@pytest.mark.parametrize("log", ["_delta_log/0.json", "metadata/v1.metadata.json", ".hoodie/0"])
+@pytest.mark.parametrize(
+    "card", ["", "---\nconfigs:\n- config_name: a\n  data_files: '*.parquet'\n---"]
+)
+def test_a_table_whose_log_hides_rows_is_refused(out, log, card):
+    (out / log).parent.mkdir(parents=True)
+    (out / log).write_text("{}")
+    (out / "README.md").write_text(card)
+    pq.write_table(pa.table({"id": [1]}), out / "part-0.parquet")
+    for path, call in itertools.product([out, f"{out}/*.parquet"], [hfx.load_from_disk, hfx.files]):
+        with pytest.raises(hfx.HfxError, match=r"(Delta|Iceberg|Hudi) table"):
+            call(path)
 
 
 def test_the_files_are_in_row_order(out, tmp_path):

@@ -19,8 +19,8 @@ import hfx
 from hfx.common.options import Access
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.pages import checked_page
-from hfx.reader import pages as gather
-from hfx.reader.stored import rows_of
+from hfx.reader.rows import Selection
+from hfx.reader.stored import StoredSplit
 from hfx.stores import open_store
 from tests.benchmarks import episode_workloads as workloads
 from tests.benchmarks.measure import measure, print_table, ratios, seconds, size_of, spread, warm
@@ -129,10 +129,10 @@ def _require_equal(ours, theirs):
 
 def _pages(export, column, rows):
     snapshot = Snapshot.read(open_store(export, Access()))
-    for footer, wanted in rows_of(snapshot, snapshot.splits[0]).locate(rows):
+    for footer, wanted in StoredSplit.of(snapshot, snapshot.splits[0]).rows.locate(rows):
         (number,) = footer.columns[column].numbers
         pages = wanted.shard.pages(wanted.group, (number,))[number]
-        for first, after in gather.Selection(wanted, pages).runs:
+        for first, after in Selection(wanted, pages).runs:
             places = [(pages.offsets[n], pages.offsets[n + 1]) for n in range(first, after)]
             yield from map(checked_page, wanted.shard.read(places))
 

@@ -177,8 +177,8 @@ def _repeated(export, times):
 
 
 def _bytes_asked_for(call):
-    read = Shard.read_unchecked
-    with mock.patch.object(Shard, "read_unchecked", autospec=True, side_effect=read) as spy:
+    read = Shard.read
+    with mock.patch.object(Shard, "read", autospec=True, side_effect=read) as spy:
         call()
     return sum(stop - start for each in spy.call_args_list for start, stop in each.args[1])
 

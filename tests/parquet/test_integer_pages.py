@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import hfx
 from hfx.parquet.integer_decoder import IntegerDecoder, take
 from hfx.parquet.integers import integer_pages
+from hfx.parquet.pages import checked_page
 from tests.support.checks import assert_same, shards
 
 DTYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
@@ -199,11 +200,13 @@ def test_tensors_that_break_their_shape_are_left_to_pyarrow():
 def test_no_damaged_byte_gives_other_rows():
     column = pa.chunked_array([lists(np.arange(4200, dtype=np.int32) % 7 * 99, [1400] * 3)])
     pages = stored(column)
+    assert decoded(pages, column.type).equals(column)
     for number, page in enumerate(pages):
+        body = len(page) - len(checked_page(page).body)
         for at, bit in np.ndindex(len(page), 8):
             damaged = page[:at] + bytes([page[at] ^ 1 << bit]) + page[at + 1 :]
             rows = decoded([*pages[:number], damaged, *pages[number + 1 :]], column.type)
-            assert rows is None or rows.equals(column)
+            assert rows is None or (at < body and rows.equals(column))
     assert decoded([pages[0], pages[1][:-1]], column.type) is None
 
 

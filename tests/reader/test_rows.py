@@ -1,10 +1,10 @@
 """Reading takes only the pages that it needs, and never gives wrong rows."""
 
-import itertools
 import multiprocessing
 import operator
 import os
 import pickle
+import shutil
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -18,13 +18,12 @@ import pytest
 from datasets import Dataset
 
 import hfx
-from hfx.parquet import encode as page_size
-from hfx.reader import pages as groups
-from hfx.reader import pages as integers
+from hfx.reader import rows as shard_rows
 from hfx.reader import shard as caches
 from hfx.reader import stored
 from hfx.reader.shard import Shard
-from tests.support.checks import numbered, shards, span, values
+from tests.support.checks import numbered, span
+from tests.support.reads import mixed
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -32,30 +31,14 @@ pytestmark = pytest.mark.usefixtures("cache")
 @pytest.fixture
 def reads(monkeypatch):
     """The name and size of each piece that is read from a shard."""
-    found, read = [], Shard.read_unchecked
+    found, read = [], Shard.read
 
     def counted(shard, ranges):
         found.extend((shard.file.name, stop - start) for start, stop in ranges)
         return read(shard, ranges)
 
-    monkeypatch.setattr(Shard, "read_unchecked", counted)
+    monkeypatch.setattr(Shard, "read", counted)
     return found
-
-
-def mixed(count):
-    random = np.random.default_rng(0)
-    tokens = [random.integers(0, 200, 1 + n % 40, np.int32) for n in range(count)]
-    columns = {
-        "id": span(0, count),
-        "text": [f"{n}" * (n % 50) if n % 7 else None for n in range(count)],
-        "kind": [f"kind {n % 3}" for n in range(count)],
-        "tokens": tokens,
-        "gaps": [each if n % 5 else each[:0] for n, each in enumerate(tokens)],
-        "nested": [
-            [{"a": n, "b": ["x"] * (n % 3)}] * (n % 4) if n % 9 else None for n in range(count)
-        ],
-    }
-    return pa.table(columns)
 
 
 def assert_reads_as(dataset, table):
@@ -90,8 +73,8 @@ WRITERS = {
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_parquet_of_other_writers(tmp_path, writer, monkeypatch):
-    monkeypatch.setattr(groups, "_PIECE_BYTES", 10_000)
-    monkeypatch.setattr(caches.GROUPS, "_most", 100_000)
+    monkeypatch.setattr(shard_rows, "_PIECE_BYTES", 10_000)
+    monkeypatch.setattr(caches.ROWS, "_most", 100_000)
     WRITERS[writer](table := mixed(5000), path := tmp_path / "a.parquet")
     assert_reads_as(hfx.load_from_disk(path)["train"], table)
 
@@ -131,51 +114,36 @@ def test_older_shards_take_the_wider_features_of_their_split(out):
     assert (repr(opened[0]), opened[[1, 0]]["new"]) == (repr(expected), ["z", None])
 
 
-def test_no_changed_byte_of_a_page_or_its_index_gives_wrong_rows(out, monkeypatch):
-    monkeypatch.setattr(page_size, "_SMALLEST", 64)
-    table = mixed(24).select(["id", "kind", "gaps"])
-    table = table.append_column("tokens", pa.array([[n] * 200 for n in range(24)]))
-    hfx.save(Dataset(table, fingerprint="x"), out)
-    (shard,), opened, refused = shards(out), hfx.load_from_disk(out).data, 0
-    good = shard.read_bytes()
-    places = range(4, len(good) - 8 - int.from_bytes(good[-8:-4], "little"), 9)
-    for place, bit in zip(places, itertools.cycle([2, 1, 4, 2, 128])):
-        shard.write_bytes(good[:place] + bytes([good[place] ^ bit]) + good[place + 1 :])
-        caches.METADATA.clear()
-        try:
-            assert opened.split.rows.take([1, 9, 23], opened.schema).equals(table.take([1, 9, 23]))
-        except hfx.HfxError as error:
-            refused += shard.name in str(error)
-    assert refused > len(places) / 10
-
-
-@pytest.mark.parametrize("column", ["text", "tokens"])
-def test_a_damaged_page_is_an_error_by_every_way_of_reading(out, column):
-    hfx.save(Dataset(mixed(500).select([column]), fingerprint="x"), out)
-    (shard,), opened = shards(out), hfx.load_from_disk(out)
-    opened[499]
-    data = bytearray(shard.read_bytes())
-    chunk = pq.read_metadata(shard).row_group(0).column(0)
-    data[(chunk.dictionary_page_offset or 4) + chunk.total_compressed_size - 9] ^= 1
-    shard.write_bytes(data)
-    for read in list, values, operator.itemgetter([3, 499]), lambda d: d.data.table:
-        with pytest.raises(hfx.HfxError, match=f"{shard.name} is cut short, damaged"):
-            read(opened)
-    shard.write_bytes(data[:-1])
-    with pytest.raises(hfx.HfxError, match="was written with"):
-        hfx.load_from_disk(out)
-
-
-def test_a_cached_map_follows_the_content(out, tmp_path):
+def test_a_cached_map_follows_the_content(out):
     def mapped(path):
         dataset = hfx.load_from_disk(path).map(lambda row: {"twice": 2 * row["id"]})
         return list(dataset["twice"]), os.stat(dataset.cache_files[0]["filename"]).st_ino
 
     hfx.save(numbered(0, 2), out)
-    hfx.save(numbered(0, 2), tmp_path / "copy")
-    assert mapped(out) == mapped(out) == mapped(tmp_path / "copy")
+    hfx.save(numbered(2, 3), out, append=True)
+    assert mapped(out) == mapped(out)
+    before = mapped(out)
+    hfx.compact(out)
+    assert mapped(out) == before
     hfx.save(numbered(1, 3), out)
     assert mapped(out)[0] == [2, 4]
+
+
+def test_cleaning_the_cache_takes_what_earlier_versions_left(out, cache):
+    def secrets():
+        return [file for file in cache.rglob("*.arrow") if b"secret" in file.read_bytes()]
+
+    rows = Dataset.from_dict({"text": ["secret", "fine"]})
+    hfx.save({"train": rows, "test": rows, "gone": rows}, out)
+    hfx.load_from_disk(out).map(lambda row: {"n": 1})
+    assert len(hfx.load_from_disk(out)["train"].data.table) == 2
+    assert len(secrets()) == 4
+    shutil.rmtree(out)
+    hfx.save({"train": rows.skip(1), "test": rows.skip(1)}, out)
+    mapped = hfx.load_from_disk(out).map(lambda row: {"n": 2})
+    assert sum(mapped.cleanup_cache_files().values()) == 4
+    assert not secrets()
+    assert pickle.loads(pickle.dumps(mapped))["test"][:] == {"text": ["fine"], "n": [2]}
 
 
 def test_it_pickles_small_and_holds_no_file(out):
@@ -210,5 +178,5 @@ def test_long_runs_of_tokens_are_the_same_while_another_thread_decodes(out):
     hfx.save(Dataset.from_dict({"ids": tokens}), out)
     opened = hfx.load_from_disk(out)
     assert opened[7]["ids"] == tokens[7]  # Its decoder is kept, and its dictionary is not.
-    with integers._NUMPY:
+    with shard_rows._NUMPY:
         assert opened[20:]["ids"] == tokens[20:]

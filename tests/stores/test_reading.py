@@ -2,11 +2,16 @@
 
 import pickle
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from datasets import Dataset, DatasetInfo, Features, Image, Value, concatenate_datasets
+from datasets.table import table_cast
 
 import hfx
 from hfx.reader.shard import Shard
-from tests.support.checks import numbered, parquet_bytes, span, splits, values
+from tests.support.checks import FIXTURES, numbered, parquet_bytes, png, span, splits, values
+from tests.support.features import list_of
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -26,13 +31,13 @@ def test_any_rows_are_read_and_nothing_is_cached(place, cache):
 
 def test_one_row_is_a_small_part_of_its_shard(remote, monkeypatch):
     hfx.save(numbered(0, 4000, 2000), remote.url)
-    opened, sizes, read = hfx.load_from_disk(remote.url), [], Shard.read_unchecked
+    opened, sizes, read = hfx.load_from_disk(remote.url), [], Shard.read
 
     def counted(shard, ranges):
         sizes.extend(stop - start for start, stop in ranges)
         return read(shard, ranges)
 
-    monkeypatch.setattr(Shard, "read_unchecked", counted)
+    monkeypatch.setattr(Shard, "read", counted)
     assert opened[2345]["id"] == 2345
     assert 0 < sum(sizes) < 200_000
 
@@ -55,6 +60,71 @@ def test_a_replaced_export_gives_the_old_rows_or_says_so(place):
     hfx.save(numbered(50, 70), place.url, num_shards=2)
     assert_old_or_refused(place, opened, span(0, 20))
     assert list(hfx.load_from_disk(place.url)["id"]) == span(50, 70)
+
+
+@pytest.mark.filterwarnings("ignore:.*widen")
+def test_it_goes_on_after_appends_and_compactions(place):
+    rows = [{"id": n, "turns": [{"role": f"r{n}"}], "meta": {"a": n}} for n in range(9)]
+    hfx.save(rows[:6], place.url, num_shards=2)
+    hfx.save(rows[6:], place.url, append=True)
+    opened = hfx.load_from_disk(place.url)
+    sent, shuffled = pickle.dumps(opened), pickle.dumps(opened.select([8, 0]))
+    assert opened[0] == rows[0]
+    hfx.compact(place.url)
+    assert opened[7] == rows[7]
+    wider = {"id": 0.5, "turns": [{"role": "r", "tool": 1}], "meta": {"a": 1, "b": 2}, "new": "x"}
+    hfx.save([wider], place.url, append=True)
+    hfx.compact(place.url, num_shards=2)
+    assert repr(list(opened)) == repr(list(pickle.loads(sent))) == repr(rows)
+    assert list(pickle.loads(shuffled)) == [rows[8], rows[0]]
+    hfx.save(rows[::-1], place.url)
+    hfx.compact(place.url, num_shards=3)
+    assert_old_or_refused(place, pickle.loads(sent), span(0, 9))
+
+
+def test_episodes_go_on_after_a_compaction(place):
+    hfx.convert(FIXTURES / "minari/cartpole-v0", place.url, num_shards=2)
+    opened, rows = hfx.episodes.open(place.url), hfx.load_from_disk(place.url, split="train")
+    sent, expected = pickle.dumps(opened), repr(opened[len(opened) - 1])
+    hfx.compact(place.url)
+    assert repr(opened[len(opened) - 1]) == repr(pickle.loads(sent)[len(opened) - 1]) == expected
+    hfx.save(rows, (copy := place.fresh()).url)
+    assert repr(hfx.episodes.metadata(copy.url)) == repr(hfx.episodes.metadata(place.url))
+
+
+@pytest.mark.parametrize("form", ["{}", "file://{}", "zip://a::{}", "file://{}::s3://bucket/a"])
+def test_remote_rows_name_no_local_files(s3, tmp_path, form):
+    (secret := tmp_path / "secret.png").write_bytes(png(1, 2))
+    media = {"bytes": None, "path": form.format(secret)}
+    table = pa.table({"path": [media["path"]], "images": [[{"image": media}]]})
+    features = Features(path=Value("string"), images=list_of({"image": Image()}))
+    pq.write_table(table_cast(table, features.arrow_schema), file := tmp_path / "a.parquet")
+    s3.write({"train.parquet": file.read_bytes()})
+    opened = hfx.load_from_disk(s3.url, split="train")
+    assert opened.remove_columns("images")[0] == {"path": media["path"]}
+    for read in (
+        lambda: opened[0],
+        lambda: opened.remove_columns("images").cast_column("path", Image())[0],
+        lambda: list(opened.to_iterable_dataset()),
+        lambda: opened.flatten()[0],
+        lambda: concatenate_datasets([opened, opened])[0],
+        lambda: hfx.load_from_disk(s3.url, keep_in_memory=True),
+        lambda: hfx.save(opened, tmp_path / "copy"),
+    ):
+        with pytest.raises(hfx.HfxError, match="may not name local files"):
+            read()
+
+
+def test_nor_do_those_of_a_remote_saved_directory(s3, tmp_path):
+    rows = Dataset.from_dict({"image": [{"bytes": None, "path": str(tmp_path / "a.png")}]})
+    rows.save_to_disk(saved := tmp_path / "saved")
+    DatasetInfo(features=Features(image=Image())).write_to_directory(saved)
+    table = rows.cast_column("image", Image()).data.table
+    with pa.ipc.new_stream(next(saved.glob("*.arrow")), table.schema) as writer:
+        writer.write_table(table)
+    s3.upload(saved)
+    with pytest.raises(hfx.HfxError, match="may not name local files"):
+        hfx.load_from_disk(s3.url)
 
 
 @pytest.mark.parametrize("count", [2, 9, 90])

@@ -1,0 +1,143 @@
+"""Make datasets of the splits of an export or of plain shards, and clean their cache."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+import pyarrow as pa
+from datasets import Dataset
+from datasets.table import InMemoryTable
+
+from hfx.common.errors import HfxError
+from hfx.common.text import fingerprint, listed
+from hfx.data.schema import Schema
+from hfx.format.manifest import SplitRecord
+from hfx.format.names import Key
+from hfx.format.snapshot import Snapshot
+from hfx.reader import compat
+from hfx.reader.rows import ShardRows
+from hfx.reader.shard import Shard
+from hfx.reader.state import SavedState
+from hfx.reader.stored import StoredSplit, cache_folder_of, schema_of_split, version_of
+from hfx.reader.table import LazyTable
+from hfx.stores.base import Store
+
+# By the cache folder of an export, those of the splits that it had when it was last opened.
+_SPLIT_FOLDERS: dict[Path, set[Path]] = {}
+
+
+class FoundSplit(NamedTuple):
+    """A split at some path, of which nothing has been read that its name did not need."""
+
+    open: Callable[[], Dataset]
+    # Its Parquet files in row order; None in a saved directory.
+    files: list[str] | None
+    # Whether it was saved as a `Dataset` of its own, or the path names it.
+    is_alone: bool = False
+
+
+def open_record(snapshot: Snapshot, record: SplitRecord, state: SavedState) -> Dataset:
+    split = StoredSplit.of(snapshot, record)
+    folders = {cache_folder_of(snapshot.store, each.key) for each in snapshot.splits}
+    _SPLIT_FOLDERS[split.cache_folder.parent] = folders
+    dataset = _lazy_dataset(split, schema_of_split(snapshot, record), state)
+    if attachments := split.attachments:  # Its info outlives a `map`.
+        dataset.info.download_checksums = {
+            str(file): {"num_bytes": file.info.size, "checksum": None} for file in attachments
+        }
+    return dataset
+
+
+def open_shards(
+    shards: Sequence[Shard], key: Key, schema: Schema, nbytes: int, state: SavedState
+) -> Dataset:
+    """For files of another tool. Each stays at its present version, where the store can do so."""
+    store = shards[0].file.folder
+    pinned: Callable[[Store], Store] = functools.cache(lambda folder: folder.pinned())
+    shards = [replace(s, file=replace(s.file, folder=pinned(s.file.folder))) for s in shards]
+    name = fingerprint([f"{version_of(s.file)} {s.constants}" for s in shards], schema.key)
+    rows = ShardRows(shards)
+    split = StoredSplit(rows, len(rows), nbytes, name, store, key, cache_folder_of(store, key))
+    return _lazy_dataset(split, schema, state)
+
+
+def as_dataset(
+    table: Any, indices: Any, schema: Schema, state: SavedState, fingerprint: str
+) -> Dataset:
+    dataset = Dataset(table, state.dataset_info(schema), state.named_split, indices, fingerprint)
+    state.set_format(dataset)
+    return dataset
+
+
+def _lazy_dataset(split: StoredSplit, schema: Schema, state: SavedState) -> Dataset:
+    arrow = schema.features.arrow_schema
+    nothing = InMemoryTable(pa.Table.from_batches([], arrow))
+    table = LazyTable.of(split, arrow) if len(split) else nothing
+    return as_dataset(table, None, schema, state, split.fingerprint)
+
+
+def named(splits: Mapping[str, FoundSplit], name: object) -> FoundSplit:
+    if str(name) not in splits:
+        raise HfxError(f"There is no split {str(name)!r}. There are: {listed(splits)}.")
+    return splits[str(name)]
+
+
+def pieces_of(splits: Mapping[str, FoundSplit], wanted: str) -> list[Dataset]:
+    """One split, or the terms of what `load_dataset` means by "train[:10%]+test" and "all"."""
+    terms = [wanted] if wanted in splits else splits if wanted == "all" else wanted.split("+")
+    pieces = []
+    for term in terms:
+        name, bracket, rest = (term, "", "") if term in splits else term.strip().rpartition("[")
+        whole = named(splits, name or rest or term).open()
+        pieces.append(whole.select(_rows(bracket + rest, len(whole))) if bracket else whole)
+    return pieces
+
+
+def _rows(brackets: str, count: int) -> range:
+    with suppress(ValueError):
+        (rows,) = datasets.ReadInstruction.from_spec(f"split{brackets}").to_absolute(
+            {"split": count}
+        )
+        return range(count)[rows.from_ : rows.to] or range(0)
+    raise HfxError(f"{brackets} is not a range of rows such as [:1000] or [10%:20%].")
+
+
+def in_memory_if(is_wanted: bool | None, dataset: Dataset) -> Dataset:
+    """With None, the size decides, as it does for `datasets`."""
+    if is_wanted is None:
+        most = datasets.config.IN_MEMORY_MAX_SIZE
+        is_wanted = bool(most and dataset.data.nbytes < most)
+    return compat.with_tables(dataset, _in_memory) if is_wanted else dataset
+
+
+def _in_memory(table: Any) -> InMemoryTable:
+    """Mapped batches are copied, so that their files can go."""
+    batches = [batch.copy_to(pa.default_cpu_memory_manager()) for batch in table.to_reader()]
+    return InMemoryTable(pa.Table.from_batches(batches, table.schema))
+
+
+def _also_for_removed_splits(cleanup: Callable[[Dataset], int]) -> Callable[[Dataset], int]:
+    """`datasets` cleans the folder of one split. That of a split that is gone would stay."""
+
+    @functools.wraps(cleanup)
+    def cleanup_cache_files(self: Dataset) -> int:
+        used = [Path(each["filename"]) for each in self.cache_files]
+        stale = [
+            file
+            for export in {path.parent.parent for path in used} & _SPLIT_FOLDERS.keys()
+            for file in export.glob("*/cache-*.arrow")
+            if file.parent not in _SPLIT_FOLDERS[export] | {path.parent for path in used}
+        ]
+        for file in stale:
+            os.remove(file)
+        return len(stale) + cleanup(self)
+
+    return cleanup_cache_files
+
+
+Dataset.cleanup_cache_files = _also_for_removed_splits(Dataset.cleanup_cache_files)
