@@ -24,10 +24,9 @@ from hfx.common.threads import CorePool
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, describe
 from hfx.format import names
-from hfx.format.assignment import difference_to_stock
-from hfx.format.intent import unfinished_in
 from hfx.format.manifest import Manifest
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key, label
+from hfx.format.operations import difference_to_stock
 from hfx.format.patterns import builder_of
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.encode import Encoder
@@ -313,7 +312,7 @@ def export(snapshot: Snapshot, manifest: Manifest, problems: Sequence[str], quot
     if not (store.is_local or stock.folder_call(store)):
         caveats.append("It cannot take this kind of folder, but hfx.load and the call below can.")
     notes = [] if problems else [f"Load it with: {stock.call_for(store, snapshot.splits)}"]
-    if unfinished_in(snapshot):
+    if snapshot.unfinished:
         notes.append("An export to it is under way, or was interrupted. Running it again ends it.")
     detail = " ".join(caveats) or "It gives the rows and features that were saved."
     command = f"hfx verify {quoted}"

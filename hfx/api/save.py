@@ -9,8 +9,10 @@ from datasets import Dataset, IterableDataset
 from hfx.api.export import Export
 from hfx.api.writing import write
 from hfx.common.options import Access, DaskClient, Options, PathLike
+from hfx.reader.stored import splits_read
 from hfx.sources.columns import column_names
 from hfx.sources.memory import memory_source
+from hfx.sources.stored import with_origins
 from hfx.stores import open_store
 
 
@@ -82,4 +84,5 @@ def save(
     options = Options(*how, dry_run, verify, overwrite)
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
     source = memory_source(data, config_name, split, append, column_names(columns))
-    return write(source, open_store(dest, access), options)
+    with splits_read() as read_meanwhile:
+        return write(with_origins(source, data, read_meanwhile), open_store(dest, access), options)

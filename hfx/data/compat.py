@@ -154,6 +154,14 @@ def datasets_behind(stream: Any) -> Iterator[Any]:
             yield from (each for each in shards if isinstance(each, datasets.Dataset))
 
 
+def files_behind(stream: Any) -> Iterator[str]:
+    """A text for each file that a stream of `load_dataset` reads, with the file's name in it."""
+    for step in _steps(stream._ex_iterable):
+        files = getattr(step, "kwargs", {}).get("files")
+        for file in files if isinstance(files, list) else ():
+            yield str(getattr(file, "args", file))
+
+
 def _is_shuffled(rows: Any) -> bool:
     return any(isinstance(step, BufferShuffledExamplesIterable) for step in _steps(rows))
 

@@ -204,6 +204,10 @@ class Snapshot:
             raise HfxError(f"The card in {self.store} names {split.patterns[0]}, which is missing.")
         return [self.file(shard.path) for shard in split.shards]
 
+    def attachments_of(self, split: SplitRecord) -> list[File]:
+        """Without the rejected lines that format 1 kept among them, which never follow."""
+        return [self.file(each.path) for each in split.attachments if each.rows is None]
+
     def is_parquet(self, split: SplitRecord) -> bool:
         return are_parquet(shard.path for shard in split.shards)
 

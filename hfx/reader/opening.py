@@ -20,6 +20,7 @@ from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.reader import compat
+from hfx.reader.origins import OpenedSplit, mark
 from hfx.reader.rows import ShardRows
 from hfx.reader.shard import Shard
 from hfx.reader.state import SavedState
@@ -46,10 +47,17 @@ def open_record(snapshot: Snapshot, record: SplitRecord, state: SavedState) -> D
     folders = {cache_folder_of(snapshot.store, each.key) for each in snapshot.splits}
     _SPLIT_FOLDERS[split.cache_folder.parent] = folders
     dataset = _lazy_dataset(split, schema_of_split(snapshot, record), state)
-    if attachments := split.attachments:  # Its info outlives a `map`.
-        dataset.info.download_checksums = {
-            str(file): {"num_bytes": file.info.size, "checksum": None} for file in attachments
-        }
+    if len(split):
+        place, is_converted = (snapshot.store.address, record.key), bool(record.details.inputs)
+        origin = OpenedSplit(
+            *place,
+            len(split),
+            split.files[0],
+            split.attachments,
+            dataset.column_names,
+            is_converted,
+        )
+        mark(dataset.info, [origin])
     return dataset
 
 
@@ -63,7 +71,9 @@ def open_shards(
     name = fingerprint([f"{version_of(s.file)} {s.constants}" for s in shards], schema.key)
     rows = ShardRows(shards)
     split = StoredSplit(rows, len(rows), nbytes, name, store, key, cache_folder_of(store, key))
-    return _lazy_dataset(split, schema, state)
+    dataset = _lazy_dataset(split, schema, state)
+    mark(dataset.info, [OpenedSplit(store.address, key, len(split), split.files[0])])
+    return dataset
 
 
 def as_dataset(

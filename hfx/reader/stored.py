@@ -85,7 +85,7 @@ class StoredSplit:
             record.key,
             cache_folder_of(snapshot.store, record.key),
             "" if record.foreign else record.lineage,
-            _attachments_of(snapshot, record),
+            snapshot.pinned().attachments_of(record),
             None if own == shared else shared.arrow,
         )
 
@@ -230,7 +230,7 @@ class StoredSplit:
         # In this order, so that another thread never has the new shards with the old types.
         self.shared = _shared_schema(snapshot, record).arrow
         self.rows = _rows_of(snapshot, record)
-        self._attachments = _attachments_of(snapshot, record)[: len(self._attachments)]
+        self._attachments = snapshot.pinned().attachments_of(record)[: len(self._attachments)]
         return True
 
     def _unpacked_before(self, rows: range, schema: pa.Schema) -> tuple[Path, int] | None:
@@ -302,11 +302,6 @@ def _rows_of(snapshot: Snapshot, record: SplitRecord) -> ShardRows:
         may_change = not (stored.xxh3 or file.folder.has_history)
         shards.append(Shard(file, stored.rows, may_change, stored.footer))
     return ShardRows(shards)
-
-
-def _attachments_of(snapshot: Snapshot, record: SplitRecord) -> list[File]:
-    """Those that count rows hold lines that were rejected, which stay behind."""
-    return [snapshot.pinned().file(each.path) for each in record.attachments if each.rows is None]
 
 
 def _shared_schema(snapshot: Snapshot, record: SplitRecord) -> Schema:

@@ -21,7 +21,7 @@ from hfx.reader.stored import Rows
 from hfx.reader.table import LazyTable
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
 from hfx.sources.media import MediaFiles
-from hfx.sources.stored import LazyPart, attachments_of, loss_warning
+from hfx.sources.stored import LazyPart
 from hfx.sources.table import SharedTable, TablePart, as_indices
 from hfx.stores.base import File
 from hfx.stores.local import LocalStore
@@ -89,15 +89,13 @@ def dataset_source(
     name = names.own_split(data.split) if split is None else str(split)
     state = SavedState.of_dataset(data, in_dict)
     details = (state if in_dict or split is None else replace(state, split=name)).details
-    attachments, lost = attachments_of(data)
-    only = replace(_split(config, name, data, append), details=details, attachments=attachments)
+    only = replace(_split(config, name, data, append), details=details)
     is_sized = only.schema and not (only.is_stream or only.schema.has_media)
     return Source(
         [only],
         is_unnamed=split is None,
         about={config: about_of([vars(data.info)])},
         stored_bytes=(only.parts[0].weight or None) if is_sized else None,
-        warnings=[loss_warning(name, lost)] if lost else [],
     )
 
 

@@ -28,7 +28,7 @@ from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
 from hfx.sources.columns import is_within, kept
 from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.media import MediaFiles
-from hfx.sources.stored import with_belongings
+from hfx.sources.stored import with_metadata_of
 from hfx.stores.base import File
 
 
@@ -184,7 +184,7 @@ def _from_card(snapshot: Snapshot, request: Request) -> Source | None:
         given = request.schema or (None if stated is None else Schema(stated))
         split = _split(key, shards, given, request.columns)
         whole = InputFiles(f"{posixpath.basename(folder.address)}/", folder.address, files)
-        split = replace(with_belongings(split, snapshot, record), inputs=[whole])
+        split = replace(with_metadata_of(split, snapshot, record), inputs=[whole])
         if request.schema or request.columns:
             split = replace(split, details=replace(split.details, own_features=None))
         if request.columns and (stated or {}).keys() - set(request.columns):

@@ -1,41 +1,41 @@
 """Rows that come from an export, and what comes along with them."""
 
 import posixpath
+import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import datasets
+import numpy as np
 
-from hfx.common.text import listed
 from hfx.data import compat
-from hfx.data.compat import datasets_behind
 from hfx.data.schema import Schema
 from hfx.format.manifest import SplitRecord
-from hfx.format.names import PRIVATE
+from hfx.format.operations import Operation, Replace, RowsRead
 from hfx.format.snapshot import Snapshot
-from hfx.reader.stored import Rows
+from hfx.reader.origins import OpenedSplit, origins_of
+from hfx.reader.stored import Rows, StoredSplit
 from hfx.reader.table import LazyTable
-from hfx.sources.base import Attachment, Batch, Part, ReadContext, Split
+from hfx.sources import metadata
+from hfx.sources.base import Attachment, Batch, Origin, Part, ReadContext, Source, Split
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 
 
-def with_belongings(split: Split, snapshot: Snapshot, record: SplitRecord) -> Split:
+def with_metadata_of(split: Split, snapshot: Snapshot, record: SplitRecord) -> Split:
     """The split with all that goes wherever the record's rows go."""
-    attachments = [copy_of(snapshot.file(each.path)) for each in record.attachments]
     return replace(
         split,
-        attachments=attachments,
+        attachments=[
+            Attachment(posixpath.basename(file.name), partial(_copy, file))
+            for file in snapshot.attachments_of(record)
+        ],
         group_bytes=record.details.group_bytes or split.group_bytes,
         details=record.details,
     )
-
-
-def copy_of(file: File) -> Attachment:
-    return Attachment(posixpath.basename(file.name), partial(_copy, file))
 
 
 def _copy(file: File, to: Any) -> None:
@@ -72,27 +72,100 @@ class LazyPart(Part):
         return max(count, self.table.nbytes * count // len(self.table))
 
 
-def attachments_of(dataset: Any) -> tuple[list[Attachment], list[str]]:
-    """The attachments of the split that its rows came from, and those that cannot follow."""
-    if isinstance(dataset, datasets.IterableDataset):
-        marked = (name for each in datasets_behind(dataset) for name in _marked(each))
-        return [], list(dict.fromkeys(marked))
-    blocks = compat.blocks_of(dataset.data)
-    splits = [split for each in blocks if isinstance(each, LazyTable) for split in each.splits]
-    found = {tuple(map(str, each.attachments)): each.attachments for each in splits}
-    if len(found) == 1:
-        return list(map(copy_of, *found.values())), []
-    return [], _marked(dataset) or [name for names in found for name in names]
+class DatasetOrigin(Origin):
+    """The exports that the data of `hfx.save` is read from."""
+
+    def __init__(self, data: Any, read_meanwhile: Collection[StoredSplit]) -> None:
+        """`read_meanwhile` grows by the splits that a generator reads from."""
+        self._data, self._read_meanwhile = data, read_meanwhile
+        is_stream = isinstance(data, datasets.IterableDataset)
+        self._datasets = [data] if is_stream or isinstance(data, datasets.Dataset) else []
+        self._datasets += compat.datasets_behind(data) if is_stream else ()
+        self._streamed = " ".join(compat.files_behind(data)) if is_stream else ""
+        self._lazy = data.data if isinstance(getattr(data, "data", None), LazyTable) else None
+
+    @property
+    def files(self) -> Sequence[File]:
+        lazy = [file for split in self._lazy.splits for file in split.files] if self._lazy else []
+        return lazy or [each.shard for each in self._opened]
+
+    @property
+    def has_metadata(self) -> bool:
+        return any(each.attachments for each in self._opened)
+
+    def reads(self, snapshot: Snapshot) -> Sequence[RowsRead]:
+        address = snapshot.store.address
+        opened = {each.key: each.rows for each in self._opened if each.address == address}
+        return [
+            RowsRead(
+                split.key, self._numbers if split.key in opened else None, opened.get(split.key)
+            )
+            for split in snapshot.splits
+            if split.key in opened or self._is_loaded_from(snapshot, split)
+        ]
+
+    def attachments(self, snapshot: Snapshot, new: Operation) -> Sequence[Attachment]:
+        """Metadata goes only with rows that are known to come from the files that it describes."""
+        rows = new.rows or 0 if self._numbers is None else self._numbers
+        if isinstance(new, Replace) and new.is_edit:
+            old = snapshot.member(*new.key)
+            files = snapshot.attachments_of(old)
+            total, is_converted = snapshot.rows_of(old), bool(old.details.inputs)
+            columns = list(old.features or ())
+            if isinstance(rows, int) and rows >= total:
+                rows = range(total)[::-1]  # All stay, in an order that is not known.
+        elif len(self._opened) == 1:
+            (only,) = self._opened
+            files, total, is_converted = list(only.attachments), only.rows, only.is_converted
+            columns = list(only.columns)
+        else:
+            return ()
+        dropped = [name for name in columns if name not in (new.features or columns)]
+        return metadata.for_rows(files, total, rows, dropped, is_converted) if files else ()
+
+    @property
+    def _opened(self) -> list[OpenedSplit]:
+        marked = [each for dataset in self._datasets for each in origins_of(dataset.info)]
+        marked += [
+            OpenedSplit(s.store.address, s.key, len(s), s.files[0], s.attachments)
+            for s in self._read_meanwhile
+        ]
+        return list({(each.address, each.key): each for each in reversed(marked)}.values())
+
+    @cached_property
+    def _numbers(self) -> Rows | None:
+        """Those that the rows have in their split, if they still lie there."""
+        if self._lazy is None:
+            return None
+        chosen, span = compat.row_indices(self._data), self._lazy.span
+        numbers: Rows = span if chosen is None else np.asarray(chosen, np.int64) + span.start
+        return numbers
+
+    def _is_loaded_from(self, snapshot: Snapshot, split: SplitRecord) -> bool:
+        """`load_dataset` keeps no path, but the names of streamed files and the size of all."""
+        if split.shards and posixpath.basename(split.shards[0].path) in self._streamed:
+            return not split.foreign  # Other tools' names are the same everywhere.
+        size = snapshot.infos.get(split.card_config, {}).get("download_size")
+        folder = _letters(posixpath.basename(snapshot.store.address))
+        return any(
+            size
+            and each.info.download_size == size
+            and _letters(each.info.dataset_name or "") in (folder, "parquet")
+            and split.card_name in re.findall(r"[\w.]+", str(each.split or split.card_name))
+            and not origins_of(each.info)
+            for each in self._datasets
+        )
 
 
-def _marked(dataset: Any) -> list[str]:
-    return [name for name in dataset.info.download_checksums or () if f"/{PRIVATE}/" in name]
+def with_origins(source: Source, data: Any, read_meanwhile: Collection[StoredSplit]) -> Source:
+    members = data.values() if isinstance(data, Mapping) else [data]
+    splits = [
+        replace(split, origin=DatasetOrigin(member, read_meanwhile if split.is_stream else ()))
+        for split, member in zip(source.splits, members, strict=True)
+    ]
+    return replace(source, splits=splits)
 
 
-def loss_warning(split: str, lost: Sequence[str]) -> str:
-    return (
-        f"Split {split!r} is saved without the metadata of the export that it came from "
-        f"({listed(lost, 2)}). That follows only rows which are still read from one export: "
-        "after filter, select or shuffle, but not after map or to_iterable_dataset, or with "
-        "keep_in_memory."
-    )
+def _letters(name: str) -> str:
+    """`load_dataset` spells a folder's name in snake case."""
+    return re.sub(r"[\W_]", "", name.lower())
