@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cache, partial
-from itertools import chain
 from types import NoneType
 from typing import Any, TypeVar
 
@@ -21,8 +20,9 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.data import compat, json_text
+from hfx.data.batches import is_bytes_type, is_view_type
 from hfx.data.cast import cast_array, cast_table
-from hfx.data.infer import REFUSALS, Media, Row, RowTypes, as_arrow, is_image
+from hfx.data.infer import REFUSALS, Media, Row, RowTypes, as_arrow, is_image, joined
 from hfx.data.json_text import Number
 from hfx.data.reshape import conform
 from hfx.data.schema import Schema, spec_of
@@ -307,47 +307,43 @@ class _Builder:
         if len(dtypes) == 1 and dtypes.pop() is not None and kind(item) == "Value":
             items = conform(pa.array(np.concatenate(present)), target.value_type)
         else:
-            items = self._array(list(chain(*present)), item, target.value_type, f"{path}[]")
+            items = self._array(joined(present), item, target.value_type, f"{path}[]")
         offsets = np.cumsum([0, *(0 if given is None else len(given) for given in values)])
         return conform(pa.LargeListArray.from_arrays(offsets, items, mask=_nulls(values)), target)
 
     def _scalars(self, values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:
         """The values of each Python type become Arrow as they are, and are then cast."""
-        types = set(map(type, values))
-        if types <= {NoneType}:
+        types = set(map(type, values)) - {NoneType}
+        if not types:
             return pa.nulls(len(values), target)
         if len(types) > 1:
             places = defaultdict(list)
             for place, given in enumerate(values):
                 places[type(given)].append(place)
             runs = [[values[place] for place in some] for some in places.values()]
-            joined = pa.concat_arrays([self._scalars(run, spec, target, path) for run in runs])
-            return _spread(joined, list(chain(*places.values())), len(values))
+            grouped = pa.concat_arrays([self._scalars(run, spec, target, path) for run in runs])
+            return _spread(grouped, joined(places.values()), len(values))
+        (own,) = types
         if not self.like_datasets:
-            _require_same_kind(values[0], spec, target)
-        if types == {Number}:
-            exact = [_as_written(given, target) for given in values]
+            _require_same_kind(own, spec, target)
+        if own is Number:
+            exact = [None if given is None else _as_written(given, target) for given in values]
             return self._scalars(exact, spec, target, path)
-        if types == {int} and pa.types.is_temporal(target):
+        if own is int and pa.types.is_temporal(target):
             return pa.array(values, target)
-        if isinstance(array := as_arrow(values), pa.ChunkedArray):  # More than 2 GB.
+        if isinstance(array := as_arrow(values, own), pa.ChunkedArray):  # More than 2 GB.
             array = pa.array(values, target)
         return cast_array(array, spec, target, path)
 
 
-def _require_same_kind(given: Any, spec: Spec, target: pa.DataType) -> None:
-    types = pa.types
-    if isinstance(given, bool):
-        is_same = types.is_boolean(target)
-    elif isinstance(given, str):
-        is_number = types.is_integer(target) or types.is_floating(target)
-        is_same = kind(spec) == "ClassLabel" or not (is_number or types.is_boolean(target))
-    elif isinstance(given, int | float):
-        is_same = types.is_primitive(target) or types.is_decimal(target)
-        is_same = is_same and not types.is_boolean(target)
-    else:
-        return
-    if not is_same:
+def _require_same_kind(own: type, spec: Spec, target: pa.DataType) -> None:
+    """Arrow would cast between bools, numbers and text. Text may still spell a date or a label."""
+    is_number = pa.types.is_integer(target) or pa.types.is_floating(target)
+    if own in (bool, str, int, float, Number) and (own is bool) != pa.types.is_boolean(target):
+        raise TypeError
+    if own is str and is_number and kind(spec) != "ClassLabel":
+        raise TypeError
+    if own in (int, float, Number) and (is_bytes_type(target) or is_view_type(target)):
         raise TypeError
 
 

@@ -8,8 +8,10 @@ import datetime
 import math
 import sys
 from abc import ABC, abstractmethod
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from functools import cached_property, reduce
@@ -239,7 +241,7 @@ class Field:
 
     @classmethod
     def of(cls, values: Sequence[Any], path: str | None = None) -> "Field":
-        groups = by_type(values)
+        groups = _by_type(values)
         facts = {_KINDS[own] for own in groups if own in _KINDS}
         facts.update([NULLS] if NoneType in groups else [], _number_facts(groups))
         others = [
@@ -254,15 +256,15 @@ class Field:
         item = None
         if "list" in facts:
             # One item of an array stands for all, since its dtype decides.
-            firsts = (array[:1] for array in groups.get(np.ndarray, ()))
-            item = cls.of(list(chain(*groups.get(list, ()), *firsts)), f"{path}[]")
+            firsts = (each[:1] for each in groups.get(np.ndarray, ()))
+            item = cls.of(joined(chain(groups.get(list, ()), firsts)), f"{path}[]")
 
         columns = _columns(objects := groups.get(dict, ()), path)
         if any(len(column) < len(objects) for column in columns.values()):
             facts.add(VARIED_KEYS)
         if path is not None and len(columns) > MAX_KEYS:
             facts.add(MANY_KEYS)
-            named, inner = {}, [cls.of(list(chain(*columns.values())), path)]
+            named, inner = {}, [cls.of(joined(columns.values()), path)]
         else:
             named = {name: cls.of(some, join(path or "", name)) for name, some in columns.items()}
             inner = list(named.values())
@@ -321,7 +323,15 @@ def is_image(given: Any) -> bool:
     return pillow is not None and isinstance(given, pillow.Image)
 
 
-def by_type(values: Sequence[Any]) -> Mapping[type, Sequence[Any]]:
+def joined(lists: Iterable[Iterable[Any]]) -> list[Any]:
+    """Faster than `chain`, which goes over each item."""
+    items: list[Any] = []
+    for each in lists:
+        items.extend(each)
+    return items
+
+
+def _by_type(values: Sequence[Any]) -> Mapping[type, Sequence[Any]]:
     types = set(map(type, values))
     if len(types) == 1:
         return {types.pop(): values}
@@ -331,29 +341,32 @@ def by_type(values: Sequence[Any]) -> Mapping[type, Sequence[Any]]:
     return groups
 
 
-def as_arrow(values: Sequence[Any]) -> pa.Array | pa.ChunkedArray:
-    """Values of one Python type, in the Arrow type that holds them as they are."""
-    try:
-        array = pa.array(values)
-    except OverflowError:
-        if not isinstance(values[0], int):
-            raise
-        if 0 <= min(values) <= max(values) < 2**64:
-            return pa.array(values, pa.uint64())
-        return pa.array(map(Decimal, values))
+def as_arrow(values: Sequence[Any], own: type) -> pa.Array | pa.ChunkedArray:
+    """Values of one Python type, and nulls, in the Arrow type that holds them as they are."""
+    if own is int:
+        for arrow_type in (pa.int64(), pa.uint64()):
+            with suppress(OverflowError):
+                return pa.array(values, arrow_type)
+        return pa.array(None if given is None else Decimal(given) for given in values)
+    usual = pa.array(values)
     # pyarrow drops the nanoseconds of pandas' values unless it is asked for them.
-    if pa.types.is_timestamp(array.type) and any(getattr(v, "nanosecond", 0) for v in values):
-        return pa.array(values, pa.timestamp("ns", array.type.tz))
-    if pa.types.is_duration(array.type) and any(getattr(v, "nanoseconds", 0) for v in values):
+    if pa.types.is_timestamp(usual.type) and any(getattr(v, "nanosecond", 0) for v in values):
+        return pa.array(values, pa.timestamp("ns", usual.type.tz))
+    if pa.types.is_duration(usual.type) and any(getattr(v, "nanoseconds", 0) for v in values):
         return pa.array(values, pa.duration("ns"))
-    return array
+    return usual
 
 
 def _number_facts(groups: Mapping[type, Sequence[Any]]) -> Iterator[str]:
     if any(map(math.isinf, groups.get(Number, ()))):
         yield from (OVERFLOW, ANY_HUGE)
-    integers = groups.get(int, ())
-    low, high = min(integers, default=0), max(integers, default=0)
+    if not (integers := groups.get(int)):
+        return
+    try:  # Much faster for token ids.
+        numbers = np.frombuffer(array("q", integers), np.int64)
+        low, high = int(numbers.min()), int(numbers.max())
+    except OverflowError:
+        low, high = min(integers), max(integers)
     if low < 0:
         yield NEGATIVE
     if low < -(2**63) or high >= 2**64:
@@ -377,7 +390,7 @@ def _specs_of(values: Sequence[Any], path: str | None) -> Iterable[Spec]:
         for given in values:  # Arrow would give all of them the zone or the unit of the first.
             runs[str(getattr(given, "tzinfo", getattr(given, "dtype", None)))].append(given)
     try:
-        return [spec_of(as_arrow(run).type) for run in runs.values() or [values]]
+        return [spec_of(as_arrow(run, type(first)).type) for run in runs.values() or [values]]
     except (*REFUSALS, HfxError) as error:
         name = type(first).__name__
         raise ConflictError(f"column {path!r} holds a {name} of no Arrow type ({error})") from None

@@ -27,15 +27,18 @@ def by_polars(table):
 
 
 def test_every_form_gives_the_same_rows(tmp_path):
-    files = {
-        "1.arrow": ipc(TABLE),
-        "2.arrow": ipc(TABLE, pa.ipc.new_file),
-        "3.feather": ipc(TABLE, pa.ipc.new_file, compression="lz4"),
-        "4.arrows.gz": gzip.compress(ipc(TABLE, compression="zstd")),
-        "5.ipc": by_polars(TABLE),
-        "6.feather.gz": gzip.compress(by_polars(TABLE)),
+    forms = {
+        "1.arrow": ipc,
+        "2.arrow": lambda table: ipc(table, pa.ipc.new_file),
+        "3.feather": lambda table: ipc(table, pa.ipc.new_file, compression="lz4"),
+        "4.arrows.gz": lambda table: gzip.compress(ipc(table, compression="zstd")),
+        "5.ipc": by_polars,
+        "6.feather.gz": lambda table: gzip.compress(by_polars(table)),
     }
-    assert converted(tmp_path, files).to_pylist() == TABLE.to_pylist() * 6
+    # Files of the same content would be read once.
+    tables = [TABLE.append_column("form", pa.repeat(name, len(TABLE))) for name in forms]
+    files = {name: forms[name](table) for name, table in zip(forms, tables, strict=True)}
+    assert converted(tmp_path, files).to_pylist() == pa.concat_tables(tables).to_pylist()
     assert inspected(tmp_path / "in")["kind"] == "Arrow dataset"
 
 
