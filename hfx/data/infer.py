@@ -255,8 +255,9 @@ class Field:
 
         item = None
         if "list" in facts:
-            # One item of an array stands for all, since its dtype decides.
-            firsts = (each[:1] for each in groups.get(np.ndarray, ()))
+            # One number stands for those of all arrays of its dtype.
+            dtypes = {each.dtype for each in groups.get(np.ndarray, ())}
+            firsts = (np.zeros(1, dtype) for dtype in dtypes)
             item = cls.of(joined(chain(groups.get(list, ()), firsts)), f"{path}[]")
 
         columns = _columns(objects := groups.get(dict, ()), path)
@@ -348,6 +349,8 @@ def as_arrow(values: Sequence[Any], own: type) -> pa.Array | pa.ChunkedArray:
             with suppress(OverflowError):
                 return pa.array(values, arrow_type)
         return pa.array(None if given is None else Decimal(given) for given in values)
+    if own in (np.datetime64, np.timedelta64):  # pyarrow takes days only from an array.
+        return pa.array(np.array(values, own))
     usual = pa.array(values)
     # pyarrow drops the nanoseconds of pandas' values unless it is asked for them.
     if pa.types.is_timestamp(usual.type) and any(getattr(v, "nanosecond", 0) for v in values):

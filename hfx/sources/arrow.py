@@ -1,19 +1,22 @@
-"""Arrow IPC and Feather files, and Arrow data as other libraries hand it over."""
+"""Rows that are Arrow already: tables in memory or mapped into it, and IPC and Feather files."""
 
 import io
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from hfx.common.errors import HfxError, explained
 from hfx.common.threads import map_io
-from hfx.data.batches import row_sizes, spans
+from hfx.data.batches import Batches, row_sizes, spans
 from hfx.data.cast import with_json_parsed
 from hfx.data.infer import widest
+from hfx.data.reshape import Integers
 from hfx.data.schema import Schema, schema_of
 from hfx.data.spec import Spec, kind, transform
 from hfx.format.snapshot import Snapshot
@@ -22,8 +25,133 @@ from hfx.sources.columns import require_columns
 from hfx.sources.formats import Description, Format, Groups, Request
 from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, CountingReader, inflated
 from hfx.sources.media import MediaFiles
-from hfx.sources.table import SharedTable, TablePart, require_valid
 from hfx.stores.base import File
+
+_ROWS_MEASURED_AT_ONCE = 1 << 18
+_FILE, _FIRST_FEATHER = b"ARROW1", b"FEA1"
+_END_OF_STREAM = b"\0\0\0\0"
+_STEP = 1 << 20
+
+# Each with the bytes of the stored file that it took.
+_FileBatches = Iterator[tuple[pa.RecordBatch, int]]
+
+
+class SharedTable:
+    """A table that each process opens once. Pickling sends the way to open it, not the rows."""
+
+    def __init__(self, load: Callable[[], pa.Table], files: Sequence[File]) -> None:
+        self._load = load
+        # Empty for a table that lives in memory alone.
+        self.files = files
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedTable, (self._load, self.files)
+
+    @cached_property
+    def batches(self) -> Batches:
+        table = self._load()
+        return Batches(table.to_batches(), table.schema)
+
+    def close(self) -> None:
+        vars(self).pop("batches", None)
+
+
+@dataclass(repr=False, eq=False)
+class TablePart(Part):
+    """Some rows of a table, in any order."""
+
+    table: SharedTable
+    schema: Schema = field()  # Without the default that it would inherit.
+    # Which rows, in which order.
+    chosen: range | Integers
+    media: MediaFiles
+    name: str = ""
+    # Whether the rows were read from files that may be damaged, and that alone decide them.
+    from_files: bool = False
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        self.rows = len(self.chosen)
+        self.files = self.table.files
+        versions = [file.identity for file in self.files]
+        if self.from_files and not self.schema.has_media and all(versions):
+            self.identity = f"{versions} {self.offset} {self.rows}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "weight": self.weight}
+        if not self.files:  # Send these rows, not the whole table.
+            own = _Packed([batch.table for batch in self._batches(ReadContext(self.schema))])
+            state |= {"table": SharedTable(own, ()), "chosen": range(len(self.chosen))}
+        return state
+
+    @cached_property
+    def weight(self) -> int:  # type: ignore[override]
+        batches, chosen = self.table.batches, self.chosen
+        if isinstance(chosen, range):
+            return batches.bytes_between(chosen.start, chosen.stop)
+        return sum(int(sizes.sum()) for _, sizes in batches.sizes_of(chosen))
+
+    def slice(self, start: int, stop: int) -> "TablePart":
+        return replace(self, chosen=self.chosen[start:stop], offset=self.offset + start)
+
+    def close(self) -> None:
+        self.table.close()
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        return self.media.embedded(self._batches(context), self.schema, context)
+
+    def _batches(self, context: ReadContext) -> Iterator[Batch]:
+        batches, chosen, budget = self.table.batches, self.chosen, context.batch_bytes
+        if isinstance(chosen, range):
+            for batch in batches.between(chosen.start, chosen.stop):
+                if self.from_files and not context.is_second:
+                    require_valid(batch, self.files[0])
+                yield from _cut(batch, budget)
+            return
+
+        blocks = (
+            (run[start:stop], int(sizes[start:stop].sum()))
+            for run, sizes in batches.sizes_of(chosen)
+            for start, stop in spans(sizes, 2 * budget)
+        )
+        yield from context.pool.map(lambda block: Batch(batches.take(block[0]), block[1]), blocks)
+
+
+def _cut(batch: pa.RecordBatch, budget: int) -> Iterator[Batch]:
+    if (size := batch.nbytes) <= budget:
+        yield Batch(pa.Table.from_batches([batch]), size)
+        return
+    for first in range(0, batch.num_rows, _ROWS_MEASURED_AT_ONCE):
+        run = batch.slice(first, _ROWS_MEASURED_AT_ONCE)
+        yield from bounded(pa.Table.from_batches([run]), budget, run.nbytes)
+
+
+def require_valid(batch: pa.RecordBatch, file: File) -> None:
+    """Damaged offsets would crash the process, or be copied as data."""
+    try:
+        batch.validate(full=True)
+    except pa.ArrowInvalid as error:
+        # Arrow's rules for the values of dates and decimals are stricter than `datasets` is.
+        if not any(word in str(error) for word in ("date64", "time32", "time64", "precision")):
+            raise HfxError(f"{file} is damaged. Restore it from a copy. ({error})") from error
+
+
+class _Packed:
+    """Tables as the bytes of a stream, which unlike a pickle hold only a slice's own rows."""
+
+    def __init__(self, tables: list[pa.Table]) -> None:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, tables[0].schema) as writer:
+            for table in tables:
+                writer.write_table(table)
+        self._stream = sink.getvalue()
+
+    def __call__(self) -> pa.Table:
+        return pa.ipc.open_stream(self._stream).read_all()
+
+
+def as_indices(column: pa.ChunkedArray) -> Integers:
+    return np.asarray(column.to_numpy(), np.uint64).view(np.int64)
 
 
 def features_of(arrow: pa.Schema) -> Schema:
@@ -46,25 +174,9 @@ def bounded(table: pa.Table, budget: int, weight: int | None = None) -> Iterator
 
 
 def held_part(table: pa.Table, schema: Schema, media: MediaFiles) -> Part:
-    return TablePart(SharedTable(_Held(table), ()), schema, range(len(table)), media)
-
-
-@dataclass(frozen=True)
-class _Held:
-    """A table that is in memory already."""
-
-    table: pa.Table
-
-    def __call__(self) -> pa.Table:
-        return self.table
-
-
-_FILE, _FIRST_FEATHER = b"ARROW1", b"FEA1"
-_END_OF_STREAM = b"\0\0\0\0"
-_STEP = 1 << 20
-
-# Each with the bytes of the stored file that it took.
-Batches = Iterator[tuple[pa.RecordBatch, int]]
+    return TablePart(
+        SharedTable(partial(pa.concat_tables, [table]), ()), schema, range(len(table)), media
+    )
 
 
 class ArrowPart(Part):
@@ -99,7 +211,7 @@ class ArrowPart(Part):
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[tuple[pa.Schema, Batches]]:
+def _opened(file: File) -> Iterator[tuple[pa.Schema, _FileBatches]]:
     with inflated(file, _STEP) as (stream, raw), _damage_explained(file):
         source = _Watched(stream)
         if source.start.startswith(_FIRST_FEATHER):
@@ -140,13 +252,13 @@ def _seekable(file: File, inflating: "_Watched") -> Iterator[Any]:
         yield copy
 
 
-def _file_batches(reader: Any, size: int) -> Batches:
+def _file_batches(reader: Any, size: int) -> _FileBatches:
     count = reader.num_record_batches
     for index in range(count):
         yield reader.get_batch(index), size * (index + 1) // count - size * index // count
 
 
-def _stream_batches(reader: Any, source: "_Watched", raw: CountingReader) -> Batches:
+def _stream_batches(reader: Any, source: "_Watched", raw: CountingReader) -> _FileBatches:
     used = 0
     for batch in reader:
         yield batch, raw.used - used

@@ -1,30 +1,275 @@
-"""The source of `hfx.save`: datasets, data frames and dicts."""
+"""The source of `hfx.save`: datasets, streams, dicts and data frames."""
 
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
+from hfx.data import compat
 from hfx.data.build import TableBuilder
-from hfx.data.compat import stream_of
-from hfx.data.infer import RowTypes
-from hfx.data.schema import metadata_of
-from hfx.format.names import DEFAULT_SPLIT
+from hfx.data.cast import cast_table, with_json_parsed
+from hfx.data.infer import REFUSALS, RowTypes
+from hfx.data.schema import Schema, metadata_of, schema_of
+from hfx.data.spec import MEDIA, ConflictError, kind
+from hfx.format import names
 from hfx.reader.state import SavedState
-from hfx.sources.arrow import bounded, features_of, held_part
-from hfx.sources.base import Batch, Part, ReadContext, Source, Split
+from hfx.reader.stored import Rows
+from hfx.reader.table import LazyTable
+from hfx.sources.arrow import SharedTable, TablePart, as_indices, bounded, features_of, held_part
+from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
 from hfx.sources.columns import Columns, kept, require_columns
-from hfx.sources.dataset import StreamPart, dataset_source
 from hfx.sources.media import MediaFiles
+from hfx.sources.stored import LazyPart
+from hfx.stores.base import File
+from hfx.stores.local import LocalStore
+
+_DATASETS = datasets.Dataset | datasets.IterableDataset
+_TAKES = "hfx.save takes a dataset, a data frame or Arrow stream, dicts as rows, or a dict of these"
+_FOR_COLUMNS = "For a dict of columns, pass pyarrow.table(data) or Dataset.from_dict(data)."
+_ARROW_BATCH_ROWS = 256
 
 
-def frame_part(data: Any, columns: Columns | None, seen: set[str]) -> tuple[Part, RowTypes | None]:
+def memory_source(
+    data: Any, config: str, split: str | None, append: bool, columns: Columns | None
+) -> Source:
+    members = _Members(config, append, columns, isinstance(data, Mapping))
+    if not isinstance(data, Mapping):
+        return members.checked(members.source(data, split))
+    if not data:
+        raise HfxError(f"The {type(data).__name__} has no splits, so there is nothing to save.")
+    if split is not None:
+        raise HfxError("split= is for a single Dataset. A DatasetDict names its own splits.")
+    sources = [members.source(member, str(name)) for name, member in data.items()]
+    sizes = [each.stored_bytes or 0 for each in sources if each.splits[0].rows != 0]
+    about: dict[str, str] = {}
+    for each in sources:
+        about = each.about.get(config, {}) | about
+    whole = Source(
+        [each.splits[0] for each in sources],
+        whole_configs=frozenset([] if append else [config]),
+        about={config: about},
+        stored_bytes=sum(sizes) if sizes and all(sizes) else None,
+        notes=[note for each in sources for note in each.notes],
+        warnings=[warning for each in sources for warning in each.warnings],
+        inputs=[file for each in sources for file in each.inputs],
+    )
+    return members.checked(whole)
+
+
+@dataclass(frozen=True)
+class _Members:
+    """Makes a source of each split's data, with only the wanted columns."""
+
+    config: str
+    append: bool
+    columns: Columns | None
+    in_dict: bool
+    # The names of all columns so far. Those of a stream show only as it is read.
+    seen: set[str] = field(default_factory=set)
+
+    def source(self, data: Any, split: str | None) -> Source:
+        if isinstance(data, _DATASETS):
+            return self._of_dataset(data, split)
+        if hasattr(data, "__arrow_c_stream__"):
+            part, inferred = _frame_part(data, self.columns, self.seen)
+        else:
+            _require_rows(data)
+            builder = TableBuilder()
+            if isinstance(data, Sequence):
+                builder.scan(self._rows(data))
+            part, inferred = StreamPart(compat.stream_of(self._rows(data)), builder), None
+        name = names.DEFAULT_SPLIT if split is None else str(split)
+        schema, types = (None, RowTypes(is_stream=True)) if part.is_stream else (part.schema, None)
+        details = SavedState(self.in_dict, name).details
+        only = Split(self.config, name, [part], schema, types, self.append, details=details)
+        splits = [replace(only, inferred=inferred)]
+        size = None if schema and schema.has_media else part.weight
+        return Source(splits, is_unnamed=split is None, stored_bytes=size or None)
+
+    def checked(self, source: Source) -> Source:
+        """A column that no split has is an error, at the latest when the last stream ends."""
+        if not self.columns:
+            return source
+        splits = list(source.splits)
+        if not (unknown := [at for at, each in enumerate(splits) if not each.schema]):
+            require_columns(self.columns, sorted(self.seen))
+        for at in unknown[-1:]:
+            splits[at] = replace(splits[at], parts=[*splits[at].parts, _Check(self)])
+        return replace(source, splits=splits)
+
+    def _of_dataset(self, data: Any, split: str | None) -> Source:
+        if self.columns and data.features is None:
+            rows = self._rows(data.with_format(None))
+            data = compat.stream_of(rows, data.info, data.split)
+        elif self.columns:
+            self.seen.update(data.features)
+            if not (wanted := list(kept(data.features, self.columns))):
+                require_columns(self.columns, data.features)
+            data = data.select_columns(wanted)
+        return _dataset_source(data, self.config, split, self.append, self.in_dict)
+
+    def _rows(self, rows: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
+        for index, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise HfxError(f"Row {index:,} is {type(row).__name__}, not a dict. {_FOR_COLUMNS}")
+            if self.columns:
+                self.seen.update(map(str, row))
+                row = {name: row.get(name) for name in self.columns}
+            yield row
+
+
+@dataclass(repr=False)
+class _Check(Part):
+    """Holds no rows. It comes after all streams, when their columns are known."""
+
+    members: _Members
+    is_stream = True
+    weight = 0
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        require_columns(self.members.columns or (), sorted(self.members.seen))
+        return iter(())
+
+
+def _require_rows(data: Any) -> None:
+    if isinstance(data, str | bytes | os.PathLike):
+        cure = "The data comes first, then the path. For files, use hfx.migrate or hfx.convert."
+    elif isinstance(data, Mapping):
+        cure = "Save each config with its own call and config_name=."
+    elif not isinstance(data, Iterable):
+        cure = "Call it, and pass what it returns." if callable(data) else ""
+        cure = "Call its collect() first." if hasattr(data, "collect") else cure
+    elif isinstance(data, Sequence) and data and not isinstance(data[0], Mapping):
+        raise HfxError(f"{_TAKES}, not a list of {type(data[0]).__name__}. {_FOR_COLUMNS}")
+    else:
+        return
+    raise HfxError(f"{_TAKES}, not {type(data).__name__}. {cure}".rstrip())
+
+
+# Datasets
+
+
+def _dataset_source(
+    data: Any, config: str, split: str | None, append: bool, in_dict: bool = False
+) -> Source:
+    name = names.own_split(data.split) if split is None else str(split)
+    state = SavedState.of_dataset(data, in_dict)
+    details = (state if in_dict or split is None else replace(state, split=name)).details
+    only = replace(_split(config, name, data, append), details=details)
+    is_sized = only.schema and not (only.is_stream or only.schema.has_media)
+    return Source(
+        [only],
+        is_unnamed=split is None,
+        about={config: about_of([vars(data.info)])},
+        stored_bytes=(only.parts[0].weight or None) if is_sized else None,
+    )
+
+
+def _split(config: str, name: str, data: Any, append: bool) -> Split:
+    schema = None if data.features is None else Schema(compat.spec_of(data.features))
+    part: Part
+    if isinstance(data, datasets.IterableDataset):
+        part = StreamPart(data, TableBuilder(schema))
+    else:
+        assert schema is not None
+        indices = compat.row_indices(data)
+        chosen = range(len(data)) if indices is None else as_indices(indices)
+        part = _part(data.data, schema, chosen)
+    return Split(config, name, [part], schema, None if schema else RowTypes(is_stream=True), append)
+
+
+def _part(table: Any, schema: Schema, chosen: Rows) -> Part:
+    if isinstance(table, LazyTable):
+        return LazyPart(table, schema, chosen)
+    mapped = [_file(Path(path)) for path in compat.mapped_files(table)]
+    files = [file for file in mapped if file] if all(mapped) else []
+    return TablePart(SharedTable(_TableOf(table), files), schema, chosen, MediaFiles())
+
+
+def _file(path: Path) -> File | None:
+    folder = LocalStore(path.parent)
+    info = folder.info(path.name)
+    return File(folder, path.name, info) if info else None
+
+
+@dataclass(frozen=True)
+class _TableOf:
+    """A mapped `datasets` table pickles as its paths and the changes made since."""
+
+    data: Any
+
+    def __call__(self) -> pa.Table:
+        return self.data.table
+
+
+# Streams and dicts
+
+
+class StreamPart(Part):
+    """All rows of a stream."""
+
+    is_stream = True
+    weight = 0
+
+    def __init__(self, stream: Any, builder: TableBuilder) -> None:
+        self._stream, self._builder, self.schema = stream, builder, builder.features
+        self._media = MediaFiles(tokens=compat.stream_tokens(stream))
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        builder = self._builder
+        if arrow := compat.stream_tables(self._stream, _ARROW_BATCH_ROWS):
+            tables = self._typed(arrow)
+        else:
+            tables = builder.tables(compat.stream_examples(self._stream), context.batch_bytes)
+        for table in tables:
+            if not table.num_columns:
+                builder.schema.require_storable()
+            batch = Batch(table, table.nbytes, None if self.schema else builder.types)
+            yield from self._media.embedded([batch], builder.schema, context)
+
+    def _typed(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        builder, row = self._builder, 0
+        for table in tables:
+            own = None if self.schema else schema_of(table.schema)
+            try:
+                if own:
+                    builder.types = builder.types.merge(RowTypes(declared=own.spec))
+                else:
+                    table = with_json_parsed(table, builder.schema)
+                typed = cast_table(_with_media_cast(table, builder.schema), builder.schema, own)
+            except ConflictError as conflict:
+                raise HfxError(
+                    f"In row {row:,} of the stream, {conflict} as before. Make the values one "
+                    "type, or give the stream features=."
+                ) from None
+            except (HfxError, *REFUSALS) as error:
+                raise HfxError(
+                    f"The rows from {row:,} on do not fit the stream's features. {error}"
+                ) from error
+            row += len(table)
+            yield typed
+
+
+def _with_media_cast(table: pa.Table, schema: Schema) -> pa.Table:
+    """`datasets` takes more for media than bytes and paths, such as lists of pixels."""
+    for place, name in enumerate(table.column_names if schema.has_media else ()):
+        if kind(spec := schema.spec.get(name, {})) in MEDIA:
+            cast = compat.cast_as_stock_does(table.select([place]), Schema({name: spec}).features)
+            table = table.set_column(place, name, cast.column(0))
+    return table
+
+
+# Data frames
+
+
+def _frame_part(data: Any, columns: Columns | None, seen: set[str]) -> tuple[Part, RowTypes | None]:
     """`seen` gets the names of all its columns, once it has been opened."""
     pandas, inferred = sys.modules.get("pandas"), None
     if pandas and isinstance(data, pandas.DataFrame):
@@ -99,125 +344,3 @@ def _explained(data: Any) -> Iterator[None]:
         raise HfxError(
             f"The {type(data).__name__} cannot be read as a table of Arrow columns. ({reason})"
         ) from error
-
-
-_DATASETS = datasets.Dataset | datasets.IterableDataset
-_TAKES = "hfx.save takes a dataset, a data frame or Arrow stream, dicts as rows, or a dict of these"
-_FOR_COLUMNS = "For a dict of columns, pass pyarrow.table(data) or Dataset.from_dict(data)."
-
-
-def memory_source(
-    data: Any, config: str, split: str | None, append: bool, columns: Columns | None
-) -> Source:
-    members = _Members(config, append, columns, isinstance(data, Mapping))
-    if not isinstance(data, Mapping):
-        return members.checked(members.source(data, split))
-    if not data:
-        raise HfxError(f"The {type(data).__name__} has no splits, so there is nothing to save.")
-    if split is not None:
-        raise HfxError("split= is for a single Dataset. A DatasetDict names its own splits.")
-    sources = [members.source(member, str(name)) for name, member in data.items()]
-    sizes = [each.stored_bytes or 0 for each in sources if each.splits[0].rows != 0]
-    about: dict[str, str] = {}
-    for each in sources:
-        about = each.about.get(config, {}) | about
-    whole = Source(
-        [each.splits[0] for each in sources],
-        whole_configs=frozenset([] if append else [config]),
-        about={config: about},
-        stored_bytes=sum(sizes) if sizes and all(sizes) else None,
-        notes=[note for each in sources for note in each.notes],
-        warnings=[warning for each in sources for warning in each.warnings],
-        inputs=[file for each in sources for file in each.inputs],
-    )
-    return members.checked(whole)
-
-
-@dataclass(frozen=True)
-class _Members:
-    """Makes a source of each split's data, with only the wanted columns."""
-
-    config: str
-    append: bool
-    columns: Columns | None
-    in_dict: bool
-    # The names of all columns so far. Those of a stream show only as it is read.
-    seen: set[str] = field(default_factory=set)
-
-    def source(self, data: Any, split: str | None) -> Source:
-        if isinstance(data, _DATASETS):
-            return self._of_dataset(data, split)
-        if hasattr(data, "__arrow_c_stream__"):
-            part, inferred = frame_part(data, self.columns, self.seen)
-        else:
-            _require_rows(data)
-            builder = TableBuilder()
-            if isinstance(data, Sequence):
-                builder.scan(self._rows(data))
-            part, inferred = StreamPart(stream_of(self._rows(data)), builder), None
-        name = DEFAULT_SPLIT if split is None else str(split)
-        schema, types = (None, RowTypes(is_stream=True)) if part.is_stream else (part.schema, None)
-        details = SavedState(self.in_dict, name).details
-        only = Split(self.config, name, [part], schema, types, self.append, details=details)
-        splits = [replace(only, inferred=inferred)]
-        size = None if schema and schema.has_media else part.weight
-        return Source(splits, is_unnamed=split is None, stored_bytes=size or None)
-
-    def checked(self, source: Source) -> Source:
-        """A column that no split has is an error, at the latest when the last stream ends."""
-        if not self.columns:
-            return source
-        splits = list(source.splits)
-        if not (unknown := [at for at, each in enumerate(splits) if not each.schema]):
-            require_columns(self.columns, sorted(self.seen))
-        for at in unknown[-1:]:
-            splits[at] = replace(splits[at], parts=[*splits[at].parts, _Check(self)])
-        return replace(source, splits=splits)
-
-    def _of_dataset(self, data: Any, split: str | None) -> Source:
-        if self.columns and data.features is None:
-            rows = self._rows(data.with_format(None))
-            data = stream_of(rows, data.info, data.split)
-        elif self.columns:
-            self.seen.update(data.features)
-            if not (names := list(kept(data.features, self.columns))):
-                require_columns(self.columns, data.features)
-            data = data.select_columns(names)
-        return dataset_source(data, self.config, split, self.append, self.in_dict)
-
-    def _rows(self, rows: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
-        for index, row in enumerate(rows):
-            if not isinstance(row, Mapping):
-                raise HfxError(f"Row {index:,} is {type(row).__name__}, not a dict. {_FOR_COLUMNS}")
-            if self.columns:
-                self.seen.update(map(str, row))
-                row = {name: row.get(name) for name in self.columns}
-            yield row
-
-
-@dataclass(repr=False)
-class _Check(Part):
-    """Holds no rows. It comes after all streams, when their columns are known."""
-
-    members: _Members
-    is_stream = True
-    weight = 0
-
-    def batches(self, context: ReadContext) -> Iterator[Batch]:
-        require_columns(self.members.columns or (), sorted(self.members.seen))
-        return iter(())
-
-
-def _require_rows(data: Any) -> None:
-    if isinstance(data, str | bytes | os.PathLike):
-        cure = "The data comes first, then the path. For files, use hfx.migrate or hfx.convert."
-    elif isinstance(data, Mapping):
-        cure = "Save each config with its own call and config_name=."
-    elif not isinstance(data, Iterable):
-        cure = "Call it, and pass what it returns." if callable(data) else ""
-        cure = "Call its collect() first." if hasattr(data, "collect") else cure
-    elif isinstance(data, Sequence) and data and not isinstance(data[0], Mapping):
-        raise HfxError(f"{_TAKES}, not a list of {type(data[0]).__name__}. {_FOR_COLUMNS}")
-    else:
-        return
-    raise HfxError(f"{_TAKES}, not {type(data).__name__}. {cure}".rstrip())

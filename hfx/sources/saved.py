@@ -26,9 +26,9 @@ from hfx.format.manifest import is_inside
 from hfx.format.names import DICT, INFO, STATE
 from hfx.reader.state import SavedState
 from hfx.reader.stored import cache_folder, version_of
+from hfx.sources.arrow import SharedTable, TablePart, as_indices, require_valid
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
 from hfx.sources.media import MediaFiles
-from hfx.sources.table import SharedTable, TablePart, as_indices, require_valid
 from hfx.stores.base import LFS_POINTER, File, FileInfo, Listing, Store
 from hfx.stores.local import LocalStore
 

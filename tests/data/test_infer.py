@@ -150,6 +150,14 @@ def test_the_strings_of_one_split_join_the_numbers_of_another(out):
     assert [split[0]["x"] for split in load_dataset(str(out)).values()] == ["1", 1]
 
 
+def test_arrays_keep_their_dtype_and_times_their_nanoseconds():
+    days = np.array(["2020-01-02", "NaT"], "datetime64[D]")
+    row = {"empty": np.zeros(0, "float32"), "days": days, "at": pd.Timestamp(1)}
+    table = TableBuilder().table([row])
+    assert table.schema.types == [pa.list_(pa.float32()), pa.list_(pa.date32()), pa.timestamp("ns")]
+    assert table.to_pylist() == [row | {"empty": [], "days": [datetime.date(2020, 1, 2), None]}]
+
+
 def test_a_generator_may_fill_the_same_objects_again(out):
     def rows():
         row = {"v": np.zeros(1, "int8"), "list": [0]}
