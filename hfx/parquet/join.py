@@ -95,7 +95,7 @@ class Chunk:
         places = zip(starts, sizes, (page.first_row for page in pages), strict=False)
         self.struct[thrift.CHUNK_META] = STRUCT, meta
         self.offset_index = OffsetIndex.of(list(places)[first:]).dump()
-        headers = [page.header + memoryview(page.body)[:HEADER_BYTES] for page in pages]
+        headers = [page.header + page.body[:HEADER_BYTES].to_pybytes() for page in pages]
         self.header_sums = b"".join(map(header_sum, headers if first else [b"", *headers]))
         self.pieces = [piece for page in pages for piece in (page.header, page.body)]
         if max(sizes) < _SMALL_PAGE:  # Copying them costs less than a system call for each.

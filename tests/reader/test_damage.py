@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("cache")
 TABLES = {
     "flat": mixed(40).select(["id", "kind", "text"]),
     "nested": mixed(40).select(["gaps", "nested"]),
-    "tokens": pa.table({"ids": [[n, 900 - n] * 60 for n in range(40)]}),
+    "tokens": pa.table({"ids": [[n, 900 - n] * 60 for n in range(40)], "mask": [[1] * 120] * 40}),
 }
 
 
