@@ -1,9 +1,11 @@
 """The seeded benchmark workloads.
 
-`megabytes` is the uncompressed size of each workload. The data is synthetic.
+`megabytes` is the uncompressed size of each workload. All but `code` are synthetic.
 
     text    save_to_disk directory: web-like documents (text, url, timestamp)
     skewed  the same documents, sorted by length
+    short   save_to_disk directory: a classification table of about 80 bytes a row
+    code    save_to_disk directory: the Python files of the installed packages, repeated if need be
     tokens  save_to_disk directory: input_ids, attention_mask, labels
     images  a folder of JPEG-sized blobs, to be referred to by path
     c4      json.gz files in C4's naming and schema
@@ -12,6 +14,7 @@
 
 import gzip
 import json
+import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -69,6 +72,28 @@ def skewed(path: Path, megabytes: float) -> None:
     table = pa.concat_tables(documents(megabytes))
     order = np.argsort(pc.binary_length(table["text"]).to_numpy(), kind="stable")
     Dataset(table, fingerprint=path.name).select(order).save_to_disk(path)
+
+
+def short(path: Path, megabytes: float) -> None:
+    rng, tables, rows = np.random.default_rng(3), [], 0
+    for table in documents(megabytes * 0.7):
+        phrases = pc.list_flatten(pc.split_pattern(table["text"], " e"))
+        count = len(phrases)
+        columns = {"text": phrases, "label": rng.integers(0, 5, count), "score": rng.random(count)}
+        tables.append(pa.table({"id": np.arange(rows, rows := rows + count), **columns}))
+    save(pa.concat_tables(tables), path)
+
+
+def code(path: Path, megabytes: float) -> None:
+    """Real text. A file's repeats lie too far apart for a codec to see."""
+    root, rows, size = Path(sysconfig.get_path("purelib")), [], 0
+    for file in sorted(root.rglob("*.py")):
+        rows.append({"text": file.read_text(errors="replace"), "path": str(file.relative_to(root))})
+        if (size := size + file.stat().st_size) >= megabytes * 1e6:
+            break
+    table = pa.Table.from_pylist(rows)
+    count = max(1, round(len(table) * megabytes * 1e6 / size))
+    save(pa.concat_tables([table] * -(-count // len(table)))[:count], path)
 
 
 def tokens(path: Path, megabytes: float) -> None:
@@ -141,7 +166,7 @@ def oscar(path: Path, megabytes: float) -> None:
 
 
 WORKLOADS: dict[str, Callable[[Path, float], None]] = {
-    make.__name__: make for make in (text, skewed, tokens, images, c4, oscar)
+    make.__name__: make for make in (text, skewed, short, code, tokens, images, c4, oscar)
 }
 
 
