@@ -21,8 +21,9 @@ from hfx.common.errors import HfxError, explained
 from hfx.common.progress import log
 from hfx.common.text import counted, fingerprint, listed
 from hfx.common.threads import io_pool
+from hfx.data.build import build_table
 from hfx.data.reshape import Integers, conform, is_list_type, items_of, null_mask, relist
-from hfx.data.schema import Schema
+from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import walk
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key
@@ -64,7 +65,7 @@ class StoredSplit:
     cache_folder: Path
     # Empty for files of another tool.
     lineage: str = ""
-    _attachments: Sequence[File] = ()
+    attachments: Sequence[File] = ()
     # The types of its shards, where those may be wider than its own.
     shared: pa.Schema | None = None
     # Stands for it in the caches, which must not keep it alive.
@@ -75,7 +76,7 @@ class StoredSplit:
         """Of the shards that hfx wrote, none is read."""
         rows, shared = _rows_of(snapshot, record), _shared_schema(snapshot, record)
         own = schema_of_split(snapshot, record)
-        adopted = [version_of(shard.file) for shard in rows.shards if shard.may_change]
+        adopted = [version_of(snapshot.file(s.path)) for s in record.shards if not s.xxh3]
         return cls(
             rows,
             len(rows),
@@ -95,13 +96,6 @@ class StoredSplit:
     @property
     def files(self) -> list[File]:
         return [shard.file for shard in self.rows.shards]
-
-    @property
-    def attachments(self) -> Sequence[File]:
-        """A compaction gives these new names too."""
-        if any(file.folder.info(file.name) is None for file in self._attachments[:1]):
-            self._follow(self.rows)
-        return self._attachments
 
     def read(self, rows: Rows | Sequence[int], schema: pa.Schema) -> pa.Table:
         """Rows in any order, from their pages. Nothing but metadata is kept."""
@@ -230,7 +224,6 @@ class StoredSplit:
         # In this order, so that another thread never has the new shards with the old types.
         self.shared = _shared_schema(snapshot, record).arrow
         self.rows = _rows_of(snapshot, record)
-        self._attachments = snapshot.pinned().attachments_of(record)[: len(self._attachments)]
         return True
 
     def _unpacked_before(self, rows: range, schema: pa.Schema) -> tuple[Path, int] | None:
@@ -323,7 +316,8 @@ def _narrowed(array: pa.Array, wanted: pa.DataType) -> pa.Array:
     if array.type == wanted:
         return array
     if isinstance(array.type, pa.JsonType):
-        return pa.array([text and json.loads(text) for text in array.to_pylist()], wanted)
+        rows, spec = [{"v": t and json.loads(t)} for t in array.to_pylist()], {"v": spec_of(wanted)}
+        return conform(build_table(rows, spec, Schema(spec))["v"].combine_chunks(), wanted)
     if pa.types.is_struct(array.type) and pa.types.is_struct(wanted):
         fields = dict(zip(array.type.names, array.flatten(), strict=True))
         children = [_narrowed(fields[each.name], each.type) for each in wanted]

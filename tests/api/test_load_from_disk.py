@@ -76,12 +76,14 @@ def test_a_transform_is_left_behind_and_a_missing_library_is_a_warning(out, tmp_
         assert hfx.load_from_disk(saved)[1]["id"] == 1
 
 
-def test_a_dict_of_one_split_stays_a_dict(out):
+def test_a_dict_of_one_split_stays_a_dict(out, tmp_path):
     for data in numbered(0, 2), pa.table({"id": [0, 1]}):
         hfx.save({"train": data}, out)
         assert hfx.load_from_disk(out).num_rows == {"train": 2}
         hfx.save(data, out)
-        assert hfx.load_from_disk(out).num_rows == 2
+        assert hfx.load_from_disk(out).num_rows == {"train": 2}
+        hfx.save(data, tmp_path / "alone")
+        assert hfx.load_from_disk(tmp_path / "alone").num_rows == 2
 
 
 def test_splits_that_were_widened_get_their_own_features_back(out):

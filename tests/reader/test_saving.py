@@ -3,7 +3,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import datasets
 import pytest
 
 import hfx
@@ -17,7 +16,7 @@ def test_it_is_saved_without_being_unpacked_even_onto_itself(out, tmp_path, cach
     order = list(range(2994, -1, -2))
     with ThreadPoolExecutor(2) as pool:
         hfx.save(opened, tmp_path / "copy", max_shard_size="100kB", executor=pool)
-    hfx.save(opened.select(order), out, verify=True)
+    hfx.save(opened.select(order), out, verify=True, overwrite=True)
     assert sum(file.stat().st_size for file in cache.rglob("*") if file.is_file()) == 0
     assert ids(tmp_path / "copy") == {"train": span(5, 3000)}
     assert ids(out) == {"train": [5 + n for n in order]}
@@ -36,18 +35,16 @@ def test_the_metadata_of_episodes_follows_their_rows(converted, out, tmp_path):
     again = hfx.load_from_disk(out, split="train")
     hfx.save(again.add_column("n", [0] * len(again)), tmp_path / "again")
     assert repr(episodes.metadata(out)) == repr(episodes.metadata(tmp_path / "again"))
-    assert repr(episodes.metadata(out)) == repr(expected)
+    assert repr(episodes.metadata(out)) == repr([expected[0] | {"row_count": len(again)}])
 
 
-def test_where_it_cannot_follow_the_save_warns(converted, out, tmp_path):
+def test_it_follows_all_rows_through_a_map_or_a_stream(converted, tmp_path):
     opened = hfx.load_from_disk(converted, split="train")
-    other = hfx.load_from_disk(shutil.copytree(converted, tmp_path / "other"), split="train")
-    for changed in (
-        opened.map(lambda row: {"n": 0}, keep_in_memory=True),
-        hfx.load_from_disk(converted, keep_in_memory=True),
-        datasets.concatenate_datasets([opened, other]),
-        opened.to_iterable_dataset(),
-        opened.to_iterable_dataset(2).shuffle(0).filter(bool),
-    ):
-        with pytest.warns(UserWarning, match="without the metadata.*metadata.json"):
-            hfx.save(changed, out)
+    ways = {
+        "map": opened.map(lambda row: {"n": 0}, keep_in_memory=True),
+        "memory": hfx.load_from_disk(converted, keep_in_memory=True),
+        "stream": opened.to_iterable_dataset(),
+    }
+    for name, changed in ways.items():
+        hfx.save(changed, tmp_path / name)
+        assert repr(episodes.metadata(tmp_path / name)) == repr(episodes.metadata(converted))
