@@ -476,7 +476,7 @@ def test_appended_episodes_are_numbered_on_and_outlive_compacting(tmp_path, out,
         expected += cut_at(arrays, [2, 5], first_id=2 * number)
         if not number:
             without_records(out)
-    other = {"step": "episode", "episode": "step"}[rows]
+    other, source["meta/call"] = {"step": "episode", "episode": "step"}[rows], 3
     with pytest.raises(hfx.HfxError, match=f"Append with --rows {rows}"):
         hfx.convert(write_hdf5(tmp_path / "more.h5", source), out, append=True, rows=other)
     for _ in range(2):
