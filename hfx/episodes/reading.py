@@ -43,7 +43,9 @@ class EpisodeIndex:
         self._file_rows: list[int] | None = row_counts(calls)
         if len(self._file_rows) < 2:
             self._file_rows = [len(self.rows)]
-        if sum(self._file_rows) != len(self.rows) or any(call.is_shuffled for call in calls):
+        if sum(self._file_rows) != len(self.rows) or any(
+            call.order == "shuffled" for call in calls
+        ):
             self._file_rows = None
         stated = record.details.episode_lengths
         is_whole = (sum if self.roles.by_step else len)(stated) == len(self.rows)

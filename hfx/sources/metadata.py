@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 from zipfile import ZipFile, ZipInfo
 
 import numpy as np
@@ -31,12 +31,11 @@ Entry = dict[str, Any]
 class Metadata:
     """What one call kept of its source files."""
 
-    # In the order of their rows, unless those were shuffled since.
     sources: list[Entry]
     # What the columns mean to a reader.
     columns: dict[str, Any] | None = None
-    # None where the export does not say.
-    is_shuffled: bool | None = False
+    # Whether the rows lie as they did in the sources. None where the export does not say.
+    order: Literal["kept", "shuffled", "unknown"] | None = "kept"
     archive: File | None = None
 
     @classmethod
@@ -52,7 +51,7 @@ class Metadata:
 
     def attachments(self, write_arrays: Callable[[Any], None] | None = None) -> list[Attachment]:
         """Without `write_arrays`, the arrays are copied from its archive."""
-        content = {name: vars(self)[name] for name in ("sources", "columns", "is_shuffled")}
+        content = {name: vars(self)[name] for name in ("sources", "columns", "order")}
         text = json.dumps(content, indent=1).encode()
         found = [Attachment(_ENTRIES, lambda file: file.write(text))]
         if any(source["arrays"] for source in self.sources):
@@ -75,34 +74,37 @@ def row_counts(calls: Sequence[Metadata]) -> list[int]:
 def for_rows(
     attachments: Sequence[File],
     total: int,
-    rows: range | Integers | int,
+    rows: range | Integers | int | None,
     dropped_columns: Collection[str] = (),
     was_converted: bool = True,
 ) -> list[Attachment]:
     """The attachments that go with some of a split's `total` rows.
 
-    `rows` are their numbers in their new order, or just how many they are if that is all one
-    knows. Where it cannot be told which sources they came from, nothing goes with them.
+    `rows` are their numbers in their new order; or just how many they are; or None for all, in an
+    order that is not known. Where their sources cannot be told, nothing goes with them.
     `was_converted` vouches for the order of rows whose metadata does not state it.
     """
     calls = Metadata.read(attachments)
     counts = row_counts(calls)
-    is_shuffled = any(c.is_shuffled or (c.is_shuffled is None and not was_converted) for c in calls)
-    is_traceable = sum(counts) == total and not is_shuffled
-    if isinstance(rows, int):
+    orders = {call.order or ("kept" if was_converted else "unknown") for call in calls}
+    if rows is None:
+        left, orders = counts, orders | {"unknown"}
+    elif isinstance(rows, int):
         if counts != [total]:
             return []
         left = [rows]
     else:
         rows = np.asarray(rows, np.int64)
-        if is_traceable or counts == [total]:
+        if counts == [total] or (sum(counts) == total and orders == {"kept"}):
             sources = np.searchsorted(np.cumsum(counts), rows, side="right")
             left = np.bincount(sources, minlength=len(counts)).tolist()
         elif len(np.unique(rows)) == total:
             left = counts
         else:
             return []
-        is_shuffled |= bool(np.any(np.diff(rows) <= 0))
+        if np.any(np.diff(rows) <= 0):
+            orders.add("shuffled")
+    order: Any = next((each for each in ("shuffled", "unknown") if each in orders), "kept")
     found, remaining = [], iter(left)
     for call in calls:
         pairs = zip(call.sources, islice(remaining, len(call.sources)), strict=True)
@@ -112,7 +114,7 @@ def for_rows(
             if count or not source.get("row_count")
         ]
         if kept:
-            found += replace(call, sources=kept, is_shuffled=is_shuffled).attachments()
+            found += replace(call, sources=kept, order=order).attachments()
     return found
 
 
@@ -151,4 +153,4 @@ def _parse(file: File) -> Metadata:
 
 def _from_json(text: bytes) -> Metadata:
     content = json.loads(text)
-    return Metadata(content["sources"], content.get("columns"), content.get("is_shuffled"))
+    return Metadata(content["sources"], content.get("columns"), content.get("order"))

@@ -102,6 +102,8 @@ def test_flat_steps_keep_the_ends_of_their_files_or_are_refused(tmp_path, out):
     steps = hfx.load_from_disk(tmp_path / "all", split="train")
     hfx.save(steps.select(range(2, 8)), out)
     assert episodes.open(out).lengths.tolist() == [2, 2, 2]
+    hfx.save(hfx.load_from_disk(out).map(lambda row: {"y": 1}), out)
+    assert episodes.open(out).lengths.tolist() == [2, 2, 2]
     hfx.save(steps.shuffle(seed=0), out)
     with pytest.raises(hfx.HfxError, match="rows were moved"):
         episodes.open(out)
