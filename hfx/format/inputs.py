@@ -137,7 +137,7 @@ def known_among(inputs: Sequence[InputFiles], split: SplitRecord) -> set[str]:
 def copies_among(inputs: Sequence[InputFiles], known: set[str]) -> set[str]:
     """The names of new files that are another of these, only compressed or rotated."""
     files = sorted((each for each in inputs if each.digest), key=lambda e: e.name not in known)
-    if len({_ending(each.name) for each in files}) < 2 or files[-1].name in known:
+    if len({_packing(each.name)[1] for each in files}) < 2 or files[-1].name in known:
         return set()
     by_start = defaultdict(list)
     for each, start in zip(files, map_io(lambda each: each.start, files), strict=True):
@@ -145,16 +145,17 @@ def copies_among(inputs: Sequence[InputFiles], known: set[str]) -> set[str]:
     in_doubt = [
         each
         for start, alike in by_start.items()
-        if start and alike[-1].name not in known and len({_ending(e.name) for e in alike}) > 1
+        if start and alike[-1].name not in known and len({_packing(e.name) for e in alike}) > 1
         for each in alike
     ]
-    originals, copies = defaultdict[str, list[str]](list), set()
+    originals, copies = defaultdict[tuple[str, str], list[str]](list), set()
     for each, content in zip(in_doubt, map_io(InputFiles.inflated_content, in_doubt), strict=True):
-        twins = (name for name in originals[content] if _in_one_partition(name, each.name))
-        if any(_ending(name) != _ending(each.name) for name in twins):
+        suffix, packing = _packing(each.name)
+        alike = originals[content, suffix]
+        if any(_packing(n)[1] != packing and _in_one_partition(n, each.name) for n in alike):
             copies.add(each.name)
         else:
-            originals[content].append(each.name)
+            alike.append(each.name)
     return copies - known
 
 
@@ -213,9 +214,10 @@ def _compression(name: str) -> str:
     return next((suffix for suffix in _COMPRESSIONS if name.endswith(suffix)), "")
 
 
-def _ending(name: str) -> str:
-    """What tells `a.jsonl` from `a.jsonl.gz` and `a.jsonl.1`."""
-    return posixpath.splitext(name)[1]
+def _packing(name: str) -> tuple[str, str]:
+    """The suffix of its format, and what follows it: ".jsonl" and ".2.gz" for `a.jsonl.2.gz`."""
+    stem = name.removesuffix(_compression(name)).rstrip("0123456789.-")
+    return posixpath.splitext(stem)[1], name.removeprefix(stem)
 
 
 def _stored_digest(file: File) -> str:

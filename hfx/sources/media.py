@@ -33,6 +33,7 @@ _ROWS_AT_ONCE = 1 << 16
 _URL = re.compile(r"(https?|hf|s3|gs)://")
 # The members of archives that `datasets` puts ahead of a path, as in `zip://a.png::all.zip`.
 _MEMBERS = re.compile(r"((zip|tar|gzip)://((?!::).)*::)*")
+_CACHED_REPOSITORY = re.compile(r"((.*[/\\])\w+--[^/\\]+[/\\])snapshots[/\\]")
 
 
 @dataclass(frozen=True)
@@ -134,118 +135,88 @@ class MediaFiles:
         return sizes
 
     def _read(self, path: str, column: str) -> bytes:
-        subject = f"Column {column!r} names the media file {without_credentials(path)}"
         try:
-            return self._contents(path)
-        except _OutsideError:
-            cure = (
-                "If you trust these rows, name the folder or URL that it is under with media_root= "
-                "(--media-root)."
-            )
-            if not (self._is_local or _URL.match(_archive_of(path))):
-                cure = "Remote rows never name files of this machine."
-            raise HfxError(f"{subject}, which lies outside {self.folder}. {cure}") from None
+            if (data := self._contents(path)) is not None:
+                return data
+            problem = f"lies outside {self.folder}. Remote rows never name files of this machine."
+            if self._is_local or _URL.match(_MEMBERS.sub("", path, count=1)):
+                problem = (
+                    f"lies outside {self.folder}. If you trust these rows, name the folder or URL "
+                    "that it is under with media_root= (--media-root)."
+                )
         except Exception as error:
-            raise HfxError(
-                f"{subject}, which cannot be read. Put it back, or remove the rows that name it. "
-                f"({scrub(error, {'token': self._token(path)})})"
-            ) from None
+            reason = scrub(error, {"token": self._token(path)})
+            problem = f"cannot be read. Put it back, or remove the rows that name it. ({reason})"
+        file = without_credentials(path)
+        raise HfxError(f"Column {column!r} names the media file {file}, which {problem}")
 
-    def _contents(self, path: str) -> bytes:
+    def _contents(self, path: str) -> bytes | None:
+        """None if the rows may not name that file."""
         if self._is_local and not self.is_confined and "://" in path:
             return compat.read_url(path, self._token(path))
-        outer = _archive_of(path)
-        if "::" in outer and is_url(path):  # A chain can lead anywhere.
-            raise _OutsideError
-        if is_url(outer) and not outer.startswith("file://"):
-            return self._at_url(path, outer)
-        if self._is_local and (place := self._local(outer)):
-            if outer != path:
-                return compat.read_url(path.removesuffix(outer) + place, None)
-            with open(place, "rb", buffering=0) as file:
-                return file.read()
-        if is_url(path) or os.path.isabs(path):
-            raise _OutsideError
-        for store, name in self._remote_places(path):
-            if (data := store.read(name)) is not None:
-                return data
-        if ".." in path.split("/") or not self._remote_roots:
-            raise _OutsideError
-        raise FileNotFoundError(f"it is not in {self._remote_roots[-1]}")
+        places = self._places(file := _MEMBERS.sub("", path, count=1))
+        for place in filter(self._is_allowed, places):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return self._bytes_at(place, members=path.removesuffix(file))
+        refused = [place for place in places if not self._is_allowed(place)]
+        if refused == places or any(map(os.path.exists, refused)):
+            return None
+        raise FileNotFoundError(f"there is no {without_credentials(places[0])}")
 
-    def _at_url(self, path: str, url: str) -> bytes:
-        for store in self._remote_roots:
-            name = url.removeprefix(f"{store.url.rstrip('/')}/")
-            if name != url and ".." not in re.split(r"[/\\]", unquote(name)):
-                if path != url or url.startswith("http"):
-                    return compat.read_url(path, self._token(path))
-                if (data := store.read(name)) is None:  # Only the store has the credentials.
-                    raise FileNotFoundError(f"it is not in {store}")
-                return data
-        if self.is_confined or not _URL.match(url):
-            raise _OutsideError
-        return compat.read_url(path, self._token(path))
-
-    def _remote_places(self, path: str) -> Iterator[tuple[Store, str]]:
-        for store in self._remote_roots:
-            beside = posixpath.join(self.subfolder if store is self.folder else "", path)
-            for name in dict.fromkeys(map(posixpath.normpath, [beside, path])):
-                if ".." not in re.split(r"[/\\]", unquote(name)):
-                    yield store, name
-
-    def _local(self, path: str) -> str | None:
-        """The first place where the file is, or else may be. None if there is no such place."""
+    def _places(self, path: str) -> list[str]:
+        """The local paths and URLs that it may mean, the nearest first."""
         path = path.removeprefix("file://")
-        places = [os.path.join(folder, path) for folder in self._local_folders]
-        if found := next(filter(self._is_allowed, filter(os.path.exists, places)), None):
-            return found
-        is_outside = any(map(os.path.exists, places)) or not self._is_allowed(places[0])
-        return None if is_outside or self._remote_roots else places[0]
+        if is_url(path) or os.path.isabs(path):
+            return [path]
+        names = [(self.folder, posixpath.join(self.subfolder, path))] if self.subfolder else []
+        names += [(self.folder, path), (self.media_root, path)]
+        places = [store.locate(posixpath.normpath(name)) for store, name in names if store]
+        return [*places, path] if self._is_local else places
 
     def _is_allowed(self, place: str) -> bool:
-        return not self.is_confined or os.path.realpath(place).startswith(self._local_roots)
+        if not is_url(place):
+            is_inside = not self.is_confined or os.path.realpath(place).startswith(self._roots)
+            return self._is_local and is_inside
+        if "::" in place or ".." in re.split(r"[/\\]", unquote(place)):  # These lead anywhere.
+            return False
+        return place.startswith(self._roots) or bool(not self.is_confined and _URL.match(place))
+
+    def _bytes_at(self, place: str, members: str) -> bytes:
+        if not (members or is_url(place)):
+            with open(place, "rb", buffering=0) as file:
+                return file.read()
+        for store in () if members else filter(None, [self.folder, self.media_root]):
+            name = place.removeprefix(f"{store.url.rstrip('/')}/")
+            if name != place and not (name.startswith("/") or "?" in name):  # It has the keys.
+                if (data := store.read(name)) is None:
+                    raise FileNotFoundError(place)
+                return data
+        return compat.read_url(members + place, self._token(place))
+
+    def _size_of(self, path: str) -> int:
+        for place in self._places(path) if self._is_local else ():
+            with suppress(OSError, ValueError):
+                return os.stat(place).st_size
+        return _REMOTE
 
     @cached_property
     def _is_local(self) -> bool:
         return self.folder is None or self.folder.is_local
 
     @cached_property
-    def _remote_roots(self) -> list[Store]:
-        roots = (self.folder, self.media_root)
-        return [store for store in roots if store and not store.is_local]
-
-    @cached_property
-    def _local_folders(self) -> list[str]:
-        """Where a relative path may start, the nearest first."""
-        roots = [s.locate("") for s in (self.folder, self.media_root) if s and s.is_local]
-        return [*(os.path.join(root, self.subfolder) for root in roots[:1]), *roots, ""]
-
-    @cached_property
-    def _local_roots(self) -> tuple[str, ...]:
-        roots = [os.path.realpath(folder) for folder in self._local_folders[1:-1]]
+    def _roots(self) -> tuple[str, ...]:
+        """What the real paths and the URLs of confined media begin with."""
+        stores = [store for store in (self.folder, self.media_root) if store]
+        urls = [f"{store.url.rstrip('/')}/" for store in stores if not store.is_local]
+        paths = [os.path.realpath(store.url) for store in stores if store.is_local]
         # In the Hub's cache, the files of a repository are links to its blobs, or to shared ones.
-        cached = re.match(r"((.*[/\\])\w+--[^/\\]+[/\\])snapshots[/\\]", roots[0])
-        roots += [f"{folder}blobs" for folder in cached.groups()] if cached else []
-        return tuple(os.path.join(root, "") for root in roots)
-
-    def _size_of(self, path: str) -> int:
-        with suppress(OSError, ValueError):
-            if self._is_local and (place := self._local(path)):
-                return os.stat(place).st_size
-        return _REMOTE
+        for cached in filter(None, list(map(_CACHED_REPOSITORY.match, paths))):
+            paths += [f"{folder}blobs" for folder in cached.groups()]
+        return (*urls, *(os.path.join(path, "") for path in paths))
 
     def _token(self, path: str) -> str | bool | None:
         match = re.search(r"/datasets/([^/]+/[^/@]+)", path)
         return self.tokens.get(match[1]) if match else None
-
-
-class _OutsideError(Exception):
-    """A path leads to where its rows may not name files."""
-
-
-def _archive_of(path: str) -> str:
-    """The path itself, unless it names a member of an archive."""
-    return _MEMBERS.sub("", path, count=1)
 
 
 def _paths_to_read(array: pa.StructArray) -> dict[int, str]:
