@@ -15,6 +15,7 @@ from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import NULL, Spec
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 from hfx.sources.formats import Request
+from hfx.sources.metadata import without_values
 from hfx.stores.base import Store
 
 Columns = tuple[str, ...]
@@ -45,7 +46,7 @@ def kept(spec: Spec, columns: Sequence[str] | None) -> Spec:
     return spec if columns is None else {name: spec[name] for name in columns if name in spec}
 
 
-def is_within(path: str, columns: Iterable[str]) -> bool:
+def _is_within(path: str, columns: Iterable[str]) -> bool:
     """Whether a field such as `turns[].role` is in one of the columns."""
     return f"{path}.".startswith(tuple(name + to for name in columns for to in ".["))
 
@@ -76,8 +77,17 @@ def as_requested(
             ]
             schema, types = choice.schema(split.schema), choice.types(split.types)
             split = replace(split, parts=parts, schema=schema, types=types)
-        splits.append(split)
+        splits.append(_without_traces(split, columns) if columns else split)
     return replace(source, splits=splits)
+
+
+def _without_traces(split: Split, columns: Columns) -> Split:
+    """Without the details and attachments that may tell of other columns."""
+    details = split.details
+    saved = details.saved and {k: v for k, v in details.saved.items() if k in ("in_dict", "split")}
+    json_text = [path for path in details.json_text if _is_within(path, columns)]
+    details = replace(details, saved=saved, own_features=None, json_text=json_text)
+    return replace(split, details=details, attachments=without_values(split.attachments))
 
 
 def _require_somewhere(columns: Sequence[str], splits: Sequence[Split]) -> None:
@@ -178,10 +188,10 @@ class _ChosenTypes(InferredTypes):
         return replace(self, whole=self.whole.ordered_after(guess.whole))
 
     def warnings(self) -> list[tuple[str, str]]:
-        return [each for each in self.whole.warnings() if is_within(each[0], self.spec)]
+        return [each for each in self.whole.warnings() if _is_within(each[0], self.spec)]
 
     def notes(self) -> list[tuple[str, str]]:
-        return [each for each in self.whole.notes() if is_within(each[0], self.spec)]
+        return [each for each in self.whole.notes() if _is_within(each[0], self.spec)]
 
     def to_json(self) -> Any:
         return self.whole.to_json()

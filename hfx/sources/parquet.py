@@ -20,12 +20,11 @@ from hfx.data.infer import widest
 from hfx.data.schema import Schema, schema_of
 from hfx.data.spec import NULL, Spec
 from hfx.format.inputs import InputFiles
-from hfx.format.manifest import Details
-from hfx.format.names import Key, label
+from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.read import open_parquet, read_group
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
-from hfx.sources.columns import is_within, kept
+from hfx.sources.columns import kept
 from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.media import MediaFiles
 from hfx.sources.stored import with_metadata_of
@@ -175,7 +174,7 @@ def _from_card(snapshot: Snapshot, request: Request) -> Source | None:
         raise HfxError(f"{folder} holds an export that was not finished. Run that call again.")
     if snapshot.is_inferred or not records or not all(map(snapshot.is_parquet, records)):
         return None
-    splits, notes = [], list[str]()
+    splits = []
     for record in records:
         key = request.config or record.config, request.split or record.name
         files = snapshot.shards_of(record)
@@ -185,27 +184,15 @@ def _from_card(snapshot: Snapshot, request: Request) -> Source | None:
         split = _split(key, shards, given, request.columns)
         whole = InputFiles(f"{posixpath.basename(folder.address)}/", folder.address, files)
         split = replace(with_metadata_of(split, snapshot, record), inputs=[whole])
-        if request.schema or request.columns:
+        if request.schema:
             split = replace(split, details=replace(split.details, own_features=None))
-        if request.columns and (stated or {}).keys() - set(request.columns):
-            notes += [f"The attachments of {label(key)!r} stay behind."] * bool(split.attachments)
-            split = replace(split, attachments=(), details=_of_columns(split, request.columns))
         splits.append(split)
     if len({split.key for split in splits}) < len(splits):
         raise HfxError(f"The card in {folder} names several splits, which cannot share one name.")
     inputs = [snapshot.file(file.path) for record in records for file in record.files]
     about = {name: about_of([info]) for name, info in snapshot.infos.items()}
     size = sum(file.info.size for file in inputs)
-    card = snapshot.card
-    return Source(splits, about=about, card=card, stored_bytes=size, inputs=inputs, notes=notes)
-
-
-def _of_columns(split: Split, columns: Sequence[str]) -> Details:
-    """Without all that may tell of other columns."""
-    details = split.details
-    saved = details.saved and {k: v for k, v in details.saved.items() if k in ("in_dict", "split")}
-    json_text = [path for path in details.json_text if is_within(path, columns)]
-    return replace(details, saved=saved, json_text=json_text)
+    return Source(splits, about=about, card=snapshot.card, stored_bytes=size, inputs=inputs)
 
 
 def _problems(splits: Sequence[Split], snapshot: Snapshot) -> Iterator[str]:
