@@ -306,7 +306,9 @@ def _of_saved_directory(
     return Report(store.url, kind, splits, False, detail, f"hfx migrate {quoted}", notes)
 
 
-def _of_export(snapshot: Snapshot, manifest: Manifest, problems: Sequence[str], quoted: str) -> Report:
+def _of_export(
+    snapshot: Snapshot, manifest: Manifest, problems: Sequence[str], quoted: str
+) -> Report:
     store = snapshot.store
     splits = [
         SplitReport(
@@ -413,5 +415,3 @@ def _samples(source: Source) -> Iterator[tuple[Rows, int, float]]:
         rows = (reader := RowReader([part.for_sampling()], context)).sample()
         if rows and reader.weight:
             yield rows, reader.weight, time.perf_counter() - began
-
-

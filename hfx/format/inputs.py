@@ -36,10 +36,8 @@ class InputFiles:
         """Its record without the content, which costs little."""
         return InputRecord(self.name, self.size, self.place, self.version, start=self.start)
 
-    def record(self, digest: str = "", with_content: bool = True) -> InputRecord:
-        """`digest` is that of its inflated bytes, where reading the rows has given one."""
-        if digest or not with_content:
-            return with_digest(self.listed(), digest)
+    def record(self) -> InputRecord:
+        """With the digest of its stored bytes. Reading its rows may give a better one."""
         return replace(self.listed(), content=self.stored_content)
 
     @property
@@ -80,6 +78,7 @@ class InputFiles:
 
 
 def with_digest(record: InputRecord, digest: str) -> InputRecord:
+    """`digest` is that of the file's bytes after decompression."""
     return replace(record, content=fingerprint([digest]))
 
 
@@ -87,15 +86,6 @@ def overlap(some: Iterable[InputRecord], others: Iterable[InputRecord]) -> bool:
     """Whether two calls may have converted the same file."""
     marks = {mark for each in some for mark in (each.place, each.content) if mark}
     return any(each.place in marks or each.content in marks for each in others)
-
-
-def match(
-    old: Sequence[InputRecord], new: Sequence[InputRecord], by_name: bool = False
-) -> dict[int, InputRecord]:
-    """For the places in `new` of the inputs that `old` has too, the old record."""
-    known = {mark: each for each in old for mark in (each.place, each.content) if mark}
-    found = (known.get(each.place) or known.get(each.content) for each in new)
-    return {at: record for at, record in enumerate(found) if record}
 
 
 def not_among(inputs: Sequence[InputFiles], split: SplitRecord) -> list[InputRecord]:

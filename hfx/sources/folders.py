@@ -48,14 +48,14 @@ class _MediaRows(NamedTuple):
 
 def _by_folders(builder: str, media: Sequence[Input], has_labels: bool) -> Iterator[_MediaRows]:
     """Stock is shown one file for each folder, and says which of those are labels."""
+    if not media:
+        return
     ordered = sorted(media, key=lambda each: each.name)  # Stock's order.
     examples = {
         each.label: posixpath.join(each.label, posixpath.basename(each.name))
         for each in ordered
         if has_labels and each.label
     }
-    if not ordered:
-        return
     spec, rows = folder_rows(builder, list(examples.values()) or [ordered[0].name])
     column = next(iter(spec))
     labels = {posixpath.dirname(row[column]): row.get("label") for row in rows}

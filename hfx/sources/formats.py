@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -96,14 +95,6 @@ class Description(NamedTuple):
     notes: Sequence[str] = ()
 
 
-class Rank(IntEnum):
-    """No longer used."""
-
-    CORPUS = 0
-    TABLE = 1
-    LOOSE = 2
-
-
 @dataclass(frozen=True)
 class Format:
     """An input format. Files of formats that share their `source` can be converted together."""
@@ -124,7 +115,6 @@ class Format:
     stock_builder: str | None = None
     # Whether its parts add the columns of partition folders themselves.
     has_partitions: bool = False
-    rank: Rank = Rank.CORPUS
     # Whether each file is one value, which its folder or a metadata file labels.
     is_media: bool = False
     # Where each of several inputs is a config of its own, its name.

@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import IO, Any, cast
 
+import pyarrow as pa
+import xxhash
+
 from hfx.common.errors import HfxError
 from hfx.data import compat
 from hfx.data.build import TableBuilder
@@ -38,6 +41,7 @@ class _ArchivePart(Part):
                 for table in builder.tables(rows, context.batch_bytes):
                     yield Batch(table, raw.used - used, builder.types)
                     used = raw.used
+                yield Batch(pa.table({}), 0, content=archive.digest.hexdigest())
             except (tarfile.TarError, *ARCHIVE_ERRORS) as error:
                 reason = f"it is no tar archive, or is cut short or damaged. ({error})"
                 raise HfxError(f"{self._file}{archive.place}: {reason}") from error
@@ -56,13 +60,14 @@ class _Archive(io.RawIOBase):
         self._stream = stream
         # The bytes so far, and how many of them reach to the last that is not zero.
         self._size = self._filled = 0
-        self.place = ""
+        self.place, self.digest = "", xxhash.xxh3_128()
 
     def read(self, size: int = -1, /) -> bytes:
         data: bytes = self._stream.read(size)
         if filled := len(data.rstrip(b"\0")):
             self._filled = self._size + filled
         self._size += len(data)
+        self.digest.update(data)
         return data
 
     def members(self) -> Iterator[tuple[str, IO[bytes]]]:

@@ -219,7 +219,7 @@ def test_parquet_of_other_tools_with_drifting_columns(tmp_path, out):
     with pytest.raises(hfx.HfxError, match=r"2\.parquet, column 'id' is string"):
         hfx.convert(tmp_path / "*.parquet", out)
     with pytest.raises(hfx.HfxError, match="'id' does not fit"):
-        hfx.convert(tmp_path / "2.parquet", out, features=Features(id=Value("int8")))
+        hfx.convert(tmp_path / "2.parquet", out / "2", features=Features(id=Value("int8")))
 
 
 def test_a_cut_parquet_file_is_named(tmp_path, out):

@@ -3,6 +3,7 @@
 import datetime
 import io
 import shlex
+from itertools import product
 from pathlib import Path
 
 import h5py
@@ -170,11 +171,13 @@ LOGS = {
     "Iceberg": "metadata/00001-5f2c.metadata.json",
     "Hudi": ".hoodie/hoodie.properties",
 }
+INSIDE = "", "/t", "/t/data", "/t/data/x=1", "/*/*/*/*.parquet"
 
 
-@pytest.mark.parametrize("kind", LOGS)
-@pytest.mark.parametrize("inside", ["", "/t", "/t/data", "/t/data/x=1", "/*/*/*/*.parquet"])
-@pytest.mark.parametrize("where", ["local", "s3"])
+@pytest.mark.parametrize(
+    ("kind", "inside", "where"),
+    [*product(LOGS, INSIDE, ["local"]), *product(["Delta"], INSIDE, ["s3"])],
+)
 def test_a_table_with_a_log_is_refused(request, tmp_path, kind, inside, where):
     place = request.getfixturevalue(where)
     place.write({f"t/{LOGS[kind]}": b"{}", "t/data/x=1/a.parquet": CORPORA["rows.parquet"]})

@@ -14,7 +14,7 @@ from hfx.sources import files
 from hfx.sources.formats import Request
 from hfx.stores import open_store
 from tests.support.checks import ids, jsonl, png
-from tests.support.inputs import converted, written
+from tests.support.inputs import archive, converted, written
 
 PACKERS = {"gz": gzip.compress, "xz": lzma.compress}
 
@@ -41,6 +41,12 @@ def test_a_renamed_or_compressed_file_is_skipped(logs, out, old, new):
     hfx.convert(logs({old: [1]}), out)
     hfx.convert(logs({new: [1], "c.jsonl": [2]}), out, append=True)
     assert ids(out) == {"train": [1, 2]}
+
+
+def test_an_archive_that_was_unpacked_and_renamed_is_skipped(tmp_path):
+    converted(tmp_path, {"a.tar.gz": gzip.compress(data := archive({"a.cls": b"1"}))})
+    (tmp_path / "in/a.tar.gz").unlink()
+    assert len(converted(tmp_path, {"b.tar": data}, append=True)) == 1
 
 
 def test_a_remote_file_is_known_by_its_content_too(s3, out):
