@@ -298,3 +298,9 @@ def test_a_default_config_that_stays_is_mentioned(corpus, out):
     source = corpus("de/a.jsonl", "fr/a.jsonl")
     hfx.convert(source, out)
     assert "'default' stays" in str(hfx.convert(source, out, pattern="{config}/*"))
+
+
+def test_inspect_shows_the_version_of_an_export(corpus, out):
+    export = hfx.convert(source := corpus("a.jsonl"), out)
+    assert f"Version: {export.version}" in str(report := hfx.inspect(out))
+    assert (report.version, hfx.inspect(source).version) == (export.version, None)
