@@ -1,6 +1,7 @@
 """Rows that are Arrow already: tables in memory or mapped into it, and IPC and Feather files."""
 
 import io
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 from hfx.sources.columns import require_columns
 from hfx.sources.formats import Description, Format, Groups, Request
-from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, CountingReader, inflated
+from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, CountingReader, content_of, inflated
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 
@@ -208,6 +209,8 @@ class ArrowPart(Part):
                 if self._given:
                     table = with_json_parsed(table, self._given)
                 yield from bounded(table, context.batch_bytes, weight)
+        if re.search(f"(?i){COMPRESSED}$", self._file.name):  # For a later append to know it.
+            yield Batch(pa.table({}), 0, content=content_of(self._file))
 
 
 @contextmanager
