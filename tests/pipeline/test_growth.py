@@ -1,6 +1,8 @@
 """The paths that keep memory down for huge cells and for thousands of keys, at a small scale."""
 
 import json
+import re
+from pathlib import Path
 from unittest import mock
 
 import duckdb
@@ -76,8 +78,9 @@ def test_lines_of_rare_keys_are_parsed_a_few_at_a_time(tmp_path, out, monkeypatc
         b"[%b]" % text[:-1].replace(b"\n", b",\n") if as_array else text
     )
     with mock.patch.object(parse, "build_table", wraps=parse.build_table) as built:
-        hfx.convert(tmp_path / "a.json", out, on_error="skip", verify=True)
+        export = hfx.convert(tmp_path / "a.json", out, on_error="skip", verify=True)
     assert 0 < max(len(each.args[0]) for each in built.call_args_list) <= 50
     rows = load_dataset(str(out), split="train").data.to_pylist()
     assert [{key: each for key, each in row.items() if each is not None} for row in rows] == records
-    assert json.loads(next(out.rglob("rejects*")).read_bytes())["line"] == 251
+    rejects = Path(re.search("kept in (.*)[.]$", export.warnings[0])[1])
+    assert json.loads(rejects.read_bytes())["line"] == 251

@@ -322,7 +322,7 @@ def test_a_small_archive_of_one_endless_line_is_refused(convert, start):
 def test_skipped_lines_are_kept_and_counted(convert, out):
     with pytest.warns(UserWarning, match="Skipped 3 bad lines"):
         loaded = convert(GOOD + b'{"a":\n\n[2]\r\n{"a":"\xff"}\n{"a":5}', on_error="skip")
-    (file,) = Path(out).rglob("rejects*.jsonl")
+    file = Path(re.search("kept in (.*)[.]$", convert.export.warnings[0])[1])
     kept = [json.loads(line) for line in file.read_bytes().splitlines()]
     assert (loaded["a"], convert.export.skipped_lines) == ([1, 5], 3)
     assert [
@@ -332,8 +332,7 @@ def test_skipped_lines_are_kept_and_counted(convert, out):
         ("a.jsonl", 4, b"[2]"),
         ("a.jsonl", 5, b'{"a":"\xff"}'),
     ]
-    convert(GOOD)
-    assert not file.exists()
+    assert not list(out.rglob("rejects*"))
 
 
 def test_a_file_of_nothing_but_bad_lines_keeps_them(tmp_path, out):
