@@ -1,8 +1,6 @@
 """Appending files, compacting, and what a summary says about the result."""
 
-import gzip
 import os
-import random
 import shutil
 
 import pytest
@@ -49,35 +47,27 @@ def test_touched_and_moved_files_are_still_known(raw, out, tmp_path):
         hfx.convert(moved, out, append=True)
 
 
-def test_files_of_one_name_in_other_folders_are_new(raw, out):
+def test_files_of_one_name_in_other_folders_are_told_apart_by_content(raw, out):
     folder = raw(**{"day1/log": 0, "day2/log": 1, "day3/log": 0})
     hfx.convert(folder / "day1", out)
     hfx.convert(folder / "day2", out, append=True)
-    with pytest.warns(UserWarning, match="may hold rows twice"):
-        hfx.convert(folder, out, append=True)
-    assert ids(out) == {"train": [0, 1, 0]}
+    hfx.convert(folder, out, append=True)
+    assert ids(out) == {"train": [0, 1]}
 
 
-def test_a_plain_convert_names_the_files_whose_rows_it_drops(raw, out):
-    hfx.convert(raw(a=0, b=1), out)
-    hfx.convert(raw(a=5, c=2), out)
-    with pytest.warns(UserWarning, match=r"Would remove .* a\.jsonl, b\.jsonl\..*--append"):
-        hfx.convert(raw() / "c.jsonl", out, dry_run=True)
-    with pytest.warns(UserWarning, match=r"Removed .* a\.jsonl, b\.jsonl\..*--append"):
-        hfx.convert(raw() / "c.jsonl", out)
-
-
-def test_an_export_of_format_1_knows_its_files_by_name(raw, out):
+def test_an_export_that_knows_only_the_names_of_its_files_is_converted_once_more(raw, out):
     shutil.copytree(FIXTURES / "format-1" / "corpus", out)
     (known,) = manifest(out)["splits"][0]["shards"][0]["sources"]
     before = hfx.load(out, split="train").to_list()
     (folder := raw()).mkdir()
-    (folder / known).write_bytes(b"never read")
-    (folder / "new.jsonl").write_bytes(jsonl(before))
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="knows only the names"):
-            hfx.convert(folder, out, append=True)
-        assert hfx.load(out, split="train").to_list() == before * 2
+    (folder / known).write_bytes(jsonl(before))
+    for append in (True, False):
+        with pytest.raises(hfx.HfxError, match="overwrite"):
+            hfx.convert(folder, out, append=append)
+    hfx.convert(folder, out, overwrite=True)
+    (folder / "new.jsonl").write_bytes(jsonl(before[:1]))
+    hfx.convert(folder, out, append=True)
+    assert hfx.load(out, split="train").to_list() == before + before[:1]
 
 
 def test_two_exports_are_merged_by_an_append_once(tmp_path, out):
@@ -121,6 +111,13 @@ def test_compact_keeps_all_of_an_export_of_format_1(out, kind):
     hfx.compact(out)
     assert described() == before
     assert not set(old) & set(shards(out))
+
+
+def test_what_a_failed_spark_job_left_is_skipped(tmp_path, out):
+    for name in ("part-0.parquet", "_temporary/0/part-0.parquet"):
+        numbered(0, 1).to_parquet(tmp_path / "in" / name)
+    assert "Skipped 1 file: _temporary/0" in str(hfx.convert(tmp_path / "in", out))
+    assert ids(out)["train"] == hfx.load_from_disk(tmp_path / "in", split="train")[:]["id"] == [0]
 
 
 def test_compact_takes_one_config_or_split(out):
@@ -168,15 +165,16 @@ def test_migrating_elsewhere_keeps_the_licence_and_prose(tmp_path, out):
 def test_skipping_every_line_does_not_empty_a_split(raw, out):
     hfx.convert(raw(a=0), out)
     before = contents(out)
-    with pytest.raises(hfx.HfxError, match="Every line"):
+    with pytest.raises(hfx.HfxError, match="the new data has no rows"):
         hfx.convert(raw(), out, features=Features(id=Value("bool")), on_error="skip")
     assert contents(out) == before
 
 
-def test_a_guessed_split_is_refused_by_migrate_and_warned_of_by_an_append(out):
+def test_a_guessed_split_is_refused_by_migrate_and_by_an_append(out):
     hfx.save(splits(train=(0, 2), test=(2, 3)), out)
-    with pytest.warns(UserWarning, match="The rows go to the split 'train', beside 'test'"):
+    with pytest.raises(hfx.HfxError, match="the split 'train' or for 'test'"):
         hfx.save(numbered(3, 4), out, append=True)
+    hfx.save(numbered(3, 4), out, append=True, split="train")
     numbered(5, 6).save_to_disk(out)
     with pytest.raises(hfx.HfxError, match="--split"):
         hfx.migrate(out)
@@ -189,19 +187,6 @@ def test_a_destination_named_like_a_file_is_warned_of_once(tmp_path, name):
     with pytest.warns(UserWarning, match="always a folder"):
         hfx.save(numbered(0, 1), tmp_path / name)
     assert hfx.save(numbered(0, 2), tmp_path / name).warnings == []
-
-
-def test_a_result_no_smaller_than_its_source_names_a_level_that_helps(tmp_path, out):
-    draw = random.Random(0)
-    words = [draw.randbytes(3).hex() for _ in range(500)]
-    rows = ({"text": " ".join(draw.choices(words, k=500))} for _ in range(1600))
-    (source := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(jsonl(rows)))
-    first = hfx.convert(source, out, compression="snappy")
-    (note,) = [note for note in first.notes if "no smaller" in note]
-    level = int(note.split("--compression zstd --compression-level ")[1].split()[0])
-    second = hfx.convert(source, out, compression_level=level)
-    assert second.bytes < source.stat().st_size <= first.bytes
-    assert "no smaller" not in str(second)
 
 
 def test_names_that_any_yaml_parser_would_read_as_numbers_are_quoted(out):

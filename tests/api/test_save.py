@@ -77,8 +77,7 @@ def test_streams_of_one_dict_share_their_widest_features(out):
 def test_a_dict_replaces_its_config_and_the_summary_says_what_went(out):
     hfx.save(splits(train=(0, 5), test=(5, 7)), out)
     hfx.save(numbered(9, 10), out, config_name="other")
-    with pytest.warns(UserWarning, match="Removed the split 'test'"):
-        export = hfx.save(splits(train=(0, 2)), out)
+    export = hfx.save(splits(train=(0, 2)), out, overwrite=True)
     assert (ids(out), ids(out, "other")) == ({"train": [0, 1]}, {"train": [9]})
     assert (export.splits["train"].previous_rows, export.splits["train"].rows) == (5, 2)
     assert "5 -> 2" in str(export)
@@ -162,7 +161,10 @@ def test_two_folders_of_one_name_are_not_confused(tmp_path):
 
 def test_saving_over_the_saved_directory_it_came_from(local):
     splits(train=(0, 6), test=(6, 9)).save_to_disk(local.url)
-    export = hfx.save(load_from_disk(local.url)["train"].select([4, 1]), local.url, split="train")
+    chosen = load_from_disk(local.url)["train"].select([4, 1])
+    with pytest.raises(hfx.HfxError, match=r"'train' \(6 rows\) that save_to_disk wrote"):
+        hfx.save(chosen, local.url, split="train")
+    export = hfx.save(chosen, local.url, split="train", overwrite=True)
     assert local.rows() == {"train": [4, 1], "test": span(6, 9)}
     assert export.splits["train"].previous_rows == 6
     assert_no_leftovers(local)
@@ -172,7 +174,7 @@ def test_saved_splits_are_migrated_not_lost(local):
     splits(train=(0, 3), extra=(3, 5)).save_to_disk(local.url)
     with pytest.raises(hfx.HfxError, match="split='train'"):
         hfx.save(numbered(7, 8), local.url)
-    hfx.save(splits(train=(7, 8)), local.url)
+    hfx.save(splits(train=(7, 8)), local.url, overwrite=True)
     assert local.rows() == {"train": [7], "extra": [3, 4]}
 
 
@@ -182,7 +184,7 @@ def test_appending_to_a_saved_directory_once_whenever_it_is_killed(local):
         numbered(0, 3).save_to_disk(place.url)
         with fused(place, budget=budget) as fuse:
             hfx.save(numbered(3, 5), place.url, append=True, num_proc=1)
-        if any(name.endswith(("intent", "state.json")) for name in place.names()):
+        if fuse.blown:
             hfx.save(numbered(3, 5), place.url, append=True)
         assert place.rows(streaming=True) == {"train": span(0, 5)}
         assert_no_leftovers(place)
@@ -236,7 +238,7 @@ def test_load_takes_slices_and_sums_of_saved_names(out):
 def test_nothing_but_empty_splits(out):
     hfx.save(numbered(0, 3), out)
     with pytest.warns(UserWarning, match="is empty"), pytest.warns(match="load_dataset fails"):
-        hfx.save(numbered(0, 0), out)
+        hfx.save(numbered(0, 0), out, overwrite=True)
     assert hfx.load(out, split="train").features == numbered(0, 0).features
     with pytest.raises(FileNotFoundError):
         load_dataset(str(out))
@@ -319,8 +321,8 @@ def test_another_configs_glob_does_not_pick_up_new_shards(local):
 def test_parquet_without_a_card_stays_loadable_and_only_a_splits_own_files_go(local):
     shard = parquet_bytes(numbered(5, 7))
     local.write({f"data/{name}-00000-of-00001.parquet": shard for name in ("train", "test")})
-    with pytest.warns(UserWarning, match="Removed data/train-00000-of-00001.parquet"):
-        hfx.save(numbered(0, 2), local.url, split="train")
+    export = hfx.save(numbered(0, 2), local.url, split="train", overwrite=True)
+    assert "Removed data/train-00000-of-00001.parquet" in str(export)
     assert local.rows() == {"train": [0, 1], "test": [5, 6]}
     assert_no_leftovers(local, ["data/test-00000-of-00001.parquet"])
 
@@ -432,6 +434,7 @@ def test_a_file_or_a_number_is_refused(out):
             lambda out: _edit(next(out.glob(".hfx/*")), '"data/train-00000', '"../x'),
             "outside its folder",
         ),
+        (lambda out: _edit(next(out.glob(".hfx/*")), '"rows": 2', '"rows": 3'), "is damaged"),
         (lambda out: shutil.rmtree(out / ".hfx"), "manifest .* is missing"),
     ],
 )
@@ -443,20 +446,16 @@ def test_verify_finds_any_difference(out, damage, cause):
         hfx.verify(out)
 
 
+def test_unknown_keys_in_a_manifest_are_passed_over(out):
+    hfx.save(numbered(0, 4), out)
+    for key in ("path", "config", "saved", "compression"):
+        _edit(next(out.glob(".hfx/*")), f'{{"{key}"', f'{{"later": 1, "{key}"')
+    assert next(out.glob(".hfx/*")).read_text().count("later") == 4
+    assert hfx.verify(out).rows == 4
+
+
 def _edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
-
-
-@pytest.mark.parametrize(("dry_run", "verb"), [(True, "Would remove"), (False, "Removed")])
-def test_what_goes_without_being_named_gets_a_warning(out, dry_run, verb):
-    for name in ("train", "test"):
-        numbered(0, 3).to_parquet(out / f"{name}.parquet")
-    with pytest.warns(UserWarning, match=verb) as caught:
-        hfx.save(splits(train=(5, 6)), out, dry_run=dry_run)
-    said = " ".join(str(warning.message) for warning in caught)
-    assert f"{verb} the split 'test' (3 rows)" in said
-    assert f"{verb} test.parquet, train.parquet" in said
-    assert (out / "train.parquet").exists() == dry_run
 
 
 @pytest.mark.parametrize("small_first", [True, False])

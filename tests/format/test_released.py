@@ -21,31 +21,61 @@ from hfx import episodes
 from tests.support.checks import FIXTURES, assert_no_leftovers, manifest, png, span
 
 OLD_READERS = list(filter(None, os.environ.get("HFX_TEST_OLD_READERS", "").split(os.pathsep)))
-KINDS = ["saved", "migrated", "corpus", "episodes"]
+EXPORTS = [
+    *(f"format-1/{kind}" for kind in ("saved", "migrated", "corpus", "episodes")),
+    *(f"format-1-07f7160/{kind}" for kind in ("appended", "compacted", "episodes")),
+]
 
 
 @pytest.mark.filterwarnings("ignore:Split")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", EXPORTS)
 def test_an_export_of_format_1_loads_verifies_and_takes_an_append(local, kind):
-    shutil.copytree(FIXTURES / "format-1" / kind, local.url)
-    expected = json.loads((FIXTURES / "format-1" / f"{kind}.expected.json").read_bytes())
+    shutil.copytree(FIXTURES / kind, local.url)
+    expected = json.loads((FIXTURES / f"{kind}.expected.json").read_bytes())
     loaded = hfx.load(local.url)
     assert {name: split.to_list() for name, split in loaded.items()} == expected
     assert local.load(split="train").to_list() == expected["train"]
+    opened = hfx.load_from_disk(local.url, split="train")
     rows = hfx.verify(local.url).rows
-    hfx.save(loaded["train"].select([0]), local.url, split="train", append=True)
+    if kind.endswith("appended"):  # Its field of JSON text takes only JSON.
+        (file := local.root.with_name("more.jsonl")).write_text('{"id": 0, "v": "a", "late": null}')
+        hfx.convert(file, local.url, append=True)
+    else:
+        hfx.save(loaded["train"].select([0]), local.url, split="train", append=True)
     assert local.load(split="train").to_list() == expected["train"] + expected["train"][:1]
-    assert hfx.verify(local.url).rows == rows + 1
+    assert (appended := hfx.verify(local.url)).rows == rows + 1
+    assert hfx.compact(local.url).version == appended.version
+    assert all(
+        shard["footer"] for split in manifest(local.url)["splits"] for shard in split["shards"]
+    )
+    assert opened.to_list() == expected["train"]
     assert_no_leftovers(local)
-    if kind == "episodes":
+    if kind == "format-1/episodes":
         assert episodes.metadata(local.url)[0]["minari"]["dataset_id"] == "nested-v0"
 
 
+def test_episodes_of_format_1_keep_their_lengths_and_metadata():
+    path = FIXTURES / "format-1-07f7160/episodes"
+    assert episodes.open(path).lengths.tolist() == [3, 4]
+    assert episodes.metadata(path)[0]["arrays"]["mask/train"].tolist() == [b"demo_0"]
+
+
+def test_the_files_that_format_1_recorded_are_known_and_its_rejects_do_not_follow(local, out):
+    shutil.copytree(FIXTURES / "format-1-07f7160/appended", local.url)
+    assert "no new files" in str(
+        hfx.convert(FIXTURES / "format-1-07f7160/raw", local.url, append=True)
+    )
+    hfx.convert(local.url, out / "converted")
+    hfx.save(hfx.load_from_disk(local.url), out / "saved")
+    assert (len([*local.root.rglob("rejects*")]), [*out.rglob("rejects*")]) == (1, [])
+
+
+@pytest.mark.parametrize("release", ["unfinished-1", "unfinished-1-07f7160"])
 @pytest.mark.parametrize("kind", ["save", "append", "migration"])
-def test_an_export_that_the_first_release_left_unfinished_is_finished(local, kind):
+def test_an_export_that_a_release_left_unfinished_is_finished(local, release, kind):
     """It was killed among its shards, or for the last two, just after its commit."""
-    shutil.copytree(FIXTURES / "unfinished-1" / kind, local.url)
-    for removal in manifest(local.url)["migrated"]:
+    shutil.copytree(FIXTURES / release / kind, local.url)
+    for removal in manifest(local.url)["migrated"] if kind == "migration" else ():
         if removal["path"] in local.names():  # Git keeps no modification times.
             os.utime(local.root / removal["path"], ns=(0, int(removal["stamp"].split("-")[1])))
     if kind == "migration":

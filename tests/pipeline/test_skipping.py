@@ -31,3 +31,16 @@ def test_lines_that_an_earlier_run_skipped_are_an_error_without_the_option(local
         hfx.convert(files, local.url, one_to_one=True, num_proc=1, on_error="skip")
     with pytest.raises(hfx.HfxError, match=r"part_1\.jsonl, line 2"):
         hfx.convert(files, local.url, one_to_one=True)
+
+
+def test_a_failure_on_s3_keeps_its_shards_where_no_glob_finds_them(s3, tmp_path):
+    hfx.save([{"id": -1}], s3.url)
+    committed, files = s3.shards(), write_files(tmp_path, bad=4)
+    with pytest.raises(hfx.HfxError, match=r"part_4\.jsonl, line 2"):
+        hfx.convert(files, s3.url, one_to_one=True, num_proc=1, append=True)
+    assert s3.shards() == committed
+    with pytest.warns(UserWarning, match="Skipped 1 bad line"):
+        export = hfx.convert(files, s3.url, one_to_one=True, on_error="skip", append=True)
+    assert any(note.startswith("Resumed") for note in export.notes)
+    assert s3.rows() == {"train": span(-1, 6)}
+    assert_no_leftovers(s3)

@@ -77,7 +77,7 @@ CHANGES = {
     "a type": (lambda data: data.cast_column("id", Value("int32")), {}),
     "the columns' order": (lambda data: data.select_columns(["text", "id"]), {}),
     "the splits' order": (lambda data: DatasetDict(reversed(data.items())), {}),
-    "a split less": (lambda data: DatasetDict(train=data["train"]), {}),
+    "a split less": (lambda data: DatasetDict(train=data["train"]), {"overwrite": True}),
     "the licence": (licensed, {}),
     "the format": (formatted, {}),
     "the codec": (lambda data: data, {"compression_level": 5}),
@@ -85,7 +85,6 @@ CHANGES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Removed the split")
 @pytest.mark.parametrize("name", CHANGES)
 def test_any_difference_is_written(local, name):
     change, options = CHANGES[name]
@@ -125,17 +124,10 @@ def test_compact_merges_shards_and_keeps_the_rest(place, tmp_path):
     place.write({"README.md": b"---\nlicense: mit\n---\nHello\n"})
     (raw := tmp_path / "raw").mkdir()
     for n in range(3):
-        (raw / f"{n}.jsonl").write_bytes(jsonl([{"id": n}]) + b"{bad %d\n" % n)
-        with pytest.warns(UserWarning, match="1 bad line"):
-            hfx.convert(raw, place.url, append=True, on_error="skip")
-
-    def rejects():
-        return sorted(place.read(name) for name in place.names() if "rejects" in name)
-
-    before = rejects()
+        (raw / f"{n}.jsonl").write_bytes(jsonl([{"id": n}]))
+        hfx.convert(raw, place.url, append=True)
     export = hfx.compact(place.url, compression="gzip")
     assert (export.shards, len(place.shards()), place.rows()) == (1, 1, {"train": span(0, 3)})
-    assert (rejects(), len(before)) == (before, 3)
     assert place.read("README.md").startswith(b"---\nlicense: mit\n")
     assert place.read("README.md").endswith(b"---\nHello\n")
     assert_no_leftovers(place)

@@ -2,7 +2,10 @@
 
 import io
 import json
+import os
+import re
 import tarfile
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +14,7 @@ from datasets import load_dataset
 
 import hfx
 from hfx.cli import main
+from hfx.common.text import fingerprint
 from tests.support.places import Local
 
 
@@ -48,8 +52,16 @@ def converted(folder, files, **options):
     return loaded(folder / "out")
 
 
-def rejects(folder):
-    (file,) = folder.rglob("rejects*.jsonl")
+def skipped_lines(export):
+    """The bad lines, from where the summary says that they are kept."""
+    (path,) = re.findall(r"kept in (\S+\.jsonl)", str(export))
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def rejects(out):
+    """The bad lines of the one call that skipped some on its way to `out`."""
+    folder = Path(os.environ["HF_HOME"], "hfx", "rejects", fingerprint(out.resolve().as_posix()))
+    (file,) = folder.iterdir()
     return [json.loads(line) for line in file.read_bytes().splitlines()]
 
 
