@@ -106,14 +106,14 @@ class DatasetOrigin(Origin):
 
     def attachments(self, snapshot: Snapshot, new: Operation) -> Sequence[Attachment]:
         """Metadata goes only with rows that are known to come from the files that it describes."""
-        rows = new.rows or 0 if self._numbers is None else self._numbers
+        rows: Rows | int | None = new.rows or 0 if self._numbers is None else self._numbers
         if isinstance(new, Replace) and new.is_edit:
             old = snapshot.member(*new.key)
             files = snapshot.attachments_of(old)
             total, is_converted = snapshot.rows_of(old), bool(old.details.inputs)
             columns = list(old.features or ())
             if isinstance(rows, int) and rows >= total:
-                rows = range(total)[::-1]  # All stay, in an order that is not known.
+                rows = None  # All stay, in an order that is not known.
         elif len(self._opened) == 1:
             (only,) = self._opened
             files, total, is_converted = list(only.attachments), only.rows, only.is_converted

@@ -324,7 +324,7 @@ def test_migrating_onto_another_saved_directory_is_refused(tmp_path, out):
     numbered(0, 9).save_to_disk(out)
     numbered(9, 10).save_to_disk(tmp_path / "other")
     before = contents(out)
-    with pytest.raises(hfx.HfxError, match="that save_to_disk wrote there.*overwrite"):
+    with pytest.raises(hfx.HfxError, match=r"that save_to_disk wrote there.*overwrite"):
         hfx.migrate(tmp_path / "other", out)
     assert contents(out) == before
 

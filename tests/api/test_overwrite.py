@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from datasets import Dataset, DatasetDict, concatenate_datasets, load_dataset
+from datasets import Dataset, DatasetDict, Features, Value, concatenate_datasets, load_dataset
 
 import hfx
 from hfx.cli import main
@@ -107,7 +107,7 @@ def test_replacing_a_split_of_a_dict_leaves_a_dict(out, write):
 def test_the_folder_of_a_split_is_no_destination(place):
     hfx.save(splits(train=(0, 1), test=(1, 2)), place.url)
     before = place.contents()
-    with pytest.raises(hfx.HfxError, match=r"stands for a split.*--split|only be read|subfolder"):
+    with pytest.raises(hfx.HfxError, match=r"stands for a split.*--split|top of a repository"):
         hfx.save(numbered(5, 6), f"{place.url}/test", overwrite=True)
     assert place.contents() == before
 
@@ -219,7 +219,8 @@ def test_rows_count_once_and_not_by_their_number(out, tmp_path):
 
 def test_a_field_of_a_struct_is_a_column_too(out):
     hfx.save([{"meta": [{"a": 1, "b": 2}]}], out)
-    fewer = hfx.load_from_disk(out).map(lambda row: {"meta": [{"a": 1}]}, remove_columns="meta")
+    features = Features(meta=[{"a": Value("int64")}])
+    fewer = hfx.load_from_disk(out).map(lambda row: {"meta": [{"a": 1}]}, features=features)
     assert "'meta[].b'" in refused(out, hfx.save, fewer, out)
 
 
