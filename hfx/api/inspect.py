@@ -151,7 +151,7 @@ def examine(given: PathLike, request: Request, access: Access) -> tuple[Report, 
         return report, source_of(find([path], request.format, access, None), request)
     if inside := find_saved(snapshot.files, store):
         return _of_saved_directories(store, inside, quoted), None
-    is_unknown_file = not (snapshot.files or request.format or format_of(path))
+    is_unknown_file = not (snapshot.files or request.format or format_of(path) or ".zip" in path)
     if is_unknown_file and (other := _left_to_stock(snapshot)):
         return other, None
     found = find([path], request.format, access, None)

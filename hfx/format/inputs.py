@@ -31,6 +31,8 @@ class InputFiles:
     digest: Callable[[File, int | None], str] | None = None
     # Two pictures with the same bytes are still two rows, as each has its own name and label.
     is_media: bool = False
+    # Also true of the members of a local zip file.
+    is_local: bool = False
 
     def listed(self) -> InputRecord:
         """Its record without the content, which costs little."""
@@ -67,10 +69,17 @@ class InputFiles:
 
     @cached_property
     def stored_content(self) -> str:
-        return fingerprint(list(map(_stored_digest, self._sorted)))
+        return fingerprint(list(map(self._stored_digest, self._sorted)))
 
     def inflated_content(self, limit: int | None = None) -> str:
         return fingerprint([self.digest(self.files[0], limit)]) if self.digest else ""
+
+    def _stored_digest(self, file: File) -> str:
+        """A remote file is not fetched for this: its store's version stands for the bytes."""
+        if not (self.is_local or file.folder.is_local):
+            return file.info.version or file.info.stamp
+        with file.open() as stream:
+            return checksum(stream)
 
     @property
     def _sorted(self) -> list[File]:
@@ -208,11 +217,3 @@ def _packing(name: str) -> tuple[str, str]:
     """The suffix of its format, and what follows it: ".jsonl" and ".2.gz" for `a.jsonl.2.gz`."""
     stem = name.removesuffix(_compression(name)).rstrip("0123456789.-")
     return posixpath.splitext(stem)[1], name.removeprefix(stem)
-
-
-def _stored_digest(file: File) -> str:
-    """A remote file is not fetched for this: its store's version stands for the bytes."""
-    if not file.local_path:
-        return file.info.version or file.info.stamp
-    with file.open() as stream:
-        return checksum(stream)

@@ -4,11 +4,12 @@ import os
 import posixpath
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -26,6 +27,7 @@ from hfx.sources.find import Found, find
 from hfx.sources.formats import Format, Groups, Input, Request
 from hfx.sources.lines import COMPRESSED, content_of
 from hfx.sources.registry import FORMATS, OTHER_FORMATS
+from hfx.sources.zip import outermost
 from hfx.stores import open_store
 from hfx.stores.base import Store
 from hfx.stores.requests import without_credentials
@@ -77,7 +79,7 @@ def _of_card(found: Found, request: Request) -> Source | None:
 
 
 def _of_files(found: Found, request: Request) -> Source:
-    groups, skipped, is_unnamed = _grouped(found, request)
+    groups, unread, is_unnamed = _grouped(found, request)
     inputs = [each for group in groups.values() for each in group]
     entry = _shared_format(inputs, request)
     files = {each.name: _files_of(each, entry) for each in inputs}
@@ -88,12 +90,11 @@ def _of_files(found: Found, request: Request) -> Source:
         copies |= copies_among(own, known[key])
         if rest := [e for e in group if e.name not in known[key] and e.name not in copies]:
             new[key] = rest
-    matches = _by_pattern(request.pattern or "**", [each.address for each in found.unread])
-    unread = [] if request.format else list(compress(found.unread, matches))
     source = _read(entry, new, replace(request, found=[*inputs, *found.metadata]), unread)
     splits = [replace(s, inputs=[files[e.name] for e in new.get(s.key, ())]) for s in source.splits]
+    read = [file for each in (*inputs, *found.metadata) for file in each.files]
     notes = list(source.notes)
-    if skipped:
+    if skipped := [*found.skipped, *(each.name for each in found.inputs if each.name not in files)]:
         notes.append(f"Skipped {counted(len(skipped), 'file')}: {listed(skipped, 20)}.")
     if copies:
         notes.append(f"Skipped as copies of other files: {listed(sorted(copies), 20)}.")
@@ -102,7 +103,7 @@ def _of_files(found: Found, request: Request) -> Source:
         splits=splits,
         is_unnamed=is_unnamed,
         stored_bytes=sum(each.size for split in splits for each in split.inputs),
-        inputs=[file for each in (*inputs, *found.metadata) for file in each.files],
+        inputs=list({id(file): file for file in map(outermost, read)}.values()),
         notes=notes,
     )
     return _appended(source, known, request)
@@ -128,7 +129,8 @@ def _read(entry: Format, groups: Groups, request: Request, unread: Sequence[Inpu
 
 def _files_of(each: Input, entry: Format) -> InputFiles:
     digest = content_of if COMPRESSED in (entry.suffix or "") else None
-    return InputFiles(each.name, each.address, each.files, digest, entry.is_media)
+    is_local = outermost(each.files[0]).folder.is_local
+    return InputFiles(each.name, each.address, each.files, digest, entry.is_media, is_local)
 
 
 def _known(inputs: Sequence[InputFiles], key: Key, request: Request) -> set[str]:
@@ -168,23 +170,51 @@ def _several_formats(inputs: Sequence[Input]) -> HfxError:
     )
 
 
-def _grouped(found: Found, request: Request) -> tuple[Groups, list[str], bool]:
-    """The inputs by split, the names of all other files, and whether nothing told the split."""
-    groups: dict[Key, list[Input]] = {}
-    skipped, keys = list(found.skipped), _keys(found, request)
-    taken = [each.name for each, key in zip(found.inputs, keys, strict=True) if key]
-    partitions = _partitions(taken, split_is_named=not request.split)
-    for each, key in zip(found.inputs, keys, strict=True):
-        if key is None:
-            skipped.append(each.name)
-            continue
-        key = request.config or key[0], request.split or key[1] or DEFAULT_SPLIT
-        each = replace(each, partitions=partitions[each.name], label=_label(each.name))
-        groups.setdefault(key, []).append(each)
-    if not groups:
-        raise _no_data(found, request, skipped)
-    is_unnamed = set(keys) == {_UNTOLD} and not request.split
-    return {key: groups[key] for key in sorted(groups, key=_order)}, skipped, is_unnamed
+def _grouped(found: Found, request: Request) -> tuple[Groups, list[Input], bool]:
+    """The inputs by split, the other files that may be data, and whether nothing told the split."""
+    pairs, unread = _by_card(found, request), []
+    if not pairs:
+        keys = _keys(found, request)
+        pairs = [(each, key) for each, key in zip(found.inputs, keys, strict=True) if key]
+        matches = _by_pattern(request.pattern or "**", [each.address for each in found.unread])
+        unread = [] if request.format else list(compress(found.unread, matches))
+    if not pairs:
+        raise _no_data(found, request)
+    partitions = _partitions([each.name for each, _ in pairs], split_is_named=not request.split)
+    labels = _labels(pairs, request) if FORMATS[pairs[0][0].format or ""].is_media else {}
+    groups = defaultdict(list)
+    for each, (config, split) in pairs:
+        each = replace(each, partitions=partitions[each.name], label=labels.get(each.name, ""))
+        groups[request.config or config, request.split or split or DEFAULT_SPLIT].append(each)
+    is_unnamed = {key for _, key in pairs} == {_UNTOLD} and not request.split
+    return {key: groups[key] for key in sorted(groups, key=_order)}, unread, is_unnamed
+
+
+def _by_card(found: Found, request: Request) -> list[tuple[Input, Key]]:
+    """The tables that the folder's card names, as stock reads them. One may be in many configs."""
+    if not found.only_folder or request.pattern or request.split or request.config:
+        return []
+    snapshot, tables = Snapshot.of(*found.only_folder), defaultdict(list)
+    for each in found.inputs:
+        if not (FORMATS[each.format or ""].is_media or each.is_folder):
+            tables[outermost(each.files[0]).name].append(each)
+    named = [(s.path, split.key) for split in snapshot.splits for s in split.shards]
+    if snapshot.is_inferred or not all(path in tables for path, _ in named):
+        return []
+    return [(each, key) for path, key in named for each in tables[path]]
+
+
+def _labels(pairs: Sequence[tuple[Input, Key]], request: Request) -> dict[str, str]:
+    """By name. The folders that a pattern takes for a config or a split are no classes."""
+    paths = {}
+    for each, key in pairs:
+        pieces = each.name.split("/")
+        for name in key if request.pattern else ():
+            if name in pieces[:-1]:
+                pieces.remove(name)
+        paths[each.name] = "/".join(pieces)
+    places = _media_places(paths.values())
+    return {name: places[posixpath.dirname(path)].label for name, path in paths.items()}
 
 
 def _keys(found: Found, request: Request) -> Sequence[Key | None]:
@@ -200,7 +230,8 @@ def _keys(found: Found, request: Request) -> Sequence[Key | None]:
     return keys_of([each.name for each in inputs], posixpath.basename(found.root), request.split)
 
 
-def _no_data(found: Found, request: Request, skipped: Sequence[str]) -> HfxError:
+def _no_data(found: Found, request: Request) -> HfxError:
+    skipped = [*found.skipped, *(each.name for each in found.inputs)]
     if found.inputs:
         return HfxError(f"None of these files matches {request.pattern!r}: {listed(skipped)}.")
     if not found.exports:
@@ -269,37 +300,79 @@ def _by_convention(paths: Sequence[str], folder: str, split: str | None) -> list
 
 
 def _of_media(paths: Sequence[str], folder: str, split: str | None) -> list[Key]:
-    """The outermost folder decides, since a class may be named "train" and a file "test"."""
-    words = [posixpath.basename(_split_folder(path)) for path in paths]
-    if any(words):
-        if not (all(words) or split):
-            raise _unclear([path for path, word in zip(paths, words, strict=True) if not word])
+    """The outermost folders decide, since a class may be named "train" and a file "test"."""
+    places = _media_places(paths)
+    words = [places[posixpath.dirname(path)].split for path in paths]
+    if all(words):
         return _by_convention([f"{word}/" for word in words], folder, split)
+    untold = [p for p in paths if _SPLIT_WORDS.keys().isdisjoint(_folders_of(p.lower()))]
+    if len(untold) < len(paths) and not split:
+        raise _unclear(untold or paths)
     with suppress(HfxError):  # Unless all names tell a split, none does.
-        return _by_convention(paths, folder, split)
+        return _by_convention(list(map(posixpath.basename, paths)), folder, split)
     return _by_convention([""] * len(paths), folder, split)
 
 
-def _split_folder(path: str) -> str:
-    """The path up to the outermost folder that is named for a split, if there is one."""
-    folders = path.split("/")[:-1]
-    places = (at for at, name in enumerate(folders, 1) if name.lower() in _SPLIT_WORDS)
-    return "/".join(folders[: next(places, 0)])
+class _MediaPlace(NamedTuple):
+    """What the folders above a medium say: the word for its split, and the path of its class."""
+
+    split: str
+    label: str
 
 
-def _label(path: str) -> str:
-    """The folders of a file, if the innermost can be its class: it is no split or partition."""
-    folders = "/".join(name for name in path.split("/")[:-1] if "=" not in name[1:])
-    return "" if folders == _split_folder(f"{folders}/") else folders
+def _media_places(paths: Collection[str]) -> dict[str, _MediaPlace]:
+    """By folder. A folder is a split only if all beside it are too, so `train/` may be a class."""
+    chains = {folder: _folders_of(f"{folder}/") for folder in set(map(posixpath.dirname, paths))}
+    children = defaultdict(set)
+    for names in chains.values():
+        for depth, name in enumerate(names):
+            children[names[:depth]].add(name)
+    levels = {parent: _split_folders(names) for parent, names in children.items()}
+    if not all(any(levels[names[:n]] for n in range(len(names))) for names in chains.values()):
+        levels = {parent: {} for parent in levels}
+    outer, inner, words = {}, {}, {}
+    for folder, names in chains.items():
+        level = next((n for n in range(len(names)) if levels[names[:n]]), len(names))
+        words[folder] = levels[names[:level]][names[level]] if names[level:] else ""
+        # Unpacking often makes `train/train/` of `train/`.
+        kept = [
+            (depth, name)
+            for depth, name in enumerate(names)
+            if "=" not in name[1:] and not (depth and children[names[:depth]] == {names[depth - 1]})
+        ]
+        outer[folder] = "/".join(name for depth, name in kept if depth < level)
+        inner[folder] = "/".join(name for depth, name in kept if depth > level)
+    labels = inner if any(inner.values()) else outer
+    return {folder: _MediaPlace(words[folder], labels[folder]) for folder in chains}
+
+
+def _split_folders(names: Collection[str]) -> dict[str, str]:
+    """The word in each name, if they are splits such as `train2017` and `val2017`."""
+    words = {name: _words_in(name.removeprefix("split=")) for name in names}
+    if any(len(own) != 1 for own in words.values()):
+        return {}
+    is_plain = all(name.lower().removeprefix("split=") in _SPLIT_WORDS for name in names)
+    found = {name: min(own) for name, own in words.items()}
+    return found if is_plain or len(set(found.values())) > 1 else {}
+
+
+def _folders_of(path: str) -> tuple[str, ...]:
+    """A zip file counts as the folder that it unpacks to."""
+    return tuple(re.sub(r"(?i)\.zip$", "", name) for name in path.split("/")[:-1] if name)
+
+
+def _words_in(name: str) -> set[str]:
+    return {word for word in re.split(r"[-._ 0-9]+", name.lower()) if word in _SPLIT_WORDS}
 
 
 def _split_word(path: str) -> str:
-    """The innermost folder that is named for a split decides, and else the file's name."""
-    folder, base = posixpath.split(path.lower())
-    for name in reversed(folder.split("/")):
+    """The innermost folder that is named for a split decides, then the file, then its zip file."""
+    *folders, base = path.lower().split("/")
+    for name in reversed(folders):
         if (word := name.removeprefix("split=")) in _SPLIT_WORDS:
             return word
-    words = {word for word in re.split(r"[-._ 0-9]+", base) if word in _SPLIT_WORDS}
+    names = [base, *(name for name in reversed(folders) if name.endswith(".zip"))]
+    words = next(filter(None, map(_words_in, names)), set())
     if len(words) > 1:
         raise _unclear([path])
     return words.pop() if words else ""

@@ -7,17 +7,20 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from fsspec.utils import glob_translate
 
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
 from hfx.common.text import natural_order
+from hfx.common.threads import map_io
 from hfx.format.names import CARD, DICT, INFO, PRIVATE, STATE, exports_in
 from hfx.format.patterns import builder_of
 from hfx.format.snapshot import Snapshot
 from hfx.sources.formats import Input
 from hfx.sources.registry import FORMATS, format_named, format_of, sniff
+from hfx.sources.zip import ZipStore
 from hfx.stores import is_url, open_store
 from hfx.stores.base import File, Listing, Store
 from hfx.stores.requests import without_credentials
@@ -30,14 +33,16 @@ _NOTES = re.compile(
     r"|(copying|notice|citation|changelog|authors|requirements)(\.\w+)?"
     r"|_success|_(common_)?metadata|_(started|committed)_.*"
 )
+# Kaggle's example of an answer.
+_SUBMISSION = re.compile(r"(?i)(^|/)(sample|gender)_?submission\.csv$")
 _DOCUMENTS = re.compile(
     r"(?i)(\.(md|rst|bib|py|pyc|ipynb|sh|ya?ml|toml|cfg|ini|lock|idx|index|crc|md5|sha\d+)"
     r"|thumbs\.db)$"
 )
 _INDEX = re.compile(
     r"(?i)(dataset_|(?P<prefix>.*[._-]))?"
-    r"(index|stats|statistics|summary|manifest|(infos?|config|schema|meta|metadata)(?=\.json$))"
-    r"\.\w+"
+    r"(index|stats|statistics|summary|manifest"
+    r"|(infos?|config|schema|meta|metadata|sizes|nshards)(?=\.json$))\.\w+"
 )
 _SMALL = 1 << 20
 # What a failed job has left, and the log of a stream, hold Parquet and JSON too.
@@ -98,7 +103,9 @@ def find(
             found.only_folder = folder, files
         is_merged = is_folder and len(paths) > 1 and CARD in files and "" in exports_in(files)
         inputs = list(_shards(folder, files) if is_merged else _inputs(folder, files, is_folder))
-        if len(files) == 1 and not is_folder:
+        is_single = len(files) == 1 and not is_folder
+        inputs = _unzipped(inputs)
+        if is_single and all(each.folder is folder for each in inputs):
             data = [replace(e, format=wanted or e.format or sniff(e.files[0])) for e in inputs]
         else:
             data = _without_companions(inputs, wanted)
@@ -106,7 +113,7 @@ def find(
         candidates |= {each.address for each in data}
     found.root = posixpath.commonprefix(roots).rpartition("/")[0]
     everything = _named(everything, found.root)
-    data = [each for each in everything if each.address in candidates]
+    data = _without_zipped_copies([each for each in everything if each.address in candidates])
     found.inputs, found.metadata = _chosen(data, wanted)
     taken = {each.name for each in (*found.inputs, *found.metadata)}
     found.skipped = [each.name for each in everything if each.name not in taken]
@@ -180,21 +187,34 @@ def _expand(text: str, access: Access) -> tuple[Store, Listing, bool]:
 
     A path that exists is never taken for a glob.
     """
-    whole = open_store(text, access)
-    around, name = whole.at(".."), re.split(r"[/\\]", whole.url)[-1]
-    with suppress(HfxError):  # Rights may end at the folder. Other faults show again below.
-        if around.url != whole.url and (info := around.info(name)):
-            return around, {name: info}, False
+    if file := _file_at(whole := _store_at(text, access)):
+        return file.folder, {file.name: file.info}, False
     if (files := whole.files()) or not re.search(r"[*?\[]", text):
         return whole, files, True
     text = text if is_url(text) else text.replace(os.sep, "/")
     start = text.rfind("/", 0, len(re.split(r"[*?\[]", text)[0])) + 1
-    folder, pattern = open_store(text[:start] or ".", access), text[start:].rstrip("/")
+    folder, pattern = _store_at(text[:start] or ".", access), text[start:].rstrip("/")
     # What a matching folder holds is meant too.
     expression = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}")
     depth = pattern.count("/") + 1 if format_of(pattern) and "**" not in pattern else None
     matching = {name: info for name, info in folder.files(depth).items() if expression.match(name)}
     return folder, matching, False
+
+
+def _store_at(text: str, access: Access) -> Store:
+    """A path may lead into a zip file, as `archive.zip/train.csv` does."""
+    match = re.fullmatch(r"(?i)([^?]*?\.zip)/([^?]*)", text)
+    if match and (file := _file_at(open_store(match[1], access))):
+        return ZipStore(file).at(match[2])
+    return open_store(text, access)
+
+
+def _file_at(place: Store) -> File | None:
+    around, name = place.at(".."), re.split(r"[/\\]", place.url)[-1]
+    with suppress(HfxError):  # Rights may end at the folder. Other faults show in its listing.
+        if around.url != place.url and (info := around.info(name)):
+            return File(around, name, info)
+    return None
 
 
 def _outside(dest: Store, folder: Store, files: Listing, is_folder: bool) -> Listing:
@@ -228,6 +248,45 @@ def _inputs(folder: Store, files: Listing, is_folder: bool) -> Iterator[Input]:
     yield from (Input(formats[path], folder, path, own) for path, own in members.items() if own)
 
 
+def _unzipped(inputs: Sequence[Input], depth: int = 2) -> list[Input]:
+    """With the members of each zip file in its place. Kaggle also puts zip files into one."""
+
+    def members(each: Input) -> list[Input]:
+        files = (store := ZipStore(each.files[0])).files()
+        refuse_logged_table(store, files, is_whole=True)
+        inside = list(_inputs(store, files, is_folder=True))
+        if any(member.is_folder and member.format == "zarr" for member in inside):
+            return [replace(each, format="zarr")]
+        if all(name.endswith(".npy") for name in files):
+            return [replace(each, format="npz" if files else None)]
+        return _unzipped(inside, depth - 1)
+
+    zipped = [
+        each
+        for each in inputs
+        if depth and each.path.lower().endswith(".zip") and not (each.format or _is_note(each))
+    ]
+    addresses = {each.address for each in zipped}
+    others = [each for each in inputs if not (addresses and each.address in addresses)]
+    return [*others, *chain.from_iterable(map_io(members, zipped))]
+
+
+def _without_zipped_copies(data: Sequence[Input]) -> list[Input]:
+    """People unpack a zip file and leave it there."""
+    sizes = {each.name: each.files[0].info.size for each in data}
+    kept = []
+    for each in data:
+        twin = next((name for name in each.unzipped_names if name in sizes), None)
+        if twin is None:
+            kept.append(each)
+        elif sizes[twin] != sizes[each.name]:
+            raise HfxError(
+                f"{twin} seems to be {each.name} unpacked, but differs from it. Name only the "
+                "files that you want."
+            )
+    return kept
+
+
 def _shards(folder: Store, files: Listing) -> Iterator[Input]:
     """Of an export that is to be merged with others. Only its card tells what its files are."""
     snapshot = Snapshot(folder, files, folder.read(CARD))
@@ -247,6 +306,11 @@ def _without_companions(inputs: Sequence[Input], wanted: str | None) -> list[Inp
         # No file is named for the format, so it is meant for those whose names say little.
         data = [replace(e, format=wanted) if e.format in (None, "text") else e for e in data]
     data = [each for each in data if each.format or not _DOCUMENTS.search(each.path)]
+    if len(data) > 1:
+        data = [each for each in data if not _SUBMISSION.search(each.path)]
+    if wanted != "parquet":  # img2dataset lists the samples of each archive in a file beside it.
+        indexes = {f"{e.path[:-4]}.parquet" for e in data if e.path.endswith(".tar")}
+        data = [each for each in data if each.path not in indexes]
     others = [each for each in data if not _INDEX.fullmatch(posixpath.basename(each.path))]
     suffixes = {
         posixpath.splitext(each.path)[1].lower(): each.format for each in others if each.format

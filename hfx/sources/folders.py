@@ -6,11 +6,11 @@ read as it is written, by several cores.
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -32,6 +32,7 @@ from hfx.sources.json import JSON
 from hfx.sources.media import MediaFiles
 from hfx.sources.parquet import PARQUET
 from hfx.sources.rows import RowReader
+from hfx.sources.zip import archives_of, outermost, path_of
 
 _READERS = {each.name: each for each in (CSV, JSON, PARQUET)}
 
@@ -59,17 +60,20 @@ def _by_folders(builder: str, media: Sequence[Input], has_labels: bool) -> Itera
     spec, rows = folder_rows(builder, list(examples.values()) or [ordered[0].name])
     column = next(iter(spec))
     labels = {posixpath.dirname(row[column]): row.get("label") for row in rows}
-    for _, run in groupby(ordered, key=lambda each: each.folder.url):
+    for _, run in groupby(ordered, key=lambda each: outermost(each.files[0]).folder.url):
         inputs = list(run)
-        rows = [{column: each.path, "label": labels.get(each.label)} for each in inputs]
+        rows = [{column: path_of(e.files[0]), "label": labels.get(e.label)} for e in inputs]
         files = [[each.name] for each in inputs]
-        yield _MediaRows(MediaFiles(inputs[0].folder), Schema(spec), _table(rows, spec), files)
+        folder = outermost(inputs[0].files[0]).folder
+        finder = MediaFiles(folder, archives=archives_of(each.files[0] for each in inputs))
+        yield _MediaRows(finder, Schema(spec), _table(rows, spec), files)
 
 
 def _by_metadata(
     builder: str, metadata: Sequence[Input], media: Mapping[str, Input]
 ) -> Iterator[_MediaRows]:
     """The builder is shown only the columns that name files. The others stay exactly as read."""
+    archives, names = archives_of(each.files[0] for each in media.values()), _by_any_name(media)
     for file, (schema, table) in zip(metadata, _read(metadata), strict=True):
         naming = [name for name, spec in schema.spec.items() if _names_files(name, spec)]
         if not naming:
@@ -85,8 +89,8 @@ def _by_metadata(
             raise HfxError(f"{file}: {error}") from error
         except TypeError as error:  # Older builders take no null for a name.
             raise HfxError(f"{file} has a row that names no file. Give it a name.") from error
-        files = [_files(row, spec, f"{file}, row {at}", media) for at, row in enumerate(rows, 1)]
-        in_folder = methodcaller("removeprefix", file.name.removesuffix(file.path))
+        files = [_files(row, spec, f"{file}, row {at}", names) for at, row in enumerate(rows, 1)]
+        in_folder = partial(_path, names, file.name.removesuffix(path_of(file.files[0])))
         rows = [with_media(row, spec, in_folder) for row in rows]
         features = list(schema.spec.items())
         for old, new, column in zip(naming, spec, _table(rows, spec).columns, strict=True):
@@ -94,8 +98,21 @@ def _by_metadata(
                 raise HfxError(f"{file} has a column {new!r}, as {old!r} will be named. Rename it.")
             features[place := table.column_names.index(old)] = new, spec[new]
             table = table.set_column(place, new, column)
-        confined = MediaFiles(file.folder, is_confined=True)
+        confined = MediaFiles(outermost(file.files[0]).folder, is_confined=True, archives=archives)
         yield _MediaRows(confined, Schema(dict(features)), table, files)
+
+
+def _by_any_name(media: Mapping[str, Input]) -> dict[str, list[str]]:
+    """Metadata names the members of a zip file as if that were unpacked."""
+    names = defaultdict(list)
+    for each in media.values():
+        for name in (each.name, *each.unzipped_names):
+            names[name].append(each.name)
+    return dict(names)
+
+
+def _path(names: Mapping[str, list[str]], folder: str, name: str) -> str:
+    return names[name][0].removeprefix(folder)
 
 
 def _read(metadata: Sequence[Input]) -> Iterator[tuple[Schema, pa.Table]]:
@@ -118,14 +135,16 @@ def _names_files(name: str, spec: Spec) -> bool:
     return any(path.endswith(("file_name", "file_names")) for path, _ in walk(spec, name))
 
 
-def _files(row: Any, spec: Spec, where: str, media: Mapping[str, Input]) -> list[str]:
+def _files(row: Any, spec: Spec, where: str, media: Mapping[str, list[str]]) -> list[str]:
     names: list[str] = []
     with_media(row, spec, names.append)
     if missing := [name for name in names if name not in media]:
         raise HfxError(f"{where} names {missing[0]}, which is not among the media files.")
     if not names:
         raise HfxError(f"{where} names no file. Give it a file_name, or remove it.")
-    return names
+    if twins := next((media[name] for name in names if len(media[name]) > 1), None):
+        raise HfxError(f"{where} may mean any of {listed(twins)}. Give it one of these names.")
+    return [media[name][0] for name in names]
 
 
 def _table(rows: Sequence[Mapping[str, Any]], spec: Spec) -> pa.Table:

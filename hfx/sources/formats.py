@@ -1,5 +1,6 @@
 """What a format says about itself in the registry, and what it is handed."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,7 +16,10 @@ from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Source, Split
+from hfx.sources.zip import ZipStore
 from hfx.stores.base import File, Listing, Store
+
+_UNPACKINGS = (r"[^/]*\.zip", ""), (r"\.zip", "/")
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Input:
     name: str = ""
     # The columns that the folders in that name hold, such as `lang=de/`.
     partitions: Mapping[str, pa.Scalar] = field(default_factory=dict)
-    # The folders in that name, if the innermost can be the class of a medium.
+    # Of a medium, the folders in that name that can be its class.
     label: str = ""
     # For a shard of an export: the split and the features that its card gives.
     key: Key | None = None
@@ -77,6 +81,14 @@ class Input:
     @property
     def is_folder(self) -> bool:
         return self.files[0].name != self.path
+
+    @property
+    def unzipped_names(self) -> list[str]:
+        """What a member of a zip file is called once that is unpacked, in place or to a folder."""
+        if not isinstance(self.folder, ZipStore):
+            return []
+        names = (re.sub(f"(?i){zip}/", to, self.name) for zip, to in _UNPACKINGS)
+        return [name for name in names if name != self.name]
 
     def __str__(self) -> str:
         return self.folder.locate(self.path)

@@ -21,6 +21,7 @@ from hfx.data.reshape import Integers, items_of, null_mask, relist
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
 from hfx.sources.base import Batch, ReadContext
+from hfx.sources.zip import archives_of, outermost, path_of
 from hfx.stores import is_url
 from hfx.stores.base import File, Store
 from hfx.stores.requests import scrub, without_credentials
@@ -47,11 +48,14 @@ class MediaFiles:
     # Whether the rows may be a stranger's. They name only what lies in `folder` or `media_root`.
     is_confined: bool = False
     media_root: Store | None = None
+    # The zip files in `folder` that paths may lead into, by their URL.
+    archives: Mapping[str, Store] = field(default_factory=dict, repr=False)
 
     @classmethod
     def beside(cls, file: File) -> "MediaFiles":
         """For the rows of a file that `convert` reads."""
-        return cls(file.folder, subfolder=posixpath.dirname(file.name), is_confined=True)
+        subfolder = posixpath.dirname(path_of(file))
+        return cls(outermost(file).folder, {}, subfolder, True, archives=archives_of([file]))
 
     def embedded(
         self, batches: Iterable[Batch], schema: Schema, context: ReadContext
@@ -174,6 +178,8 @@ class MediaFiles:
         return [*places, path] if self._is_local else places
 
     def _is_allowed(self, place: str) -> bool:
+        if self._member_at(place):
+            return True
         if not is_url(place):
             is_inside = not self.is_confined or os.path.realpath(place).startswith(self._roots)
             return self._is_local and is_inside
@@ -182,6 +188,8 @@ class MediaFiles:
         return place.startswith(self._roots) or bool(not self.is_confined and _URL.match(place))
 
     def _bytes_at(self, place: str, members: str) -> bytes:
+        if member := self._member_at(place):
+            return member.folder.read(member.name) or b""
         if not (members or is_url(place)):
             with open(place, "rb", buffering=0) as file:
                 return file.read()
@@ -194,10 +202,20 @@ class MediaFiles:
         return compat.read_url(members + place, self._token(place))
 
     def _size_of(self, path: str) -> int:
-        for place in self._places(path) if self._is_local else ():
+        for place in self._places(path):
+            if member := self._member_at(place):
+                return member.info.size
             with suppress(OSError, ValueError):
-                return os.stat(place).st_size
+                if self._is_local:
+                    return os.stat(place).st_size
         return _REMOTE
+
+    def _member_at(self, place: str) -> File | None:
+        for match in re.finditer(r"(?i)\.zip[/\\]", place) if self.archives else ():
+            store, name = self.archives.get(place[: match.end() - 1]), place[match.end() :]
+            if store and (info := store.info(name := name.replace("\\", "/"))):
+                return File(store, name, info)
+        return None
 
     @cached_property
     def _is_local(self) -> bool:

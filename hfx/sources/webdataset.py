@@ -2,8 +2,10 @@
 
 import io
 import posixpath
+import re
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import IO, Any, cast
 
@@ -11,6 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from hfx.common.errors import HfxError
+from hfx.common.text import listed
 from hfx.data import compat
 from hfx.data.build import TableBuilder
 from hfx.data.compat import MEDIA_BY_EXTENSION, samples
@@ -36,7 +39,8 @@ class _ArchivePart(Part):
         builder, used = TableBuilder(types=cast("RowTypes | None", context.types) or RowTypes()), 0
         with inflated(self._file, _STEP) as (stream, raw):
             archive = _Archive(stream)
-            rows = (_row(each, context.columns) for each in samples(self.name, archive.members()))
+            whole = _whole(samples(self.name, archive.members()))
+            rows = (_row(each, context.columns) for each in whole)
             try:
                 for table in builder.tables(rows, context.batch_bytes):
                     yield Batch(table, raw.used - used, builder.types)
@@ -84,6 +88,45 @@ class _Archive(io.RawIOBase):
                 pass
             if not self._filled <= tar.offset < self._size:
                 raise tarfile.ReadError("it does not end where and as an archive does")
+
+
+def _whole(samples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Stock joins only neighbours, and ends a stem at its first dot. Refuse what that breaks."""
+    keys, columns = set(), set[str]()
+    for sample in samples:
+        key, own = sample[_KEYS[0]], sample.keys() - _KEYS
+        if key in keys:
+            raise HfxError(
+                f"the files of the sample {key!r} lie apart. Pack it again with tar --sort=name."
+            )
+        if not own <= columns and _has_dotted_stem(own, columns):
+            raise _dotted(key, own | columns)
+        keys.add(key)
+        columns |= own
+        yield sample
+    if len(keys) == 1 and _has_dotted_stem(columns, set(), least=1):
+        raise _dotted(keys.pop(), columns)
+
+
+def _has_dotted_stem(own: set[str], earlier: set[str], least: int = 2) -> bool:
+    """`a.left.jpg` is a column of `a`, but `a.v1.jpg` and `a.v2.jpg` may be two samples."""
+    suffixes = defaultdict(set)
+    for name in own:
+        middle, _, suffix = re.sub(f"{COMPRESSED}$", "", name).rpartition(".")
+        suffixes[middle].add(suffix)
+    first, *others = suffixes.values()
+    is_numbered = any(re.search(r"\d", middle) for middle in suffixes)
+    if is_numbered and others and len(first) >= least and all(each == first for each in others):
+        return True
+    is_dotted = all("." in name for name in own) or all("." in name for name in earlier)
+    return bool(earlier) and is_dotted and own.isdisjoint(earlier)
+
+
+def _dotted(key: str, columns: Iterable[str]) -> HfxError:
+    return HfxError(
+        f"a stem ends at its first dot, so that {key!r} and its neighbours would get the columns "
+        f"{listed(sorted(columns))}. Name the files of a sample with no dot in their stem."
+    )
 
 
 def _row(sample: dict[str, Any], columns: Sequence[str] | None) -> dict[str, Any]:

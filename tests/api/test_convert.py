@@ -1,6 +1,7 @@
 """Which files `convert` takes, which configs and splits they become, and Parquet as a source."""
 
 import gzip
+import json
 import re
 
 import pyarrow as pa
@@ -84,6 +85,18 @@ LAYOUTS = {
 def test_configs_and_splits_by_name(corpus, out, layout):
     names, expected = LAYOUTS[layout]
     assert mapping(hfx.convert(corpus(*names), out)) == expected
+
+
+def test_the_card_of_a_folder_tells_its_configs_and_splits(corpus, out):
+    source = corpus("de/a.jsonl", "de/b.jsonl", "fr/a.jsonl", "draft.jsonl", "logo.png")
+    configs = [
+        {"config_name": "de", "data_files": [{"split": "dev", "path": "de/*.jsonl"}]},
+        {"config_name": "all", "data_files": "*/a.jsonl"},
+    ]
+    (source / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    export = hfx.convert(source, out)
+    assert mapping(export) == {"de": {"dev": [0, 1]}, "all": {"train": [0, 2]}}
+    assert "Skipped 3 files: README.md, logo.png, draft.jsonl." in export.notes
 
 
 def test_a_pattern_and_its_dry_run(corpus, out):

@@ -4,15 +4,17 @@ import gzip
 import io
 import json
 import wave
+from itertools import count
 from pathlib import Path
 
 import datasets
+import pyarrow as pa
 import pytest
 from datasets import Audio, ClassLabel, Image, Value, load_dataset
 
 import hfx
 from tests.support.checks import jsonl, png
-from tests.support.inputs import archive, converted, inspected, loaded, written
+from tests.support.inputs import archive, converted, inspected, loaded, parquet_file, written
 
 
 def pictures(*names):
@@ -56,6 +58,36 @@ def test_a_class_named_train_and_a_test_set_without_labels(tmp_path, out):
     assert converted(tmp_path, pictures(*names))["label"].to_pylist() == [0, 1]
     assert loaded(out, split="validation")["label"].to_pylist() == [1]
     assert loaded(out, split="test").to_pylist() == [{"image": picture(names[3]), "label": None}]
+
+
+def test_a_class_named_train_beside_other_classes(tmp_path, out):
+    files = pictures("bus/1.png", "ship/1.png", "train/1.png")
+    with pytest.raises(hfx.HfxError, match=r"belong to: bus/1\.png, ship/1\.png\..*--split train"):
+        converted(tmp_path, files)
+    assert converted(tmp_path, files, split="train")["label"].to_pylist() == [0, 1, 2]
+    assert features(out)["label"].names == ["bus", "ship", "train"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "splits", "labels"),
+    [
+        (["train2017", "val2017"], ["train", "validation"], None),
+        (["train/train", "test/test"], ["train", "test"], None),
+        (["seg_train/seg_train/a", "seg_test/seg_test/b"], ["train", "test"], ["a", "b"]),
+        (["a/train", "a/test", "b/train"], ["train", "test"], ["a", "b"]),
+        (["bullet_train", "freight_train"], ["train"], ["bullet_train", "freight_train"]),
+        (["bus", "test_tube"], ["train"], ["bus", "test_tube"]),
+    ],
+)
+def test_which_folders_are_splits_and_which_classes(tmp_path, out, folders, splits, labels):
+    source = written(tmp_path / "in", pictures(*(f"{folder}/1.png" for folder in folders)))
+    assert list(hfx.convert(source, out).splits) == splits
+    assert getattr(features(out).get("label"), "names", None) == labels
+
+
+def test_the_folders_that_a_pattern_takes_are_no_classes(tmp_path):
+    files = pictures("train/1.png", "eval/2.png")
+    assert converted(tmp_path, files, pattern="{split}/*").column_names == ["image"]
 
 
 def test_folders_that_give_no_labels(tmp_path):
@@ -152,6 +184,33 @@ def test_webdataset_features_come_from_all_samples(tmp_path, out):
     assert table["wav"][2].as_py() == {"bytes": sound(1), "path": "x.wav"}
 
 
+def test_archives_as_img2dataset_leaves_them(tmp_path):
+    files = {
+        "00000.tar": archive(sample("a", n=1)),
+        "00000.parquet": parquet_file(pa.table({"key": ["a"]})),
+        "00000_stats.json": b'{"count": 1}',
+    }
+    assert converted(tmp_path / "tar", files)["__key__"].to_pylist() == ["a"]
+    assert converted(tmp_path / "index", files, format="parquet").to_pylist() == [{"key": "a"}]
+
+
+def members(names):
+    return archive(dict.fromkeys(names.split(), b"1"))
+
+
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [
+        ("a.left.txt a.right.txt", 1),
+        ("a.0.txt a.1.txt b.0.txt b.1.txt", 2),
+        ("a.txt b.txt b.note.txt c.cls", 3),
+        ("v1.0/a.txt v1.0/a.cls v1.1/a.txt", 2),
+    ],
+)
+def test_dots_that_are_no_part_of_a_stem(tmp_path, names, rows):
+    assert len(converted(tmp_path, {"0.tar": members(names)})) == rows
+
+
 WHOLE = archive(sample("a", n=1) | sample("b", n=2))
 
 
@@ -164,8 +223,13 @@ WHOLE = archive(sample("a", n=1) | sample("b", n=2))
         (b"id\n1\n", ": it is no tar archive"),
         (archive({"a.json": b"{"}), r", at a\.json: Expecting"),
         (archive(sample("a", n=1) | sample("b", n="\ud800")), ": In row 1, .*'json.n'"),
+        (members("1.cls 2.cls 1.txt 2.txt"), ": .*'1' lie apart.*--sort=name"),
+        (members("a.v1.cls a.v1.txt a.v2.cls a.v2.txt"), ": a stem ends at its first dot"),
+        (members("a.cls a.txt a.v2.cls a.v2.txt b.cls"), ": a stem ends at its first dot"),
+        (members("a.txt J.Doe.txt"), ": a stem ends at its first dot"),
+        (members("1.5.txt 1.6.txt"), ": a stem ends at its first dot"),
     ],
-    ids=range(6),
+    ids=count(),
 )
 def test_a_bad_archive_is_named(tmp_path, data, message):
     with pytest.raises(hfx.HfxError, match=rf"0\.tar{message}"):

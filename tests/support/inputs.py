@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -28,6 +29,13 @@ def archive(files):
         for name, data in files.items():
             (member := tarfile.TarInfo(name)).size = len(data)
             tar.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def zipped(files, compression=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", compression) as file:
+        for name, data in files.items():
+            file.writestr(name, data)
     return buffer.getvalue()
 
 
