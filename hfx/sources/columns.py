@@ -1,5 +1,6 @@
 """The columns of a source: those that its folders add, and those that the user keeps."""
 
+import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -124,9 +125,11 @@ class _FirstColumns(NamedTuple):
     def require_in(self, part: Part, own: Collection[str]) -> None:
         later = (spec for first in self.unread.parts for spec in _columns_in(first, self.unread))
         if own and all(set(own).isdisjoint(names) for names in chain([self.names], later)):
+            is_namesake = posixpath.basename(part.name) == posixpath.basename(self.owner)
+            pattern = "{config}/{split}.*" if is_namesake else "{config}.*"
             raise HfxError(
                 f"{part.name} shares no column with {self.owner}, so it is another table. Convert "
-                "it on its own, or give each file a config: --pattern '{config}.*'."
+                f"it on its own, or give each file a config: --pattern {pattern!r}."
             )
 
 

@@ -236,7 +236,8 @@ def _no_data(found: Found, request: Request) -> HfxError:
         return HfxError(f"None of these files matches {request.pattern!r}: {listed(skipped)}.")
     if not found.exports:
         return HfxError(
-            f"None of these is a file of {', '.join(FORMATS)}: {listed(skipped)}. {OTHER_FORMATS}"
+            f"None of these is a file of {', '.join(FORMATS)}: {listed(skipped)}. If their names "
+            f"do not tell their format, pass --format. {OTHER_FORMATS}"
         )
     paths = [shlex.quote(without_credentials(str(each))) for each in found.exports]
     cure = f"Name it: hfx convert {paths[0]} DEST"

@@ -30,14 +30,14 @@ _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # The names 
 # The companions of data, which are skipped: notes, documentation and code, and small indexes.
 _NOTES = re.compile(
     r"(?i)(readme|licen[cs]e|checksums?|(md5|sha\d+)sums?)\b.*"
-    r"|(copying|notice|citation|changelog|authors|requirements)(\.\w+)?"
+    r"|(copying|notice|citation|changelog|authors|makefile|requirements)(\.\w+)?"
     r"|_success|_(common_)?metadata|_(started|committed)_.*"
 )
 # Kaggle's example of an answer.
 _SUBMISSION = re.compile(r"(?i)(^|/)(sample|gender)_?submission\.csv$")
 _DOCUMENTS = re.compile(
     r"(?i)(\.(md|rst|bib|py|pyc|ipynb|sh|ya?ml|toml|cfg|ini|lock|idx|index|crc|md5|sha\d+)"
-    r"|thumbs\.db)$"
+    r"|thumbs\.db|~|\.bak|:zone\.identifier)$"
 )
 _INDEX = re.compile(
     r"(?i)(dataset_|(?P<prefix>.*[._-]))?"
@@ -257,8 +257,8 @@ def _unzipped(inputs: Sequence[Input], depth: int = 2) -> list[Input]:
         inside = list(_inputs(store, files, is_folder=True))
         if any(member.is_folder and member.format == "zarr" for member in inside):
             return [replace(each, format="zarr")]
-        if all(name.endswith(".npy") for name in files):
-            return [replace(each, format="npz" if files else None)]
+        if files and all(name.endswith(".npy") for name in files):
+            return [replace(each, format="npz")]
         return _unzipped(inside, depth - 1)
 
     zipped = [
@@ -323,7 +323,7 @@ def _is_note(each: Input) -> bool:
     *folders, base = each.path.split("/")
     if each.is_folder:
         return each.format is None
-    if base.startswith(".") or not _SPARK_FOLDERS.isdisjoint(folders):
+    if base.startswith((".", "~$")) or not _SPARK_FOLDERS.isdisjoint(folders):
         return True
     return each.format in (None, "text") and bool(_NOTES.fullmatch(base))
 

@@ -25,6 +25,7 @@ from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, inflated
 from hfx.stores.base import File
 
 _KEYS = ("__key__", "__url__")
+_TABLES = {"csv", "tsv", "jsonl", "parquet"}
 _STEP = 64 << 10
 
 
@@ -49,7 +50,7 @@ class _ArchivePart(Part):
             except (tarfile.TarError, *ARCHIVE_ERRORS) as error:
                 reason = f"it is no tar archive, or is cut short or damaged. ({error})"
                 raise HfxError(f"{self._file}{archive.place}: {reason}") from error
-            except (ValueError, ImportError) as error:
+            except (ValueError, KeyError, ImportError) as error:
                 raise HfxError(f"{self._file}{archive.place}: {error}") from error
             except HfxError as error:
                 if context.pool.stop.is_set():
@@ -95,6 +96,8 @@ def _whole(samples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     keys, columns = set(), set[str]()
     for sample in samples:
         key, own = sample[_KEYS[0]], sample.keys() - _KEYS
+        if own <= _TABLES:
+            raise HfxError(f"it holds tables such as {key}.{min(own)}, not samples. Unpack it.")
         if key in keys:
             raise HfxError(
                 f"the files of the sample {key!r} lie apart. Pack it again with tar --sort=name."

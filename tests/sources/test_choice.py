@@ -49,6 +49,7 @@ COMPANIONS = {
     **dict.fromkeys(["README.txt", "LICENSE", "LICENSE-MIT.txt", "md5sums.txt"], b"words"),
     **dict.fromkeys(["_SUCCESS", ".DS_Store", "make.py", "docs/card.md", "a.sha256"], b""),
     **dict.fromkeys(["dataset_info.json", "stats.json", "index.json"], b'{"rows": 1}'),
+    **dict.fromkeys(["~$rows.csv", "rows.csv~"], b"x"),
     "summary.tsv": b"rows\n1\n",
 }
 
