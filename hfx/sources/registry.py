@@ -19,6 +19,8 @@ _ENTRIES = JSON, PARQUET, *ARRAYS, CSV, TSV, TEXT, ARROW, *FOLDERS, WEBDATASET
 FORMATS = {each.name: each for each in _ENTRIES}
 # What logrotate adds to a name, as in `a.jsonl.1` and `a.jsonl-20240131.gz`.
 _ROTATION = re.compile(rf"(\.\d{{1,2}}|-\d{{8,}})(?=({COMPRESSED})?$)")
+# These are zip files too, as Zarr and npz are.
+_OFFICE = re.compile(r"(?i)\.(xlsx|xlsm|ods|docx|numbers)$")
 OTHER_FORMATS = "For stock's other formats, use hfx.save(load_dataset(...), dest)."
 
 
@@ -38,7 +40,7 @@ def format_of(path: str) -> str | None:
 
 def sniff(file: File) -> str:
     """The format by the first bytes, for a file whose name does not tell."""
-    head = file.head(1024)
+    head = b"" if _OFFICE.search(file.name) else file.head(1024)
     for each in FORMATS.values():
         if each.signature and re.match(each.signature, head):
             return each.name

@@ -1,12 +1,14 @@
 """A zip file as a folder to read from. Its members are inflated as they are read."""
 
 import io
+import os
 import posixpath
 import shutil
 import struct
 import tempfile
 import weakref
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -96,9 +98,9 @@ class _Archive:
     """The directory of a zip file, read once in each process. Any thread may read a member."""
 
     def __init__(self, file: File) -> None:
-        self._file, self._lock = file, Lock()
-        # Where the members that were asked for out of order lie in `_spool`.
-        self._unpacked: dict[str, int] = {}
+        self._file = file
+        # By process, since a fork would share the position in the file.
+        self._spools: dict[int, _Spool] = defaultdict(_Spool)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Archive, (self._file,)
@@ -129,13 +131,15 @@ class _Archive:
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
         """Parquet and HDF5 are read out of order, so such a member is unpacked, once."""
-        with self._lock, explained(tempfile.gettempdir()):
-            if name not in self._unpacked:
-                end = self._spool.seek(0, io.SEEK_END)
-                shutil.copyfileobj(_Member(self, name), self._spool, _STEP)
-                self._unpacked[name] = end
-            self._spool.seek(self._unpacked[name] + start)
-            return self._spool.read(max(0, min(stop, self.members[name].file_size) - start))
+        spool = self._spools[os.getpid()]
+        with spool.lock, explained(tempfile.gettempdir()):
+            if name not in spool.starts:
+                end = spool.file.seek(0, io.SEEK_END)
+                shutil.copyfileobj(_Member(self, name), spool.file, _STEP)
+                spool.file.flush()
+                spool.starts[name] = end
+            spool.file.seek(spool.starts[name] + start)
+            return spool.file.read(max(0, min(stop, self.members[name].file_size) - start))
 
     @contextmanager
     def errors_explained(self, name: str = "") -> Iterator[None]:
@@ -159,11 +163,15 @@ class _Archive:
             ends[start] = min(ends[start], start + member.compress_size + (1 << 18))
         return ends
 
-    @cached_property
-    def _spool(self) -> IO[bytes]:
-        spool = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, spool.close)
-        return spool
+
+class _Spool:
+    """A nameless temporary file that holds unpacked members, one after another."""
+
+    def __init__(self) -> None:
+        with explained(tempfile.gettempdir()):
+            self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.lock, self.starts = Lock(), dict[str, int]()
+        weakref.finalize(self, self.file.close)
 
 
 class _Member(io.RawIOBase):

@@ -163,3 +163,8 @@ FLAGS = WHOLE.index(b"PK\1\2") + 8
 def test_what_is_refused(tmp_path, files, message):
     with pytest.raises(hfx.HfxError, match=message):
         converted(tmp_path, files)
+
+
+def test_a_spreadsheet_is_no_archive(tmp_path, out):
+    with pytest.raises(hfx.HfxError, match="does not tell a format"):
+        hfx.convert(written(tmp_path, {"a.xlsx": WHOLE}) / "a.xlsx", out)
