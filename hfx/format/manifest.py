@@ -77,6 +77,8 @@ class Details:
     inputs: list[InputRecord] = field(default_factory=list)
     # Whether its rows are those of its inputs, with none saved, appended or edited since.
     is_converted: bool = False
+    # The `encoding`, `csv_options` and `field` that its inputs were read with.
+    read_options: dict[str, Any] = field(default_factory=dict)
     # The fields whose strings are JSON text.
     json_text: list[str] = field(default_factory=list)
     # The number of steps of each episode.
@@ -97,6 +99,7 @@ class Details:
             group_bytes=self.group_bytes or new.group_bytes,
             inputs=self.inputs + new.inputs,
             is_converted=self.is_converted and new.is_converted,
+            read_options=self.read_options | new.read_options,
             json_text=list(dict.fromkeys(self.json_text + new.json_text)),
             episode_lengths=self.episode_lengths + new.episode_lengths,
         )
@@ -106,6 +109,7 @@ class Details:
         return replace(
             self,
             inputs=old.inputs,
+            read_options=old.read_options,
             json_text=old.json_text,
             is_converted=keeps_rows and old.is_converted,
             episode_lengths=old.episode_lengths if keeps_rows else self.episode_lengths,
