@@ -31,6 +31,8 @@ def convert(
     columns: Sequence[str] | None = None,
     field: str | None = None,
     json_fields: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    csv_options: Mapping[str, Any] | None = None,
     media_root: PathLike | None = None,
     one_to_one: bool = False,
     on_error: Literal["raise", "skip"] = "raise",
@@ -68,6 +70,11 @@ def convert(
         columns: The columns to keep, in this order. By default all.
         field: For JSON, the key of the one object in a file under which its records are.
         json_fields: For JSON, the fields to keep exactly as they are, such as "meta.extra".
+        encoding: For JSON, CSV and text without a byte order mark, such as "cp1252". By default
+            UTF-8.
+        csv_options: How CSV and TSV are written, by the names of stock's builder: `column_names`,
+            `header`, `delimiter`, `quoting`, `skiprows`, `skipfooter`, `na_values`, `decimal` and
+            `thousands`. An append takes these, `encoding` and `field` from the split.
         media_root: A folder besides the source's own in which its rows may name media.
         one_to_one: Write one shard for each input file, with the input's stem in its name.
         on_error: "skip" keeps bad lines of JSON, CSV or text in a file on this machine.
@@ -82,6 +89,7 @@ def convert(
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
     given: dict[str, Any] = {"features": features, "rows": rows, "arrays": arrays}
     given |= {"field": field, "json_fields": json_fields, "media_root": media_root}
+    given |= {"encoding": encoding, "csv_options": csv_options}
     request = Request(format, pattern, split, config_name, given, columns)
     store = open_store(dest, access)
 

@@ -173,7 +173,8 @@ def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) ->
         from hfx.api.inspect import examine
         from hfx.sources.formats import Request
 
-        options = {name: rest[name] for name in ("rows", "arrays", "field", "json_fields")}
+        names = "rows", "arrays", "field", "json_fields", "encoding", "csv_options"
+        options = {name: rest[name] for name in names}
         request = Request(rest["format"], rest["pattern"], rest["split"], None, options)
         report, source = examine(path, request, _access(rest))
         if compare_compression and source is None:

@@ -50,6 +50,21 @@ def _storage_options(_: Any, __: Any, pairs: Sequence[str]) -> dict[str, Any] | 
     return options or None
 
 
+def _csv_options(_: Any, __: Any, pairs: Sequence[str]) -> dict[str, Any] | None:
+    options: dict[str, Any] = {}
+    for name, equals, text in (pair.partition("=") for pair in pairs):
+        if not (name and equals):
+            raise click.BadParameter("write it as KEY=VALUE.")
+        is_list = name in ("column_names", "na_values")
+        given: Any = text.split(",") if is_list else {"\\t": "\t", "None": None}.get(text, text)
+        if text.startswith("[") or not (is_list or name == "delimiter"):
+            with suppress(ValueError):
+                given = json.loads(text)
+        is_more = is_list and isinstance(given, list)
+        options[name] = options.get(name, []) + given if is_more else given
+    return options or None
+
+
 def _num_shards(_: Any, __: Any, text: str | None) -> int | dict[str, int] | None:
     try:
         if text is None or "=" not in text:
@@ -87,6 +102,14 @@ reading = _together(
     flag("--arrays GLOB", "Of arrays of unequal length, the rows. Repeatable.", multiple=True),
     flag("--field KEY", "For JSON: the key under which a file's records are."),
     flag("--json-fields NAME", "For JSON: a field to keep as it is. Repeatable.", multiple=True),
+    flag("--encoding NAME", "For JSON, CSV and text, such as cp1252. Default: UTF-8."),
+    flag(
+        "--csv-option csv_options KEY=VALUE",
+        "For CSV: column_names=a,b, header, delimiter, quoting, skiprows, skipfooter, na_values, "
+        "decimal or thousands. Repeatable.",
+        multiple=True,
+        callback=_csv_options,
+    ),
 )
 
 columns = flag("--columns NAME", "A column to keep. Repeatable. Default: all.", multiple=True)

@@ -10,9 +10,10 @@ import re
 import sys
 import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,8 +27,9 @@ from hfx.data import compat
 from hfx.data.reshape import Integers
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec
+from hfx.format.names import Key
 from hfx.sources.base import Batch, Part, ReadContext
-from hfx.sources.formats import Request
+from hfx.sources.formats import Input, Request
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 
@@ -47,7 +49,13 @@ except ImportError:  # No build for this processor.
 COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)"
 ARCHIVE_ERRORS = (EOFError, OSError, zlib.error, _GzipError, lzma.LZMAError, zstd.ZstdError)
 MAX_LINE_BYTES = 256 << 20
-NOT_UTF8 = "it is not UTF-8. Save it as UTF-8, or convert it: iconv -f ENCODING -t UTF-8"
+NOT_UTF8 = "it is not UTF-8. Name its encoding, as in encoding='cp1252' (--encoding cp1252)"
+# The longer come first, since one mark of UTF-32 begins with that of UTF-16.
+_MARKS = {
+    "\ufeff".encode(e): e for e in ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
+}
+# Each line takes memory of its own, so a block of very short ones is cut to this size.
+_SHORT_LINE_BYTES, _SHORT_BLOCK_BYTES = 16, 512 << 10
 _LARGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 _TAIL_BYTES, _CACHED_BYTES = 64 << 10, 256 << 10
 
@@ -61,15 +69,22 @@ class BrokenFileError(Exception):
         self.reason, self.line, self.further = reason, line, further
 
 
+class LongLineError(BrokenFileError):
+    """A record is too long to hold."""
+
+    def __init__(self, line: int | None = None) -> None:
+        super().__init__(f"the record is longer than the limit of {MAX_LINE_BYTES >> 20} MB", line)
+
+
 class LinesPart(Part):
     """One file of a text format, which a subclass parses."""
 
-    def __init__(self, file: File, name: str, schema: Schema | None, settings: object) -> None:
-        """`settings` are all else that its rows depend on."""
-        self.file, self.schema = file, schema
-        self.name, self.files, self.weight = name, [file], file.info.size
-        if file.identity and not (schema and schema.has_media):
-            self.identity = f"{file.identity} {settings!r}"
+    def __init__(self, each: Input, schema: Schema | None, options: dict[str, Any]) -> None:
+        """`options` are those of `read_options`."""
+        self.file, self.schema, self.encoding = each.files[0], schema, options.get("encoding")
+        self.name, self.files, self.weight = each.name, [self.file], self.file.info.size
+        if self.file.identity and not (schema and schema.has_media):
+            self.identity = f"{self.file.identity} {options}"
 
     @abstractmethod
     def parse(self, text: "Text", context: ReadContext) -> Iterator[Batch]: ...
@@ -86,7 +101,7 @@ class LinesPart(Part):
         with inflated(self.file, max(16 << 10, context.batch_bytes // 64)) as (stream, raw):
             text = Text(self, context, stream, raw)
             try:
-                text.decode()
+                text.decode(self.encoding)
                 yield text
             except BrokenFileError as error:
                 line = error.line or text.line + error.further
@@ -105,28 +120,61 @@ class Text:
         self.digest = xxhash.xxh3_128()
         self._stream, self._raw, self._weighed = stream, raw, 0
         self._read: ReadInto = self._read_inflated
+        # What was peeked at, and comes before all else.
+        self._ahead = memoryview(b"")
+        # Set with the last block, unless that is a full one.
+        self.is_at_end = False
 
-    def decode(self) -> None:
+    def decode(self, encoding: str | None) -> None:
+        """A byte order mark decides by itself."""
         head = self.peek(4)
-        if (encoding := json.detect_encoding(head)) == "utf-8-sig":
-            self.read(len(codecs.BOM_UTF8))
-        elif encoding != "utf-8" and head.strip(b"\0"):
+        if mark := next(filter(head.startswith, _MARKS), None):
+            encoding = _MARKS[mark]
+            self.skip(len(mark))
+        elif not encoding and b"\0" in head:  # Which could pass for UTF-8.
+            cure = "Name its encoding, as in encoding='utf-16-le' (--encoding utf-16-le)"
+            raise BrokenFileError(f"it is UTF-16, or no text at all. {cure}")
+        if encoding not in (None, "utf-8"):
             self.go_on_with(map(str.encode, codecs.iterdecode(self.chunks(), encoding)))
 
+    def readinto(self, view: memoryview) -> int:
+        if not (count := min(len(view), len(self._ahead))):
+            return self._read(view)
+        view[:count], self._ahead = self._ahead[:count], self._ahead[count:]
+        return count
+
     def read(self, count: int) -> bytes:
-        return _read_up_to(self._read, count)
+        return _read_up_to(self.readinto, count)
 
     def peek(self, count: int) -> bytes:
         head = self.read(count)
-        self._read = _reader(iter([head]), then=self._read)
+        self._ahead = memoryview(head + self._ahead)
         return head
 
+    def skip(self, count: int) -> None:
+        while count and (skipped := self.read(min(count, _CACHED_BYTES))):
+            count -= len(skipped)
+
+    def skip_empty_lines(self, nothing: bytes) -> int:
+        """Those ahead that have only these bytes. Returns their size."""
+        skipped = 0
+        while True:
+            head = self.peek(_TAIL_BYTES)
+            empty = head[: len(head) - len(head.lstrip(nothing))]
+            if not (size := max(empty.rfind(b"\n"), empty.rfind(b"\r")) + 1):
+                return skipped
+            self.skip(size)
+            self.line += empty.count(b"\n") or empty.count(b"\r")
+            skipped += size
+
     def chunks(self) -> Iterator[bytes]:
-        return iter(partial(_read_up_to, self._read, _CACHED_BYTES), b"")
+        """All the rest. Nothing else can be read, until `go_on_with`."""
+        rest = iter(partial(_read_up_to, self._read, _CACHED_BYTES), b"")
+        return chain([bytes(self._ahead)], rest)
 
     def go_on_with(self, chunks: Iterator[bytes]) -> None:
         """Read these in place of the rest, from whose `chunks` they are made."""
-        self._read = _reader(chunks, then=lambda view: 0)
+        self._read, self._ahead = _reader(chunks), memoryview(b"")
 
     def blocks(self, end_of: Callable[[memoryview], int]) -> Iterator[memoryview]:
         """Of about a batch each. `end_of` tells where the last whole line in a view ends."""
@@ -139,15 +187,16 @@ class Text:
             view = memoryview(pa.allocate_buffer(capacity, pool)).cast("B")
             view[: len(carried)], filled = carried, len(carried)
             del carried
-            filled = _fill(self._read, view, filled)
+            filled = _fill(self.readinto, view, filled)
+            view = yield from _short_blocks(view[:filled], end_of)
             if filled < capacity:
-                if filled:
-                    yield view[:filled]
+                if view:
+                    self.is_at_end = True
+                    yield view
                 return
             end = end_of(view)
-            if not end and filled > MAX_LINE_BYTES:
-                limit = MAX_LINE_BYTES >> 20
-                raise BrokenFileError(f"the line is longer than the limit of {limit} MB")
+            if not end and len(view) > MAX_LINE_BYTES:
+                raise LongLineError
             carried = view[end:]
             if end:
                 yield view[:end]
@@ -178,12 +227,12 @@ class Text:
 
     def reject(self, line: int, reason: str, text: bytes) -> bytes:
         """A bad line as the rejects file holds it, if such lines are to be skipped."""
-        if not self._context.skip_bad_lines:
-            raise BadLineError(
-                f"{self.file}, line {line}: {reason}. Fix the line, or set bad lines aside with "
-                "--on-error skip (on_error='skip')."
-            )
         escaped = text.decode(errors="surrogateescape")
+        reason = reason if is_utf8(escaped) else NOT_UTF8
+        if not self._context.skip_bad_lines:
+            cure = " Fix the line, or set bad lines aside with --on-error skip (on_error='skip')."
+            cure = "" if reason == NOT_UTF8 else cure
+            raise BadLineError(f"{self.file}, line {line}: {reason}.{cure}")
         record = {"file": self.name, "line": line, "error": reason, "text": escaped}
         return json.dumps(record).encode() + b"\n"
 
@@ -191,6 +240,23 @@ class Text:
         count: int = self._stream.readinto(view)
         self.digest.update(view[:count])
         return count
+
+
+def read_options(request: Request, key: Key, *names: str) -> dict[str, Any]:
+    """For a split to record: those of its earlier files, under `encoding` and `names` as given."""
+    options = dict(split.details.read_options) if (split := request.stored(key)) else {}
+    for name in ("encoding", *names):
+        if (given := request.options.get(name)) is not None:
+            options[name] = _encoding(given) if name == "encoding" else given
+    return options
+
+
+def _encoding(name: Any) -> str:
+    try:
+        "a".encode(name)  # Refuses codecs that are not for text, too.
+    except (LookupError, TypeError, ValueError):
+        raise HfxError(f"encoding={name!r} is none that Python knows, such as 'cp1252'.") from None
+    return codecs.lookup(name).name.replace("utf-8-sig", "utf-8")
 
 
 def known_columns(request: Request, config: str) -> Spec:
@@ -201,7 +267,22 @@ def known_columns(request: Request, config: str) -> Spec:
     return {name: spec for features in stored for name, spec in features.items()}
 
 
-def _reader(chunks: Iterator[bytes], then: ReadInto) -> ReadInto:
+def _short_blocks(
+    view: memoryview, end_of: Callable[[memoryview], int]
+) -> Generator[memoryview, None, memoryview]:
+    """Cuts them off while the lines are very short, and returns the rest."""
+    size = _SHORT_BLOCK_BYTES
+    while len(view) > size:
+        sample = np.frombuffer(view, np.uint8)[::1021]
+        if np.isin(sample, list(b"\r\n")).mean() * _SHORT_LINE_BYTES < 1:
+            break
+        if end := end_of(view[:size]):
+            yield view[:end]
+        view, size = view[end:], _SHORT_BLOCK_BYTES if end else 2 * size
+    return view
+
+
+def _reader(chunks: Iterator[bytes]) -> ReadInto:
     held = memoryview(b"")
 
     def read(view: memoryview) -> int:
@@ -209,7 +290,7 @@ def _reader(chunks: Iterator[bytes], then: ReadInto) -> ReadInto:
         held = held or memoryview(next(filter(None, chunks), b""))
         count = min(len(view), len(held))
         view[:count], held = held[:count], held[count:]
-        return count or then(view)
+        return count
 
     return read
 
@@ -226,11 +307,18 @@ def _fill(read: ReadInto, view: memoryview, filled: int) -> int:
     except ARCHIVE_ERRORS as error:
         reason = f"the archive is cut short or corrupt at or after this line ({error})"
         raise BrokenFileError(reason, further=count_of(view[:filled], b"\n")) from None
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(error.encoding, "replace")
-        further = count_of(view[:filled], b"\n") + before.count("\n")
-        raise BrokenFileError(f"it is not valid {error.encoding}", further=further) from None
+    except UnicodeError as error:
+        further = count_of(view[:filled], b"\n")
+        if isinstance(error, UnicodeDecodeError):
+            further += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        reason = f"it is cut short, or in another encoding ({error}). Name that with encoding="
+        raise BrokenFileError(f"{reason} (--encoding)", further=further) from None
     return filled
+
+
+def is_utf8(escaped: str) -> bool:
+    """Whether the bytes were, that were decoded with "surrogateescape"."""
+    return not re.search("[\udc80-\udcff]", escaped)
 
 
 def places_of(view: memoryview, byte: bytes) -> Integers:

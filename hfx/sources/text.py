@@ -8,9 +8,18 @@ import pyarrow.compute as pc
 
 from hfx.data.infer import RowTypes
 from hfx.data.spec import value
+from hfx.format.manifest import Details
 from hfx.sources.base import Batch, ReadContext, Source, Split
 from hfx.sources.formats import Description, Format, Groups, Request
-from hfx.sources.lines import COMPRESSED, NOT_UTF8, LinesPart, Text, after_last, places_of
+from hfx.sources.lines import (
+    COMPRESSED,
+    NOT_UTF8,
+    LinesPart,
+    Text,
+    after_last,
+    places_of,
+    read_options,
+)
 
 _TYPES = RowTypes(declared={"text": value("string")})
 
@@ -46,7 +55,8 @@ def _lines(view: memoryview) -> pa.Array:
     """As bytes, without their ends."""
     data, returns = np.frombuffer(view, np.uint8), places_of(view, b"\r")
     alone = returns[data.take(returns + 1, mode="clip") != ord("\n")]
-    ends = np.union1d(np.append(places_of(view, b"\n"), len(view) - 1), alone) + 1
+    ends = np.sort(np.append(places_of(view, b"\n"), alone), kind="stable") + 1
+    ends = np.append(ends[ends < len(view)], len(view))
     offsets = pa.py_buffer(np.append(0, ends).astype(np.int32))
     ended = pa.Array.from_buffers(pa.string(), len(ends), [None, offsets, pa.py_buffer(view)])
     return pc.ascii_rtrim(ended, "\r\n").view(pa.binary())
@@ -55,8 +65,9 @@ def _lines(view: memoryview) -> pa.Array:
 def _source(groups: Groups, request: Request) -> Source:
     splits = []
     for key, inputs in groups.items():
-        parts = [TextPart(each.files[0], each.name, None, None) for each in inputs]
-        splits.append(Split(*key, parts, None, _TYPES))
+        options = read_options(request, key)
+        parts = [TextPart(each, None, options) for each in inputs]
+        splits.append(Split(*key, parts, None, _TYPES, details=Details(read_options=options)))
     return Source(splits)
 
 
@@ -70,5 +81,6 @@ TEXT = Format(
     _describe,
     aliases=("txt",),
     suffix=rf"\.(txt|text)({COMPRESSED})?",
+    options=("encoding",),
     stock_builder="text",
 )

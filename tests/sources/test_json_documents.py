@@ -61,6 +61,15 @@ def test_a_field_without_records_is_refused(convert, content, cause):
         convert(content, field="data")
 
 
+def test_lines_are_counted_across_many_blank_ones(convert):
+    blank = "\r\n" * 100_000
+    assert convert(blank + json.dumps(RECORDS, indent=1)) == RECORDS
+    assert len(convert(f'{{"a": [1, 2], "b": [3, 4]}}{blank}' * 3, overwrite=True)) == 3
+    for start in ("[{},", '{"a": 1}'):
+        with pytest.raises(hfx.HfxError, match="line 100002: it is not valid JSON"):
+            convert(f"{blank}{start}\n{{x")
+
+
 def test_an_array_of_strings_is_one_column(convert):
     assert convert(["a", None, "b"]) == [{"text": "a"}, {"text": None}, {"text": "b"}]
     assert convert({"data": ["a"]}, field="data") == [{"text": "a"}]

@@ -1,8 +1,11 @@
 """CSV and TSV files."""
 
-from collections.abc import Callable, Iterator, Sequence
+import csv
+import posixpath
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial, reduce
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -10,27 +13,39 @@ import pyarrow as pa
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.common.threads import map_io
+from hfx.data.infer import is_outgrown
 from hfx.data.schema import Schema
-from hfx.data.spec import value
+from hfx.format.manifest import Details
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Batch, ReadContext, Source, Split
-from hfx.sources.csv.cells import (
-    PADDING,
-    UNSEEN,
-    Block,
-    CsvTypes,
-    cells_of,
-    filled_rows,
-    fitting,
-    sorted_out,
+from hfx.sources.csv.cells import Block, cells_of, filled_rows, sorted_out
+from hfx.sources.csv.dialect import (
+    CsvOptions,
+    Quotes,
+    Record,
+    end_of_records,
+    leave_out_lines,
+    option,
+    quotes_in,
+    swallowed_rows,
+    without_spaces,
 )
-from hfx.sources.csv.dialect import Quotes, Record, end_of_records, quotes_in, read_header
+from hfx.sources.csv.header import is_total, read_header
+from hfx.sources.csv.types import CsvTypes, fitting
 from hfx.sources.formats import Description, Format, Groups, Input, Request
-from hfx.sources.lines import COMPRESSED, LinesPart, Text, count_of, known_columns, places_of
-from hfx.stores.base import File
+from hfx.sources.lines import (
+    COMPRESSED,
+    BrokenFileError,
+    LinesPart,
+    LongLineError,
+    Text,
+    count_of,
+    known_columns,
+    places_of,
+    read_options,
+)
 
 _USUAL = {"csv": ",", "tsv": "\t"}
-_TEXT = (value("string"), value("large_string"))
 
 
 class _Parsed(NamedTuple):
@@ -43,40 +58,50 @@ class _Parsed(NamedTuple):
     bad: list[tuple[int, Record]]
     lines: int
     weight: int
+    # Whether its last row holds totals. None if it has no row.
+    ends_in_total: bool | None
+    is_last: bool
 
 
 class CsvPart(LinesPart):
     """Parses blocks of records on idle cores, while it reads the next."""
 
-    def __init__(self, file: File, name: str, delimiter: str, given: Schema | None) -> None:
-        super().__init__(file, name, given, delimiter)
+    def __init__(
+        self, each: Input, given: Schema | None, options: dict[str, Any], known: Collection[str]
+    ) -> None:
+        super().__init__(each, given, options)
+        self.options = CsvOptions(**options.get("csv_options", {}))
         with self.open() as text:
-            self.header = read_header(text, delimiter, list(given.spec) if given else [])
-
-    @property
-    def unread_types(self) -> CsvTypes:
-        padding = dict.fromkeys(self.header.padding, UNSEEN | {PADDING})
-        return CsvTypes(dict.fromkeys(self.header.names, UNSEEN) | padding)
+            leave_out_lines(text, self.options)
+            self.header = read_header(text, _USUAL[each.format or ""], self.options, known)
+        self.identity = self.identity and f"{self.identity} {self.header}"
 
     def parse(self, text: Text, context: ReadContext) -> Iterator[Batch]:
         if not self.header.names:
+            text.skip(sys.maxsize)  # For its digest.
             return
         types = cast("CsvTypes | None", context.types)
+        ends_in_total = False
         blocks = self._cut(text, self._quotes)
         for each in text.map(lambda block: self._parse(block, types, context), blocks):
-            rejects = [
-                text.reject(text.line + at, bad.fault or "", bad.text) for at, bad in each.bad
-            ]
+            rejects = [text.reject(text.line + at, it.fault or "", it.text) for at, it in each.bad]
             text.line += each.lines
             table = each.table
-            if types and each.types and (types := types.merge(each.types)) != each.types:
-                table = types.typed(each.cells)  # A block ahead of it has shown more.
+            if types and each.types and is_outgrown(each.types, types := types.merge(each.types)):
+                table = types.typed(each.cells, self.options)  # A block ahead has shown more.
+            ends_in_total = ends_in_total if each.ends_in_total is None else each.ends_in_total
+            if each.is_last:
+                self._require_no_doubt(types, ends_in_total)
             yield Batch(table, each.weight, types, rejects)
-        if types and (names := types.with_commas()):
+
+    def _require_no_doubt(self, types: CsvTypes | None, ends_in_total: bool) -> None:
+        if ends_in_total and self.options.skipfooter is None:
             raise HfxError(
-                f"In {self.file}, the numbers of column {names[0]!r} have decimal commas, or group "
-                "digits. Save them with points, or keep them as text with features=."
+                f"The last row of {self.file} seems to hold totals. To leave it out, "
+                f"{option('skipfooter', 1)}. To keep it, skipfooter=0."
             )
+        if types and (doubt := types.doubt(self.header, self.options)):
+            raise HfxError(f"In {self.file}, {doubt}.")
 
     def _cut(self, text: Text, find: Callable[[memoryview], Quotes]) -> Iterator[Block]:
         found: Quotes | None = None
@@ -87,59 +112,87 @@ class CsvPart(LinesPart):
             found = quotes.before(end) if end else None
             return end
 
-        text.read(self.header.size)
+        leave_out_lines(text, self.options)
+        text.skip(self.header.size)
         text.line = self.header.line
-        for view in text.blocks(end_of):
-            yield Block(view, found or find(view), text.weight())
-            found = None
+        try:
+            for view in text.blocks(end_of):
+                yield Block(view, found or find(view), text.weight(), text.is_at_end)
+                found = None
+        except LongLineError as error:
+            error.reason += f". If a quote there is text, {option('quoting', 3)}"
+            raise
+        if not text.is_at_end:
+            yield Block(memoryview(b""), Quotes(), 0, True)
 
     def _quotes(self, view: memoryview) -> Quotes:
-        quotes = quotes_in(view, self.header.delimiter)
+        quotes = quotes_in(view, self.header.delimiter, self.header.has_spaces)
         return quotes if not len(quotes.edges) or self._has_quoting else Quotes()
 
     @cached_property
     def _has_quoting(self) -> bool:
         """Much TSV is written without. Then some quote is one that no CSV writer would leave."""
-        if self.header.delimiter != b"\t":
+        if self.options.quoting is not None:
+            return self.options.quoting != csv.QUOTE_NONE
+        if self.header.delimiter != b"\t" or self.header.has_spaces:
             return True
 
         def regular(view: memoryview) -> Quotes:
             quotes = quotes_in(view, b"\t")
             return quotes if quotes.is_regular else Quotes(is_regular=False)
 
+        doubted = None
         with self.open() as text:
-            for block in self._cut(text, regular):
-                edges = block.quotes.edges
-                if block.quotes.is_open or not block.quotes.is_regular:
+            for view, quotes, *_ in self._cut(text, regular):
+                if quotes.is_open or not quotes.is_regular:
                     return False
-                if np.any(edges[2::2] == edges[1:-1:2] + 1):  # Only a writer doubles a quote.
+                is_written = quotes.has_doubled  # Only a writer doubles a quote.
+                for line, are_tokens in swallowed_rows(view, quotes, self.header):
+                    if are_tokens and not is_written:
+                        return False
+                    if are_tokens or not is_written:
+                        doubted = doubted or text.line + line
+                if is_written:
                     break
-                text.line += count_of(block.data, self.header.ending)
+                text.line += count_of(view, self.header.ending)
+            if doubted:
+                raise BrokenFileError(
+                    "a quote here would swallow whole rows, up to the next quote. If quotes are "
+                    f"text, {option('quoting', 3)}. If they enclose a cell, quoting=0",
+                    doubted,
+                )
         return True
 
     def _parse(self, block: Block, types: CsvTypes | None, context: ReadContext) -> _Parsed:
-        cells, bad = cells_of(block, self.header)
+        header, options = self.header, self.options
+        if header.has_spaces:
+            data = without_spaces(block.data, header.delimiter, bool(len(block.quotes.edges)))
+            block = block._replace(data=data, quotes=self._quotes(data))
+        cells, bad = cells_of(block, header, options.na_values)
         filled = filled_rows(cells)
+        cells = cells if filled is None else cells.filter(filled)
+        total = is_total([each[-1].as_py() for each in cells.columns]) if len(cells) else None
         if wanted := context.columns:
             cells = cells.select([name for name in cells.column_names if name in wanted])
-        cells = cells if filled is None else cells.filter(filled)
         if types:
-            table = (types := types.after(cells)).typed(cells)
+            table = (types := types.after(cells, options)).typed(cells, options)
         else:
             table, misfits = self._with_features(cells, context.skip_bad_lines)
-            records = sorted_out(block, self.header)[0] if misfits else []
+            records = sorted_out(block, header)[0] if misfits else []
             places = range(len(cells)) if filled is None else np.flatnonzero(filled)
             bad += [records[places[row]]._replace(fault=fault) for row, fault in misfits]
-        ending = self.header.ending
         starts = np.array([each.start for each in sorted(bad)])
-        lines = np.searchsorted(places_of(block.data, ending), starts).tolist() if bad else []
+        lines = (
+            np.searchsorted(places_of(block.data, header.ending), starts).tolist() if bad else []
+        )
         located = list(zip(lines, sorted(bad), strict=True))
-        return _Parsed(cells, table, types, located, count_of(block.data, ending), block.weight)
+        count = count_of(block.data, header.ending)
+        return _Parsed(cells, table, types, located, count, block.weight, total, block.is_last)
 
     def _with_features(self, cells: pa.Table, skip: bool) -> tuple[pa.Table, list[tuple[int, str]]]:
         assert self.schema
         tables, misfits = [self.schema.arrow.empty_table()], []
-        for each in fitting(cells, self.schema):
+        for each in fitting(cells, self.schema, self.options):
             if isinstance(each, tuple):
                 misfits.append(each)
                 if not skip:
@@ -150,23 +203,23 @@ class CsvPart(LinesPart):
 
 
 def _source(groups: Groups, request: Request) -> Source:
-    def opened(each: Input) -> CsvPart:
-        return CsvPart(each.files[0], each.name, _USUAL[each.format or ""], request.schema)
-
-    splits, notes = [], list[str]()
+    splits, notes, given = [], list[str](), request.schema
     for key, inputs in groups.items():
-        parts = map_io(opened, inputs)
+        options, known = read_options(request, key), known_columns(request, key[0])
+        earlier = options.pop("csv_options", {})
+        if own := CsvOptions.checked(request.options.get("csv_options"), earlier):
+            options["csv_options"] = own
+        names = {*known, *(request.columns or ())}
+        parts = map_io(partial(CsvPart, given=given, options=options, known=names), inputs)
         headed = [part for part in parts if part.header.names]
         if not headed and len(groups) == 1:
             raise HfxError(f"{inputs[0]} is empty: the source holds no records.")
         for part in headed:
             _require_features(part, request)
         notes += [*_differences(headed)][:1]
-        types = reduce(CsvTypes.merge, (part.unread_types for part in parts))
-        # Where earlier rows had the code 00601, an appended 10001 is no number either.
-        known = known_columns(request, key[0])
-        types = types.with_text(name for name, spec in known.items() if spec in _TEXT)
-        splits.append(Split(*key, parts, request.schema, None if request.schema else types))
+        types = reduce(CsvTypes.merge, (CsvTypes.of_header(part.header) for part in parts))
+        inferred = None if given else types.appended_to(known)
+        splits.append(Split(*key, parts, given, inferred, details=Details(read_options=options)))
     return Source(splits, notes=notes)
 
 
@@ -176,7 +229,8 @@ def _require_features(part: CsvPart, request: Request) -> None:
         if request.schema and is_wanted and name not in request.schema.spec:
             raise HfxError(
                 f"{part.files[0]} has the column {name!r}, which the features lack. Add it to "
-                "them, or leave it out with --columns."
+                "them, or leave it out with --columns. If that is no name, set column_names or "
+                "skiprows in csv_options."
             )
 
 
@@ -184,10 +238,12 @@ def _differences(parts: Sequence[CsvPart]) -> Iterator[str]:
     first = _named(parts[0]) if parts else set()
     for part in parts[1:]:
         if first.isdisjoint(own := _named(part)):
+            is_namesake = posixpath.basename(part.name) == posixpath.basename(parts[0].name)
+            pattern = "{config}/{split}.*" if is_namesake else "{config}.*"
             raise HfxError(
                 f"{part.files[0]} shares no column with {parts[0].files[0]}. If its header is "
-                "missing, add it. If it is another table, convert it on its own, or give each "
-                "file a config: --pattern '{config}.*'."
+                "missing, set column_names in csv_options. If it is another table, convert it on "
+                f"its own, or give each file a config: --pattern '{pattern}'."
             )
         if own != first:
             yield (
@@ -204,9 +260,12 @@ def _describe(splits: Sequence[Split], formats: set[str], _: Snapshot) -> Descri
     parts = [part for split in splits for part in split.parts if isinstance(part, CsvPart)]
     assumed = _USUAL[min(formats)]
     others = {part.header.delimiter.decode() for part in parts} - {assumed}
+    problems = [f"It splits cells at {assumed!r}, not at {min(others)!r}."] if others else []
+    if any(part.header.has_spaces for part in parts):
+        problems.append("It keeps the spaces after the delimiters.")
     return Description(
         f"{' and '.join(sorted(formats)).upper()} table",
-        [f"It splits cells at {assumed!r}, not at {min(others)!r}."] if others else [],
+        problems,
         "It turns 00001 into 1 and NA into null, and can fail on late values.",
         ["The features come from the first rows. convert takes them from all rows."],
     )
@@ -216,7 +275,7 @@ _table = partial(
     Format,
     source=_source,
     describe=_describe,
-    options=("features",),
+    options=("features", "encoding", "csv_options"),
     stock_builder="csv",
 )
 

@@ -1,29 +1,135 @@
-"""How a file is written: its delimiter, its quotes and the names of its columns.
+"""How a file is written: the options that say so, and where its quotes and records lie.
 
 Arrow's parser takes any quoting without a word, and cannot tell a record's line.
 """
 
-import csv
+import json
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from hfx.common.errors import HfxError
 from hfx.data.reshape import Integers
-from hfx.sources.lines import NOT_UTF8, BrokenFileError, Text, after_last, places_of
+from hfx.sources.lines import BrokenFileError, Text, after_last, places_of
 
+# The header and skipped lines lie within so many bytes of the start, and a footer of the end.
+HEAD_BYTES = 1 << 20
+# In a column of numbers or booleans, these are null.
+MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 _NOWHERE = np.zeros(0, np.int64)
-_HEAD_BYTES = 1 << 20
-_SAMPLED_ROWS = 20
-# Where several fit all rows, the first wins: with semicolons, commas are decimal signs.
-_DELIMITERS = "\t;,|"
-_QUOTED = re.compile(r'"[^"]*"')
+
+
+def _is_count(given: Any) -> bool:
+    return type(given) is int and given >= 0
+
+
+def _are_names(given: Any) -> bool:
+    is_list = isinstance(given, list) and all(isinstance(each, str) for each in given)
+    return is_list and 0 < len(given) == len(set(given))
+
+
+def _is_delimiter(given: Any) -> bool:
+    return isinstance(given, str) and len(given.encode()) == 1 and given not in '"\r\n'
+
+
+_ALLOWED: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "column_names": ("a list of names that differ", _are_names),
+    "header": (
+        "0, None or 'infer'",
+        lambda it: it in (None, "infer") or (_is_count(it) and not it),
+    ),
+    "delimiter": ("one ASCII character", _is_delimiter),
+    "quoting": ("3 if quotes are text, or else 0", lambda it: _is_count(it) and it <= 3),
+    "skiprows": (
+        "a number of lines, or a list of lines that are counted from 0",
+        lambda it: all(map(_is_count, it if isinstance(it, list) else [it])),
+    ),
+    "skipfooter": ("a number of lines", _is_count),
+    "na_values": ("a text or a list of texts", lambda it: all(type(each) is str for each in it)),
+    "decimal": ("'.' or ','", lambda it: it in (".", ",")),
+    "thousands": ("',', '.', ' ' or \"'\"", lambda it: it in (",", ".", " ", "'")),
+}
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """`csv_options=`, with the names and meanings of stock's CSV builder."""
+
+    column_names: Sequence[str] | None = None
+    header: int | str | None = "infer"
+    delimiter: str | None = None
+    quoting: int | None = None
+    skiprows: int | Sequence[int] = 0
+    skipfooter: int | None = None
+    na_values: Sequence[str] = ()
+    decimal: str | None = None
+    thousands: str | None = None
+
+    @staticmethod
+    def checked(given: Any, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """The options as JSON, over those of an earlier call. None takes one of those back."""
+        if not isinstance(given, Mapping | None):
+            raise HfxError("csv_options= takes a dict, such as {'delimiter': ';'}.")
+        options = {}
+        for name, each in {**earlier, **(given or {})}.items():
+            if name not in _ALLOWED:
+                raise HfxError(f"csv_options has no {name!r}. It takes {', '.join(_ALLOWED)}.")
+            if each is None and name != "header":
+                continue
+            each = list(each) if isinstance(each, tuple | range) else each
+            if name == "na_values":
+                values = each if isinstance(each, list) else [each]
+                each = [str(one) if type(one) in (int, float) else one for one in values]
+            if not _ALLOWED[name][1](each):
+                raise HfxError(f"In csv_options, {name} takes {_ALLOWED[name][0]}, not {each!r}.")
+            options[name] = each
+        if "decimal" in options and options["decimal"] == options.get("thousands"):
+            raise HfxError("In csv_options, decimal and thousands must differ.")
+        return options
+
+    @property
+    def is_headless(self) -> bool:
+        return self.header is None or bool(self.column_names and self.header == "infer")
+
+    @property
+    def has_decimal_commas(self) -> bool:
+        return self.decimal == "," or self.thousands == "."
+
+
+def option(name: str, given: Any) -> str:
+    """How a refusal names its cure."""
+    return f"pass csv_options={ {name: given} } ({flag(name, given)})"
+
+
+def flag(name: str, given: Any) -> str:
+    if isinstance(given, list):
+        is_plain = all(isinstance(each, str) and each.isalnum() for each in given)
+        given = ",".join(given) if given and is_plain else json.dumps(given, separators=(",", ":"))
+    return "--csv-option " + shlex.quote(f"{name}={given}".replace("\t", "\\t"))
+
+
+@dataclass(frozen=True)
+class Header:
+    """What the rows of a file must be read by."""
+
+    names: Sequence[str] = ()
+    delimiter: bytes = b","
+    # The last byte of a line.
+    ending: bytes = b"\n"
+    # The line that it ends on, and the bytes up to there.
+    line: int = 1
+    size: int = 0
+    # The last columns, if they have no name. Spreadsheets pad their rows with such.
+    padding: Sequence[str] = ()
+    # Whether spaces follow the delimiters, and whether rows end in CRLF.
+    has_spaces: bool = False
+    has_returns: bool = False
 
 
 class Quotes(NamedTuple):
@@ -39,6 +145,10 @@ class Quotes(NamedTuple):
     @property
     def is_open(self) -> bool:
         return len(self.edges) % 2 == 1
+
+    @property
+    def has_doubled(self) -> bool:
+        return bool(np.any(self.edges[2::2] == self.edges[1:-1:2] + 1))
 
     def are_outside(self, places: Integers) -> npt.NDArray[np.bool_]:
         return np.asarray(np.searchsorted(self.edges, places) % 2 == 0)
@@ -57,17 +167,18 @@ class Record(NamedTuple):
     fault: str | None
 
 
-def quotes_in(view: memoryview, delimiters: bytes) -> Quotes:
+def quotes_in(view: memoryview, delimiter: bytes, after_spaces: bool = False) -> Quotes:
     data, edges = np.frombuffer(view, np.uint8), places_of(view, b'"')
     is_border = np.zeros(256, bool)
-    is_border[list(delimiters + b'"\r\n')] = True
+    is_border[list(delimiter + b'"\r\n')] = True
     # A doubled quote counts as one that closes and one that opens.
     neighbours = np.concatenate([edges[::2] - 1, edges[1::2] + 1])
     if is_border[data.take(neighbours, mode="clip")].all():
         return Quotes(edges)
     # A quote that does not begin its cell is text, as in `3.5" disk`.
-    cell = rb'"(?<![^%s\r\n]")[^"]*(?:""[^"]*)*(")?' % re.escape(delimiters)
-    pairs = ((match.start(), match.start(1)) for match in re.finditer(cell, view))
+    opening = rb'(?<![^%s\r\n]) *(")' if after_spaces else rb'(")(?<![^%s\r\n]")'
+    cell = opening % re.escape(delimiter) + rb'[^"]*(?:""[^"]*)*(")?'
+    pairs = ((match.start(1), match.start(2)) for match in re.finditer(cell, view))
     edges = np.array([at for pair in pairs for at in pair if at >= 0], np.int64)
     closing = edges[1::2]
     return Quotes(edges, closing[~is_border[data.take(closing + 1, mode="clip")]], False)
@@ -88,102 +199,69 @@ def records_in(view: memoryview, quotes: Quotes, delimiter: bytes) -> Iterator[R
     ends, cuts = (each[quotes.are_outside(each)] for each in (ends, places_of(view, delimiter)))
     starts, stops = np.append(0, ends + 1), np.append(ends, len(view))
     cells = np.diff(np.searchsorted(cuts, np.append(0, stops))) + 1
+    cure = f"If quotes are text, {option('quoting', 3)}"
     faults = dict.fromkeys(
         np.searchsorted(stops, quotes.faults).tolist(),
-        'text follows the quote that closes a cell, where a quote inside one is written ""',
+        f'text follows the quote that closes a cell, where one inside is written "". {cure}',
     )
     if quotes.is_open:
-        faults[len(ends)] = "a quote opens a cell and none closes it, so the file may be cut short"
+        faults[len(ends)] = (
+            f"a quote opens a cell and none closes it, as in a file cut short. {cure}"
+        )
     for index in np.flatnonzero(starts < stops):
         text = bytes(view[starts[index] : stops[index]])
         yield Record(int(starts[index]), text, int(cells[index]), faults.get(int(index)))
 
 
-@dataclass(frozen=True)
-class Header:
-    """What the rows of a file must be read by."""
-
-    names: Sequence[str] = ()
-    delimiter: bytes = b","
-    # The last byte of a line.
-    ending: bytes = b"\n"
-    # The line that it ends on, and the bytes up to there.
-    line: int = 1
-    size: int = 0
-    # The last columns, if they have no name. Spreadsheets pad their rows with such.
-    padding: Sequence[str] = ()
-
-
-def read_header(text: Text, usual: str, expected: Sequence[str]) -> Header:
-    """A header of the `expected` names is never taken for a title."""
-    head = text.read(_HEAD_BYTES)
-    preamble = re.match(rb'"?sep=.?"?(?=[\r\n])', head)  # Excel's line that states the delimiter.
-    skipped = preamble.end() if preamble else 0
-    if not (rows := _first_rows(memoryview(head)[skipped:])):
-        return Header(size=len(head))
-    size = skipped + rows[0].start + len(rows[0].text)
-    ending = b"\r" if re.match(rb"\r+[^\r\n]", head[size:]) else b"\n"
-    line = head.count(ending, 0, size) + 1
-    if size == _HEAD_BYTES:
-        raise BrokenFileError(f"the header is longer than {_HEAD_BYTES >> 20} MB", 1)
-    outlines = [_QUOTED.sub(_blanked, row.text.decode("latin-1")) for row in rows]
-    delimiter = _delimiter(outlines, usual)
-    cells = _cells(rows[0], delimiter, line)
-    if not set(cells) <= set(expected) and _is_title(outlines, delimiter):
-        title = max(cells, key=len)
-        reason = f"{title!r:.60} looks like a title. Remove all that is above the column names"
-        cure = ", or if it names the only column, pass features=" if len(cells) == 1 else ""
-        raise BrokenFileError(reason + cure, line)
-    names = [cell or f"Unnamed: {place}" for place, cell in enumerate(cells)]  # As stock does.
-    for name, count in Counter(names).most_common(1):
-        if count > 1:
-            reason = f"two columns are named {name!r}. Rename one, or add a header if there is none"
-            raise BrokenFileError(reason, line)
-    is_counted = names == list(map(str, range(len(names))))  # As pandas names columns.
-    if not is_counted and all(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", n) for n in names):
-        raise BrokenFileError("the column names are numbers. Add a header above that row", line)
-    if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
-        raise BrokenFileError("a space follows each delimiter. Save the file without", line)
-    named = max((place for place, cell in enumerate(cells) if cell), default=0) + 1
-    return Header(names, delimiter.encode(), ending, line, size, names[named:])
+def leave_out_lines(text: Text, options: CsvOptions) -> None:
+    """Those of `skiprows` stay as empty lines, so that the others keep their numbers."""
+    if skipped := options.skiprows:
+        numbers = range(skipped) if isinstance(skipped, int) else sorted(skipped)
+        head = text.read(HEAD_BYTES)
+        lines = head.splitlines(keepends=True)
+        if len(head) == HEAD_BYTES and numbers[-1] >= len(lines) - 1:
+            raise BrokenFileError(f"skiprows reaches only the first {HEAD_BYTES >> 20} MB")
+        for at in filter(numbers.__contains__, range(min(len(lines), numbers[-1] + 1))):
+            lines[at] = lines[at][len(lines[at].rstrip(b"\r\n")) :]
+        text.go_on_with(chain([b"".join(lines)], text.chunks()))
+    if options.skipfooter:
+        text.go_on_with(_without_footer(text.chunks(), options.skipfooter))
 
 
-def _first_rows(view: memoryview) -> list[Record]:
-    records = records_in(view, quotes_in(view, _DELIMITERS.encode()), b",")
-    filled = (each for each in records if each.text.strip(f' "{_DELIMITERS}'.encode()))
-    return list(islice(filled, _SAMPLED_ROWS))
+def _without_footer(chunks: Iterator[bytes], count: int) -> Iterator[bytes]:
+    tail = b""
+    for chunk in chunks:
+        tail += chunk
+        yield tail[:-HEAD_BYTES]
+        tail = tail[-HEAD_BYTES:]
+    lines = tail.rstrip(b"\r\n").splitlines(keepends=True)
+    if len(tail) == HEAD_BYTES and len(lines) <= count:
+        raise BrokenFileError(f"skipfooter reaches only the last {HEAD_BYTES >> 20} MB")
+    yield b"".join(lines[:-count])
 
 
-def _blanked(quoted: re.Match[str]) -> str:
-    return "" if quoted[0] == '""' else "x"
+def swallowed_rows(view: memoryview, quotes: Quotes, header: Header) -> Iterator[tuple[int, bool]]:
+    """The records of several lines whose first and last line are each a row, if quotes are text.
+
+    Each comes as its first line, counted from 0, and whether both quotes are cells of their own.
+    """
+    ends = places_of(view, header.ending)
+    if not (is_inside := ~quotes.are_outside(ends)).any():
+        return
+    starts, stops = np.append(0, ends + 1), np.append(ends, len(view))
+    cuts = np.diff(np.searchsorted(places_of(view, header.delimiter), np.append(0, stops)))
+    is_row = cuts == len(header.names) - 1
+    firsts, lasts = np.flatnonzero(np.diff(is_inside, prepend=False, append=False)).reshape(-1, 2).T
+    for lines in np.stack([firsts, lasts], 1)[is_row[firsts] & is_row[lasts]].tolist():
+        texts = [bytes(view[starts[at] : stops[at]]) for at in lines]
+        if header.has_returns and not texts[0].endswith(b"\r"):  # A cell's own line break.
+            continue
+        rows = [each.rstrip(b"\r").split(header.delimiter) for each in texts]
+        yield lines[0], all(len(cells) > 1 and all(cells) and b'"' in cells for cells in rows)
 
 
-def _delimiter(outlines: Sequence[str], usual: str) -> str:
-    found = [each for each in _DELIMITERS if each in outlines[0]]
-    if len(found) > 1 and "\t" not in found:
-        sniffer = csv.Sniffer()
-        sniffer.preferred = found
-        sample = "\n".join(re.sub(f"[^{_DELIMITERS}]+", "x", each) for each in outlines)
-        with suppress(csv.Error):
-            return sniffer.sniff(sample, "".join(found)).delimiter
-    return max(found, key=lambda each: (each == "\t", outlines[0].count(each)), default=usual)
-
-
-def _cells(row: Record, delimiter: str, line: int) -> list[str]:
-    try:
-        return next(csv.reader([row.text.decode()], delimiter=delimiter, strict=True))
-    except UnicodeDecodeError:
-        raise BrokenFileError(NOT_UTF8, line) from None
-    except csv.Error as error:
-        raise BrokenFileError(f"the header's quotes are not those of CSV ({error})", line) from None
-
-
-def _is_title(outlines: Sequence[str], delimiter: str) -> bool:
-    """One cell above a table, or a few in a row that a spreadsheet has padded."""
-    first, *rest = (each.split(delimiter) for each in outlines)
-    if len(first) > 1:
-        named, *filled = (sum(map(bool, row)) for row in (first, *rest))
-        return not first[-1] and 2 * named <= len(first) and max(filled, default=0) > named
-    later = outlines[max(1, min(len(outlines) // 2, len(outlines) - 2)) :]
-    counts = ({row.count(each) for row in later} for each in {delimiter, "\t", ";"})
-    return len(later) > 1 and any(len(each) == 1 and each != {0} for each in counts)
+def without_spaces(view: memoryview, delimiter: bytes, has_quoting: bool) -> memoryview:
+    """Without those that begin a cell."""
+    quoted = rb' *("[^"]*(?:""[^"]*)*"?)|' if has_quoting else b""
+    pattern = rb"(?<![^%s\r\n])(?:%s +)" % (re.escape(delimiter), quoted)
+    return memoryview(b"".join(filter(None, re.split(pattern, bytes(view)))))

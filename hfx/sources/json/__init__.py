@@ -15,6 +15,8 @@ from hfx.data.infer import RowTypes
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, kind
 from hfx.data.widening import json_fields_in
+from hfx.format.manifest import Details
+from hfx.format.names import Key
 from hfx.sources.base import Batch, ReadContext, Source, Split
 from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.json.documents import (
@@ -27,8 +29,14 @@ from hfx.sources.json.documents import (
     tables_in,
 )
 from hfx.sources.json.parse import Parsed, parse_block
-from hfx.sources.lines import COMPRESSED, BrokenFileError, LinesPart, Text, known_columns
-from hfx.stores.base import File
+from hfx.sources.lines import (
+    COMPRESSED,
+    LinesPart,
+    LongLineError,
+    Text,
+    known_columns,
+    read_options,
+)
 
 _LINES = ("jsonl", "ndjson")
 # A file that is named for lines is more likely to mean its one record as a row.
@@ -39,9 +47,9 @@ _AS_ROW = "If it is one row, pass format='jsonl' (--format jsonl)."
 class JsonPart(LinesPart):
     """Parses blocks of lines on idle cores, while it inflates the next."""
 
-    def __init__(self, file: File, name: str, schema: Schema | None, field: str | None) -> None:
-        super().__init__(file, name, schema, field)
-        self._field = field
+    def __init__(self, each: Input, schema: Schema | None, options: dict[str, Any]) -> None:
+        super().__init__(each, schema, options)
+        self._field = options.get("field")
 
     def parse(self, text: Text, context: ReadContext) -> Iterator[Batch]:
         types = cast("RowTypes | None", context.types)
@@ -79,8 +87,8 @@ class JsonPart(LinesPart):
             yield from blocks(
                 text, size, self._field, columns[0] if len(columns) == 1 else TEXT_COLUMN
             )
-        except BrokenFileError as error:
-            if "limit" in error.reason and not self._field:
+        except LongLineError as error:
+            if not self._field:
                 error.reason += ". If it is a table, pass field= (--field): its key, or '' if none"
             raise
 
@@ -92,27 +100,30 @@ def _joined(tables: list[pa.Table]) -> pa.Table:
 
 
 def _source(groups: Groups, request: Request) -> Source:
-    given, field = request.schema, request.options.get("field")
-    if not isinstance(field, str | None):
+    if not isinstance(request.options.get("field"), str | None):
         raise HfxError("field= takes the name of one key.")
-    json_fields, splits = _json_fields(request), []
-    fields = dict.fromkeys(groups, field)
-    if field is None and request.format not in _LINES:
-        found = map_io(
-            lambda key: _plain_field(groups[key], known_columns(request, key[0])), groups
-        )
-        fields = dict(zip(groups, found, strict=True))
-    for key, inputs in groups.items():
+
+    def options_of(key: Key) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Those to record, and those to read with."""
+        options = read_options(request, key, "field")
+        if "field" in options or request.format in _LINES:
+            return options, options
+        field = _plain_field(groups[key], options, known_columns(request, key[0]))
+        return options, {**options, "field": field}
+
+    given, json_fields, splits = request.schema, _json_fields(request), []
+    for key, (recorded, options) in zip(groups, map_io(options_of, groups), strict=True):
         types = RowTypes(json_fields=json_fields, stored_as=_stored_as_json(request, key[0]))
-        parts = [JsonPart(each.files[0], each.name, given, fields[key]) for each in inputs]
-        splits.append(Split(*key, parts, given, None if given else types))
+        parts = [JsonPart(each, given, options) for each in groups[key]]
+        details = Details(read_options=recorded)
+        splits.append(Split(*key, parts, given, None if given else types, details=details))
     return Source(splits)
 
 
-def _plain_field(inputs: Sequence[Input], columns: Spec) -> str | None:
+def _plain_field(inputs: Sequence[Input], options: dict[str, Any], columns: Spec) -> str | None:
     """Where the first file is a table in one object, the `field` for all. If unsure, refuse."""
     file = inputs[0].files[0]
-    with JsonPart(file, "", None, None).open() as text:
+    with JsonPart(inputs[0], None, options).open() as text:
         if not (whole := only_object(text)):
             return None
     # Several files may well be a record each, and so is one that fits the known columns.
@@ -169,6 +180,6 @@ JSON = Format(
     ),
     aliases=_LINES,
     suffix=rf"\.(json|jsonl|ndjson)({COMPRESSED})?",
-    options=("features", "field", "json_fields"),
+    options=("features", "field", "json_fields", "encoding"),
     stock_builder="json",
 )

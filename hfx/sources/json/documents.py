@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 from hfx.common.text import listed
 from hfx.data.widening import is_message
 from hfx.sources.json.parse import TOO_DEEP, reason_of
-from hfx.sources.lines import MAX_LINE_BYTES, BrokenFileError, Text, after_last
+from hfx.sources.lines import (
+    MAX_LINE_BYTES,
+    NOT_UTF8,
+    BrokenFileError,
+    LongLineError,
+    Text,
+    after_last,
+    is_utf8,
+)
 
 TEXT_COLUMN = "text"
 # As `field`: the file's object itself is the table.
@@ -27,6 +35,7 @@ _NO_TABLE = (
 )
 _HEAD_BYTES = 64 << 10
 _SAMPLED_ENTRIES = 1000
+_BLANK = b" \t\r\n"
 _SPACE = re.compile(r"[ \t\r\n]*")
 _STRUCTURE_ONLY = json.JSONDecoder(parse_int=len, parse_float=len)
 
@@ -49,6 +58,7 @@ def blocks(
     text: Text, size: int, field: str | None = None, text_column: str = TEXT_COLUMN
 ) -> Iterator[Block]:
     """The records are under the key `field`, if given. Bare strings go into `text_column`."""
+    text.skip_empty_lines(_BLANK)
     head = text.peek(_HEAD_BYTES)
     if b"\n" not in head and re.search(rb"\}\r+\{", head):  # Line ends of the classic Mac OS.
         text.go_on_with(chunk.replace(b"\r", b"\n") for chunk in text.chunks())
@@ -57,7 +67,7 @@ def blocks(
         yield from (Block(view, text.weight()) for view in text.blocks(after_last))
         return
     records, lines, held = [], [], 0
-    for line, record in Scanner(text.chunks(), text_column).records(field):
+    for line, record in Scanner(text.chunks(), text_column, text.line).records(field):
         records.append(record.replace("\n", " ").encode(errors="surrogateescape"))
         lines.append(line)
         if (held := held + len(record)) >= size:
@@ -70,14 +80,14 @@ def blocks(
 def only_object(text: Text) -> Object | None:
     """The object that a file is, if it has no other record."""
     try:
+        text.skip_empty_lines(_BLANK)
         if not text.peek(_HEAD_BYTES).lstrip().startswith(b"{"):
             return None
-        first = list(islice(blocks(text, _HEAD_BYTES), 2))
-        if any(bytes(block.data[:_HEAD_BYTES]).strip() for block in first[1:]):
+        first = next(found := blocks(text, _HEAD_BYTES))
+        is_followed = re.search(rb"\}[ \t\r]*\n\s*\{", first.data)  # Spares parsing a long line.
+        if is_followed or any(re.search(rb"\S", block.data) for block in found):
             return None
-        if not first or re.search(rb"\}\s*\n\s*\{", first[0].data):  # Spares parsing a long line.
-            return None
-        whole = _STRUCTURE_ONLY.decode(str(first[0].data, "utf-8"))
+        whole = _STRUCTURE_ONLY.decode(str(first.data, "utf-8"))
     except (BrokenFileError, ValueError, RecursionError):  # Converting it names a fault's line.
         return None
     return whole if isinstance(whole, dict) else None
@@ -103,9 +113,11 @@ def _spans_lines(head: bytes) -> bool:
 class Scanner:
     """Finds the top-level values of a text that is too large to hold, and the items of arrays."""
 
-    def __init__(self, chunks: Iterator[bytes], text_column: str = TEXT_COLUMN) -> None:
+    def __init__(
+        self, chunks: Iterator[bytes], text_column: str = TEXT_COLUMN, line: int = 1
+    ) -> None:
         self._chunks = codecs.iterdecode(chunks, "utf-8", errors="surrogateescape")
-        self._text, self._at, self._line = "", 0, 1
+        self._text, self._at, self._line = "", 0, line
         self._text_key = json.dumps(text_column)
 
     def records(self, field: str | None) -> Iterator[Found]:
@@ -213,7 +225,9 @@ class Scanner:
             except json.JSONDecodeError as error:
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 if not (_may_continue(error) and self._more()):
-                    reason = f"it is not valid JSON ({reason_of(error)})"
+                    reason = f"it is not valid JSON ({reason_of(error)}). Fix it there"
+                    if not is_utf8(self._text[self._at :]):
+                        reason = NOT_UTF8
                     raise BrokenFileError(reason, line) from None
         found = self._line, self._text[self._at : end]
         self._skip_to(end)
@@ -227,8 +241,7 @@ class Scanner:
         """Double what is held, so that a long value is not parsed over and over."""
         pieces, held = [self._text[self._at :]], len(self._text) - self._at
         if held > MAX_LINE_BYTES:
-            reason = f"the record is longer than the limit of {MAX_LINE_BYTES >> 20} MB"
-            raise BrokenFileError(reason, self._line)
+            raise LongLineError(self._line)
         added = 0
         while added <= held and (piece := next(self._chunks, None)) is not None:
             pieces.append(piece)
