@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,11 @@ from hfx.parquet.encode import Encoder
 from hfx.parquet.join import Bytes, JoinedFile, RowGroup
 from hfx.sources.base import ReadContext, Source, Split
 from hfx.sources.columns import InputPart
+from hfx.sources.csv.dialect import flag as csv_flag
 from hfx.sources.files import source_of
 from hfx.sources.find import Found, find, is_metadata
 from hfx.sources.formats import Request
+from hfx.sources.lines import NOT_UTF8
 from hfx.sources.registry import FORMATS, format_of
 from hfx.sources.rows import RowReader, Rows
 from hfx.sources.saved import SavedDirectory, find_saved, name_in_parent
@@ -116,6 +119,8 @@ def inspect(
     arrays: Sequence[str] | None = None,
     field: str | None = None,
     json_fields: Sequence[str] | None = None,
+    encoding: str | None = None,
+    csv_options: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     token: str | bool | None = None,
 ) -> Report:
@@ -123,7 +128,8 @@ def inspect(
 
     The report prints as `hfx inspect` does. The arguments are those of `hfx.convert`.
     """
-    options = {"rows": rows, "arrays": arrays, "field": field, "json_fields": json_fields}
+    options: dict[str, Any] = {"rows": rows, "arrays": arrays, "field": field}
+    options |= {"json_fields": json_fields, "encoding": encoding, "csv_options": csv_options}
     request = Request(format, pattern, split, None, options)
     return examine(path, request, Access(storage_options, token))[0]
 
@@ -189,6 +195,14 @@ def _described(spec: Spec) -> dict[str, str]:
     return {name: describe(child) for name, child in spec.items()}
 
 
+def _flags(read_options: Mapping[str, Any]) -> Iterator[str]:
+    for name, given in read_options.items():
+        if name == "csv_options":
+            yield from starmap(csv_flag, given.items())
+        else:
+            yield f"--{name} {shlex.quote(given)}"
+
+
 def _of_files(found: Found, source: Source, snapshot: Snapshot, quoted: str) -> Report:
     formats = {each.format or "" for each in found.inputs}
     bad_lines: list[bytes] = []
@@ -203,6 +217,8 @@ def _of_files(found: Found, source: Source, snapshot: Snapshot, quoted: str) -> 
         for split in source.splits
     ]
     entry, command = FORMATS[min(formats)], f"hfx convert {quoted} DEST"
+    for split in source.splits[:1]:
+        command += "".join(f" {flag}" for flag in _flags(split.details.read_options))
     own = [
         replace(split, parts=[p.whole if isinstance(p, InputPart) else p for p in split.parts])
         for split in source.splits
@@ -216,7 +232,7 @@ def _of_files(found: Found, source: Source, snapshot: Snapshot, quoted: str) -> 
         problems.append(f"It drops the columns that only the folders' names hold: {listed(names)}.")
     for bad in map(json.loads, bad_lines[:1]):
         problems.append(f"{bad['file']}, line {bad['line']}: {bad['error']}.")
-        command += " --on-error skip"
+        command += " --encoding ENCODING" if bad["error"] == NOT_UTF8 else " --on-error skip"
     if problems or doubt:
         reads, detail = (False, " ".join(problems)) if problems else (None, doubt or "")
     else:

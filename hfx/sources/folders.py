@@ -70,11 +70,11 @@ def _by_folders(builder: str, media: Sequence[Input], has_labels: bool) -> Itera
 
 
 def _by_metadata(
-    builder: str, metadata: Sequence[Input], media: Mapping[str, Input]
+    builder: str, metadata: Sequence[Input], media: Mapping[str, Input], request: Request
 ) -> Iterator[_MediaRows]:
     """The builder is shown only the columns that name files. The others stay exactly as read."""
     archives, names = archives_of(each.files[0] for each in media.values()), _by_any_name(media)
-    for file, (schema, table) in zip(metadata, _read(metadata), strict=True):
+    for file, (schema, table) in zip(metadata, _read(metadata, request), strict=True):
         naming = [name for name, spec in schema.spec.items() if _names_files(name, spec)]
         if not naming:
             raise HfxError(
@@ -115,13 +115,15 @@ def _path(names: Mapping[str, list[str]], folder: str, name: str) -> str:
     return names[name][0].removeprefix(folder)
 
 
-def _read(metadata: Sequence[Input]) -> Iterator[tuple[Schema, pa.Table]]:
+def _read(metadata: Sequence[Input], request: Request) -> Iterator[tuple[Schema, pa.Table]]:
     """With hfx's own readers, and with the types of all rows of all files."""
     if len({each.format for each in metadata}) > 1:
         names = listed(each.name for each in metadata)
         raise HfxError(f"The metadata files are of several formats: {names}. Keep one format.")
     groups = {(DEFAULT_CONFIG, DEFAULT_SPLIT): metadata}
-    (split,) = _READERS[metadata[0].format or ""].source(groups, Request()).splits
+    (split,) = (
+        _READERS[metadata[0].format or ""].source(groups, Request(options=request.options)).splits
+    )
     context = ReadContext(split.schema or Schema({}), split.types)
     if split.types:
         (scan := RowReader(split.parts, context)).drain()
@@ -161,7 +163,7 @@ def _source(groups: Groups, request: Request, builder: str) -> Source:
     metadata = [each for each in request.found if each.format != builder]
     warnings: list[str] = []
     if metadata:
-        listings = list(_by_metadata(builder, metadata, media))
+        listings = list(_by_metadata(builder, metadata, media, request))
         unlisted = _unlisted(listings, groups, warnings)
         listings += _by_folders(builder, unlisted, has_labels=False)
     else:
@@ -241,6 +243,7 @@ def _entry(builder: str, media: str) -> Format:
         suffix=f"({'|'.join(map(re.escape, sorted(suffixes)))})",
         has_partitions=True,
         is_media=True,
+        options=("encoding", "csv_options"),
     )
 
 
