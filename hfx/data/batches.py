@@ -123,7 +123,7 @@ def _bytes_before(array: pa.Array, rows: Integers, unseen: Unseen | None) -> Int
         return total if extra is None else total + _running(extra)[rows - rows[0]]
     if pa.types.is_fixed_size_list(arrow_type):
         return _bytes_before(array.values, (rows + array.offset) * arrow_type.list_size, unseen)
-    if isinstance(arrow_type, pa.ListType | pa.LargeListType):
+    if isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.MapType):
         items = offsets_of(array)[rows].astype(np.int64)
         return 4 * rows + _bytes_before(array.values, items, unseen)
     if is_bytes_type(arrow_type):

@@ -11,7 +11,7 @@ from hfx.data.reshape import (
     TEXT_TYPES,
     conform,
     conform_table,
-    decoded,
+    in_plain_type,
     is_list_type,
     items_of,
     json_texts,
@@ -70,8 +70,7 @@ def _encoded(array: pa.Array, spec: Spec, path: str, parse_json: bool) -> pa.Arr
     """The values in the form in which their features store them, if they obey those."""
     if not has_rules(spec) or array.null_count == len(array):
         return array
-    if pa.types.is_dictionary(array.type):
-        array = decoded(array)
+    array = in_plain_type(array)
     if kind(spec) == "Json":
         return _json(array, parse_json)
     array = storage_of(array)

@@ -6,6 +6,7 @@ which merge in any order, and `RowTypes` chooses the features from those facts.
 
 import datetime
 import math
+import reprlib
 import sys
 from abc import ABC, abstractmethod
 from array import array
@@ -351,6 +352,8 @@ def as_arrow(values: Sequence[Any], own: type) -> pa.Array | pa.ChunkedArray:
         return pa.array(None if given is None else Decimal(given) for given in values)
     if own in (np.datetime64, np.timedelta64):  # pyarrow takes days only from an array.
         return pa.array(np.array(values, own))
+    if own is datetime.time and any(given and given.tzinfo for given in values):
+        raise ValueError("a time of day would lose its zone")
     usual = pa.array(values)
     # pyarrow drops the nanoseconds of pandas' values unless it is asked for them.
     if pa.types.is_timestamp(usual.type) and any(getattr(v, "nanosecond", 0) for v in values):
@@ -395,8 +398,8 @@ def _specs_of(values: Sequence[Any], path: str | None) -> Iterable[Spec]:
     try:
         return [spec_of(as_arrow(run, type(first)).type) for run in runs.values() or [values]]
     except (*REFUSALS, HfxError) as error:
-        name = type(first).__name__
-        raise ConflictError(f"column {path!r} holds a {name} of no Arrow type ({error})") from None
+        shown = reprlib.repr(first)
+        raise ConflictError(f"column {path!r} holds {shown}, which no feature keeps") from error
 
 
 def _columns(objects: Iterable[Row], path: str | None) -> dict[str, list[Any]]:

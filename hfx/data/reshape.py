@@ -1,5 +1,6 @@
 """Give Arrow data another type without changing its values."""
 
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -32,6 +33,31 @@ def decoded(array: pa.DictionaryArray) -> pa.Array:
     values = array.dictionary
     is_view = values.type == pa.string_view()
     return (values.cast(pa.string()) if is_view else values).take(array.indices)
+
+
+def in_plain_type(array: pa.Array) -> pa.Array:
+    """The same values in a type that `datasets` has, where Arrow has a special one for them."""
+    if pa.types.is_dictionary(array.type):
+        return in_plain_type(decoded(array))
+    if pa.types.is_map(array.type):
+        return array.cast(plain_type(array.type))
+    if isinstance(array.type, pa.Bool8Type):
+        return array.storage.cast(pa.bool_())
+    return _nested(array) if isinstance(array.type, pa.FixedShapeTensorType) else array
+
+
+def plain_type(arrow_type: pa.DataType) -> pa.DataType:
+    """A map is a list of keys and values, and a tensor nested lists of fixed lengths."""
+    if pa.types.is_dictionary(arrow_type):
+        return plain_type(arrow_type.value_type)
+    if pa.types.is_map(arrow_type):
+        return pa.list_(pa.struct([arrow_type.key_field, arrow_type.item_field]))
+    if isinstance(arrow_type, pa.Bool8Type):
+        return pa.bool_()
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        shape = [arrow_type.shape[axis] for axis in _axes(arrow_type)] or [1]
+        return reduce(pa.list_, reversed(shape), arrow_type.value_type)
+    return arrow_type
 
 
 def null_mask(array: pa.Array) -> pa.Array | None:
@@ -70,6 +96,8 @@ def conform_table(table: pa.Table, schema: pa.Schema) -> pa.Table:
 def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     if array.type == target:
         return array
+    if (plain := in_plain_type(array)) is not array:
+        return conform(plain, target)
     if isinstance(target, pa.JsonType) and pa.types.is_nested(array.type):
         array = pa.array(json_texts(array), pa.string())
     if isinstance(array, pa.ExtensionArray):
@@ -78,12 +106,8 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         return target.wrap_array(conform(array, target.storage_type))
     if array.null_count == len(array):
         return pa.nulls(len(array), target)
-    if pa.types.is_dictionary(array.type):
-        return conform(decoded(array), target)
     if pa.types.is_struct(target):
         return _conform_struct(array, target)
-    if pa.types.is_map(array.type):
-        array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
     if is_list_type(array.type) and is_list_type(target):
         return relist(array, items_of(array), target)
     if pa.types.is_nested(array.type) or pa.types.is_nested(target):
@@ -121,6 +145,7 @@ def relist(lists: pa.Array, items: pa.Array, target: pa.DataType) -> pa.Array:
 
 def json_texts(array: pa.Array) -> list[str | None]:
     """Each value as compact JSON. What is of the type Json inside it is that already."""
+    array = in_plain_type(array)
     if isinstance(array.type, pa.JsonType):
         return list(array.storage.to_pylist())
     if pa.types.is_struct(array.type):
@@ -136,6 +161,24 @@ def json_texts(array: pa.Array) -> list[str | None]:
         texts = list(map(for_json_feature, array.to_pylist()))
     valid = array.is_valid().to_pylist()
     return [text if is_valid else None for text, is_valid in zip(texts, valid, strict=True)]
+
+
+def _axes(tensor: pa.FixedShapeTensorType) -> list[int]:
+    """The axes of its memory, in the order in which its user sees them."""
+    return list(tensor.permutation or range(len(tensor.shape)))
+
+
+def _nested(tensors: pa.Array) -> pa.Array:
+    flat, shape, axes = tensors.storage, tensors.type.shape, _axes(tensors.type)
+    size = flat.type.list_size
+    items = flat.values.slice(flat.offset * size, len(flat) * size)
+    if axes != sorted(axes):
+        order = np.arange(size).reshape(shape).transpose(axes).ravel()
+        items = items.take((np.arange(len(flat))[:, None] * size + order).ravel())
+    lengths = [shape[axis] for axis in axes] or [1]
+    for length in reversed(lengths[1:]):
+        items = pa.FixedSizeListArray.from_arrays(items, length)
+    return pa.FixedSizeListArray.from_arrays(items, lengths[0], mask=null_mask(flat))
 
 
 def _conform_struct(array: pa.Array, target: pa.DataType) -> pa.Array:

@@ -12,7 +12,7 @@ from hfx.common.errors import HfxError
 from hfx.common.text import fingerprint
 from hfx.data import compat
 from hfx.data.batches import is_view_type
-from hfx.data.reshape import is_list_type
+from hfx.data.reshape import is_list_type, plain_type
 from hfx.data.spec import (
     MEDIA,
     Spec,
@@ -169,28 +169,21 @@ def schema_of(arrow: pa.Schema, described: Spec | None = None) -> Schema:
 
 
 def spec_of(actual: pa.DataType, described: Spec | None = None, path: str = "") -> Spec:
-    described = described or {}
+    _refuse_unclear_axes(actual, path)
+    described, actual = described or {}, plain_type(actual)
+    _refuse_periods(actual, path)
     if not (is_struct(described) or is_list(described)) and _describes(described, actual):
         return described
-    if pa.types.is_dictionary(actual):
-        return spec_of(actual.value_type, described, path)
     if pa.types.is_struct(actual):
         names = [member.name for member in actual]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise HfxError(f"Two columns are named {join(path, twice)!r}. Rename one.")
-        for member in filter(_is_period, actual):
-            raise HfxError(
-                f"Column {join(path, member.name)!r} holds pandas periods, which would become "
-                "bare numbers. Convert it with .dt.to_timestamp() or .astype(str)."
-            )
         hints = described if is_struct(described) else {}
         return {
             member.name: spec_of(member.type, hints.get(member.name), join(path, member.name))
             for member in actual
         }
-    if pa.types.is_map(actual):  # `datasets` has no maps.
-        return list_of(spec_of(pa.struct([actual.key_field, actual.item_field]), None, path))
     if is_list_type(actual):
         hint = described["feature"] if is_list(described) else None
         item = spec_of(actual.value_type, hint, f"{path}[]")
@@ -206,10 +199,26 @@ def spec_of(actual: pa.DataType, described: Spec | None = None, path: str = "") 
     raise HfxError(f"Column {path!r} has the type {actual}, which `datasets` has no feature for.")
 
 
-def _is_period(member: pa.Field) -> bool:
-    """Until pandas has registered the type, only the field's metadata names it."""
-    stated = (member.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
-    return str(getattr(member.type, "extension_name", stated)) == "pandas.period"
+def _refuse_unclear_axes(actual: pa.DataType, path: str) -> None:
+    """For numpy's arrays, pyarrow states the inverse of the order that Arrow's format means."""
+    axes = actual.permutation if isinstance(actual, pa.FixedShapeTensorType) else None
+    if axes and [axes[axis] for axis in axes] != sorted(axes):
+        raise HfxError(
+            f"Column {path!r} holds tensors whose axes may be meant in two orders. Make them from "
+            "numpy.ascontiguousarray(values)."
+        )
+
+
+def _refuse_periods(actual: pa.DataType, path: str) -> None:
+    """Until pandas has registered the type, only the metadata of its field names it."""
+    for member in map(actual.field, range(actual.num_fields)):
+        stated = (member.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
+        if getattr(plain_type(member.type), "extension_name", stated) == "pandas.period":
+            where = join(path, member.name) if pa.types.is_struct(actual) else path
+            raise HfxError(
+                f"Column {where!r} holds pandas periods, which would become bare numbers. "
+                "Convert it with .dt.to_timestamp() or .astype(str)."
+            )
 
 
 def _describes(leaf: Spec, actual: pa.DataType) -> bool:

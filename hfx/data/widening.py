@@ -266,9 +266,14 @@ class Widening:
 
     @property
     def keeps_shapes(self) -> bool:
-        """Whether every row keeps its keys, and every value its meaning."""
-        return all(
-            step.narrow == NULL or (step.narrow and kind(step.narrow) == kind(step.wide) == "Value")
+        """Whether every row keeps its columns and every value its meaning, as splits must.
+
+        An object may gain keys, which are null. A chat may become Json, which keeps its keys.
+        """
+        return self.narrow.keys() == self.wide.keys() and all(
+            step.narrow in (None, NULL)
+            or (step.narrow and kind(step.narrow) == kind(step.wide) == "Value")
+            or (step.narrow and is_struct(step.narrow) and step.wide == JSON)
             for step in self.steps
         )
 

@@ -1,6 +1,7 @@
 """The source of `hfx.save`: datasets, streams, dicts and data frames."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ _DATASETS = datasets.Dataset | datasets.IterableDataset
 _TAKES = "hfx.save takes a dataset, a data frame or Arrow stream, dicts as rows, or a dict of these"
 _FOR_COLUMNS = "For a dict of columns, pass pyarrow.table(data) or Dataset.from_dict(data)."
 _ARROW_BATCH_ROWS = 256
+_LOSSY_TYPES = re.compile(r"\b(Object|U?Int128|UHUGEINT|BIGNUM|VARINT|BIT|TIME WITH TIME ZONE)\b")
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
 def memory_source(
@@ -275,7 +278,7 @@ def _frame_part(data: Any, columns: Columns | None, seen: set[str]) -> tuple[Par
     if pandas and isinstance(data, pandas.DataFrame):
         data, inferred = _from_pandas(data, columns, seen)
     if not isinstance(data, pa.Table):
-        return _ArrowStream(data, columns, seen), inferred
+        return _ArrowStream(_lossless(data, columns), columns, seen), inferred
     seen.update(data.column_names)
     table = data.select(_places(data.schema, columns))
     if any("_view" in str(each) for each in table.schema.types):
@@ -285,27 +288,72 @@ def _frame_part(data: Any, columns: Columns | None, seen: set[str]) -> tuple[Par
 
 def _from_pandas(frame: Any, columns: Columns | None, seen: set[str]) -> tuple[pa.Table, RowTypes]:
     """Cells that hold Python objects get their types as the values of dicts do."""
-    seen.update(map(str, frame.columns))
-    frame = frame.loc[:, [not columns or str(name) in columns for name in frame.columns]]
-    objects = {}
-    for place, (name, cells) in enumerate(list(frame.items())):
-        if cells.dtype == object and not _is_text(cells):
-            objects[str(name)] = cells.where(cells.notna(), None)
-            frame.isetitem(place, None)
-    with _explained(frame):
-        # Otherwise Arrow would drop a named index that counts up.
-        is_named = any(name is not None for name in frame.index.names)
-        table = pa.Table.from_pandas(frame, preserve_index=is_named or None)
+    named = [(str(name), cells) for name, cells in frame.items()]
+    named += _index_levels(frame.index, {name for name, _ in named})
+    seen.update(name for name, _ in named)
+    named = [(name, _uncategorized(cells)) for name, cells in named if name in (columns or [name])]
+    objects = {
+        name: cells.where(cells.notna(), None) for name, cells in named if _holds_objects(cells)
+    }
     builder = TableBuilder()
     builder.scan(objects)
     built = builder.table(objects)
-    for name, column in zip(built.column_names, built.columns, strict=True):
-        table = table.set_column(table.schema.get_field_index(name), name, column)
-    return table.replace_schema_metadata(metadata_of(builder.schema.spec)), builder.types
+    arrays = [built[name] if name in objects else _typed(name, cells) for name, cells in named]
+    titles = [name for name, _ in named]
+    return pa.table(arrays, titles, metadata=metadata_of(builder.schema.spec)), builder.types
 
 
-def _is_text(cells: Any) -> bool:
-    return sys.modules["pandas"].api.types.infer_dtype(cells) in ("string", "bytes", "empty")
+def _index_levels(index: Any, taken: set[str]) -> Iterator[tuple[str, Any]]:
+    """As columns, with the names that Arrow gives them. A plain range says nothing."""
+    if type(index).__name__ == "RangeIndex" and index.name is None:
+        return
+    for level, name in enumerate(index.names):
+        is_free = name is not None and str(name) not in taken
+        cells = index.get_level_values(level).to_series()
+        yield str(name) if is_free else f"__index_level_{level}__", cells
+
+
+def _uncategorized(cells: Any) -> Any:
+    """Arrow would take periods among categories for numbers, and guess the type of objects."""
+    if cells.dtype != "category":
+        return cells
+    categories = cells.cat.categories
+    is_unsafe = _holds_objects(categories) or categories.dtype.name.startswith("period")
+    return cells.astype(categories.dtype) if is_unsafe else cells
+
+
+def _holds_objects(cells: Any) -> bool:
+    """Whether they may be any Python objects, and are not all text or all bytes."""
+    kind_of = sys.modules["pandas"].api.types.infer_dtype
+    return bool(cells.dtype == object and kind_of(cells) not in ("string", "bytes", "empty"))
+
+
+def _typed(name: str, cells: Any) -> pa.Array | pa.ChunkedArray:
+    try:
+        return pa.array(cells, from_pandas=True)
+    except REFUSALS as error:
+        raise HfxError(
+            f"Column {name!r} of the type {cells.dtype} cannot be stored. Convert it, or leave it "
+            f"out with columns=. ({error})"
+        ) from error
+
+
+def _lossless(frame: Any, columns: Columns | None) -> Any:
+    """Polars and DuckDB hand some types to Arrow as addresses, or with other values."""
+    library = type(frame).__module__.lstrip("_").partition(".")[0]
+    if not (library in ("polars", "duckdb") and hasattr(frame, "dtypes")):
+        return frame
+    for name, dtype in zip(frame.columns, frame.dtypes, strict=True):
+        if not (found := _LOSSY_TYPES.search(_QUOTED.sub("", str(dtype)))):
+            continue
+        if name in (columns or [name]):
+            raise HfxError(
+                f"Column {name!r} has the type {found[0]}, whose values would change on their "
+                "way to Arrow. Cast it, to text for instance, or leave it out with columns=."
+            )
+        if library == "polars":  # It may abort the process while it hands them over.
+            frame = frame.drop(name)
+    return frame
 
 
 def _places(arrow: pa.Schema, columns: Columns | None) -> list[int]:

@@ -119,7 +119,8 @@ NOON = datetime.datetime(2024, 1, 2, 12)
         ({"y": [NOON]}, {"y": [NOON.date()]}, r"'x\.y\[\]' mixes date32 and timestamp"),
         (NOON, NOON.replace(tzinfo=datetime.timezone.utc), "'x' mixes timestamp"),
         ({"a": 1}, {1: 1}, "'x' has the key 1, which is not a string"),
-        (1, 1j, "'x' holds a complex"),
+        (NOON.time(), datetime.time(tzinfo=datetime.timezone.utc), "'x' holds datetime.time"),
+        (1, 1j, "'x' holds 1j, which no feature keeps"),
     ],
 )
 def test_a_conflict_names_the_column_and_row(out, row, first, later, cause):

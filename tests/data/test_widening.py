@@ -1,16 +1,20 @@
 """Types widen by one rule, and a cast is exact or an error."""
 
 import datetime
+import warnings
 from decimal import Decimal
 
 import pyarrow as pa
 import pytest
+from datasets import Dataset, load_dataset
 
+import hfx
 from hfx import HfxError
 from hfx.data.cast import cast_table
 from hfx.data.schema import Schema, schema_of, spec_of
 from hfx.data.spec import ConflictError, list_of, value
 from hfx.data.widening import widen
+from tests.support.features import HAS_JSON
 
 LABEL = {"names": ["no", "yes"], "_type": "ClassLabel"}
 GRID = {"shape": [2, 2], "dtype": "int8", "_type": "Array2D"}
@@ -159,3 +163,24 @@ def test_absent_columns_are_null_and_extra_ones_refused():
     assert cast_table(pa.table({"a": [1]}), schema).to_pylist() == [{"a": 1, "b": None}]
     with pytest.raises(HfxError, match="'c'"):
         cast_table(pa.table({"a": [1], "c": [2]}), schema)
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize("in_chat", [False, True])
+def test_splits_whose_objects_have_other_keys_stay_in_one_config(out, together, in_chat):
+    first = {"role": "user"} if in_chat else {}
+    objects = {"train": first | {"a": 1, "b": "x"}, "test": first | {"a": 2, "c": [0.7]}}
+    data = {name: Dataset.from_list([{"x": [each]}]) for name, each in objects.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Split .* gets the wider|The features widen|Rewrote")
+        for name in [None] if together else data:
+            hfx.save(data.get(name, data), out, split=name, verify=True)
+    absent = {} if in_chat and HAS_JSON else dict.fromkeys("bc")
+    assert {name: split[0]["x"] for name, split in load_dataset(str(out)).items()} == {
+        name: [absent | each] for name, each in objects.items()
+    }
+    for name, split in hfx.load_from_disk(out).items():
+        assert split[:] == data[name][:]
+        # Messages that were stored before they became Json are written again, as that.
+        if together or not in_chat:
+            assert split.features == data[name].features

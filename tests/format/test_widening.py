@@ -115,7 +115,7 @@ def test_splits_share_the_wider_features(out, narrow, together):
 
 
 @pytest.mark.parametrize(
-    "pair", [(column([0.5]), column([2**53 + 1])), (column([{"a": 1}]), column([{"b": 1}]))]
+    "pair", [(column([0.5]), column([2**53 + 1])), (column([{"a": 1}]), column([{"a": "b"}]))]
 )
 def test_a_split_whose_values_would_change_keeps_a_config_of_its_own(out, pair):
     with pytest.warns(UserWarning, match="config of its own"):
