@@ -47,7 +47,8 @@ class Buffers:
         return room
 
 
-HUGE_ROW_BYTES = 128 << 20
+# Above an ordinary batch of 16 MB. Smaller rows take about the memory that any row group does.
+HUGE_ROW_BYTES = 20_000_000
 _CORES_FOR_EACH = 4
 _TURNS = Semaphore(max(1, (os.cpu_count() or 1) // _CORES_FOR_EACH))
 
@@ -57,9 +58,9 @@ def is_huge(size: int) -> bool:
 
 
 @contextmanager
-def in_turn(size: int) -> Iterator[None]:
-    """Few threads work on huge data at once. They must not wait for other threads meanwhile."""
-    if not is_huge(size):
+def in_turn(size: int, rows: int = 1) -> Iterator[None]:
+    """Few threads work on a huge row at once. They must not wait for other threads meanwhile."""
+    if rows > 1 or not is_huge(size):
         yield
         return
     with _TURNS:

@@ -74,7 +74,7 @@ class Encoder:
     def encode(
         self, table: pa.Table, schema: Schema, allocate: Allocate = pa.allocate_buffer
     ) -> RowGroup:
-        with in_turn(table.nbytes):
+        with in_turn(table.nbytes, len(table)):
             return self._encode(table, schema, allocate)
 
     def _encode(self, table: pa.Table, schema: Schema, allocate: Allocate) -> RowGroup:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -20,7 +20,7 @@ import xxhash
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.parquet import thrift
-from hfx.parquet.integer_decoder import IntegerDecoder
+from hfx.parquet.integer_decoder import IntegerDecoder, take
 from hfx.parquet.pages import HEADER_BYTES, MAGIC, ChunkPlace, DamageError, Leaf, Pages, leaves_of
 from hfx.parquet.thrift import Struct
 from hfx.stores.base import File
@@ -275,6 +275,28 @@ class ExactFile(pq.ParquetFile):  # type: ignore[misc]
                 "dates before 1678 or after 2261. No type of Arrow holds both, so round them first."
             ) from None
         return self
+
+    def read_long_rows(self, index: int) -> pa.Table:
+        """A row group, with hfx's pages of integers decoded in less memory than pyarrow takes."""
+        columns = []
+        for column in self._source[2].columns.values():
+            array = self._integers(index, column) if column.may_have_integer_pages else None
+            if array is None:
+                array = self.reader.read_row_group(index, column.numbers, use_threads=False)[0]
+            columns.append(array)
+        return pa.table(columns, schema=self.schema_arrow)
+
+    def _integers(self, index: int, column: Column) -> pa.ChunkedArray | None:
+        read, _, footer = self._source
+        if not (pages := footer.pages(read, index, column.numbers).get(column.numbers[0])):
+            return None
+        dictionary = read(pages.chunk.start, pages.offsets[0])
+        decoder, arrays = IntegerDecoder.of(column.type, pages.chunk.codec, dictionary), []
+        for start, stop in pairwise(pages.offsets):
+            if not (decoder and (page := decoder.decode(read(start, stop)))):
+                return None
+            arrays.append(take([(decoder, page, range(page.rows))]))
+        return pa.chunked_array(arrays, column.type)
 
     @cached_property
     def _int96_leaves(self) -> list[tuple[int, str]]:

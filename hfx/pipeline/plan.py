@@ -306,7 +306,9 @@ def _sampling(split: Split, thorough: bool) -> tuple[int, int]:
     elif thorough:  # In a small sample, a dictionary takes more than its share.
         count, size = 1 + 4 * weight // _MIB, min(max(_MIB, weight // 128), 8 * _MIB)
     else:
-        count, size = max(min(8, 1 + weight // _MIB), weight // (128 * _MIB)), _MIB // 8
+        # Each column of each sample costs time, as in a row group.
+        stretch = max(_MIB, _SMALLEST_CHUNK * split.schema.width if split.schema else 0)
+        count, size = max(min(8, 1 + weight // stretch), weight // (128 * _MIB)), _MIB // 8
     if split.rows is not None and split.schema and split.schema.has_media:
         count = _MOST_SAMPLES  # Media that is given by path does not show in the weight.
     return min(count, _MOST_SAMPLES), size

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import partial
-from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,18 +10,18 @@ from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.common.progress import progress
 from hfx.data import compat
-from hfx.data.batches import in_turn, is_huge
+from hfx.data.batches import in_turn
 from hfx.data.compare import Digest, first_difference
 from hfx.format.manifest import StoredFile, checksum
 from hfx.format.snapshot import Snapshot
-from hfx.parquet.integer_decoder import IntegerDecoder, take
-from hfx.parquet.read import open_parquet
+from hfx.parquet.read import ExactFile, open_parquet
 from hfx.pipeline.runner import Runner, Worker, run_pass, task_reader
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
 from hfx.sources.rows import Cursor
 from hfx.stores.base import File
 
-_ZSTD = 6  # Parquet's number for it.
+# pyarrow takes over ten bytes for each item of a list that it reads, even for a single byte.
+_VALUES_AT_ONCE = 5_000_000
 
 
 def read_back(export: ExportContext, shard: UploadedFile, worker: Worker) -> Iterator[pa.Table]:
@@ -31,19 +29,19 @@ def read_back(export: ExportContext, shard: UploadedFile, worker: Worker) -> Ite
     file = export.file(shard)
     with open_parquet(file) as parquet:
         for index in range(parquet.num_row_groups):
-            worker.pool.check()
-            table = _read_group(parquet, index, file)
+            for table in _read_group(parquet, index):
+                worker.pool.check()
+                try:
+                    table = compat.cast_as_stock_does(table, shard.schema.features)
+                except (ValueError, TypeError, pa.ArrowException) as error:
+                    raise HfxError(
+                        f"load_dataset could not read {file}, so nothing was committed. ({error})"
+                    ) from error
+                yield table
+                del table
             # Or a large export fills the page cache, and pushes out the source it is compared with.
             if file.folder.is_local:
                 file.folder.uncache(file.name, _end_of(parquet.metadata.row_group(index)))
-            try:
-                table = compat.cast_as_stock_does(table, shard.schema.features)
-            except (ValueError, TypeError, pa.ArrowException) as error:
-                raise HfxError(
-                    f"load_dataset could not read {file}, so nothing was committed. ({error})"
-                ) from error
-            yield table
-            del table
 
 
 def digest_of(export: ExportContext, shard: UploadedFile, worker: Worker) -> str:
@@ -53,40 +51,23 @@ def digest_of(export: ExportContext, shard: UploadedFile, worker: Worker) -> str
     return digest.hexdigest()
 
 
-def _read_group(parquet: pq.ParquetFile, index: int, file: File) -> pa.Table:
-    """pyarrow takes over ten bytes for each item of a list, so a huge one is decoded without it."""
-    group, schema = parquet.metadata.row_group(index), parquet.schema_arrow
-    with in_turn(group.total_byte_size):
-        if group.num_rows > 1 or not is_huge(group.total_byte_size):
+def _read_group(parquet: ExactFile, index: int) -> Iterator[pa.Table]:
+    """With pyarrow, as stock does, except for lists of integers that are too long for it."""
+    group = parquet.metadata.row_group(index)
+    most = max(group.column(leaf).num_values for leaf in range(group.num_columns))
+    if 0 < (rows := group.num_rows * _VALUES_AT_ONCE // most) < group.num_rows:
+        batches = parquet.iter_batches(rows, [index], use_threads=False)
+        yield from (pa.Table.from_batches([batch]) for batch in batches)
+    else:
+        yield _whole_group(parquet, index, by_pyarrow=rows > 0)
+
+
+def _whole_group(parquet: ExactFile, index: int, by_pyarrow: bool) -> pa.Table:
+    group = parquet.metadata.row_group(index)
+    with in_turn(group.total_byte_size, group.num_rows):
+        if by_pyarrow:
             return parquet.read_row_group(index, use_threads=False)
-        leaves = iter(range(group.num_columns))
-        columns = []
-        for member in schema:
-            own = list(islice(leaves, _leaf_count(member.type)))
-            column = _integer_row(group.column(own[0]), member.type, file)
-            if column is None:
-                column = parquet.reader.read_row_group(index, own, use_threads=False).column(0)
-            columns.append(column)
-        return pa.table(columns, schema=schema)
-
-
-def _leaf_count(arrow_type: pa.DataType) -> int:
-    arrow_type = getattr(arrow_type, "storage_type", arrow_type)
-    inner = (arrow_type.field(place).type for place in range(arrow_type.num_fields))
-    return sum(map(_leaf_count, inner)) or 1
-
-
-def _integer_row(
-    chunk: pq.ColumnChunkMetaData, arrow_type: pa.DataType, file: File
-) -> pa.Array | None:
-    is_ours = chunk.has_dictionary_page and chunk.compression == "ZSTD"
-    if not (is_ours and IntegerDecoder.suits(arrow_type)):
-        return None
-    start, middle = chunk.dictionary_page_offset, chunk.data_page_offset
-    read = partial(file.folder.read_range, file.name)
-    decoder = IntegerDecoder.of(arrow_type, _ZSTD, read(start, middle))
-    page = decoder and decoder.decode(read(middle, start + chunk.total_compressed_size))
-    return take([(decoder, page, [0])]) if decoder and page and page.rows == 1 else None
+        return parquet.read_long_rows(index)
 
 
 def _end_of(group: pq.RowGroupMetaData) -> int:

@@ -8,6 +8,7 @@ from unittest import mock
 import duckdb
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import Array2D, Dataset, Features, Image, Sequence, Value, load_dataset
@@ -16,6 +17,7 @@ import hfx
 from hfx.data import batches as huge
 from hfx.parquet import encode
 from hfx.parquet.integer_decoder import IntegerDecoder
+from hfx.pipeline import verify
 from hfx.sources.json import parse
 from tests.support.checks import assert_same, jsonl, shards
 
@@ -25,6 +27,7 @@ NOISE = np.random.default_rng(0).bytes(1_200_000)
 @pytest.fixture
 def small_is_huge(monkeypatch):
     monkeypatch.setattr(huge, "HUGE_ROW_BYTES", 1_000_000)
+    monkeypatch.setattr(verify, "_VALUES_AT_ONCE", 1_000_000)
 
 
 @pytest.mark.usefixtures("small_is_huge")
@@ -52,12 +55,13 @@ def test_every_reader_reads_the_page_of_a_huge_value(out, feature, cell):
 
 
 @pytest.mark.usefixtures("small_is_huge")
+@pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1000)])
-def test_a_huge_list_is_verified_without_pyarrow(out, shape):
+def test_long_lists_are_verified_without_pyarrow(out, shape, rows):
     cell = np.frombuffer(NOISE, np.uint8).reshape(shape)
     feature = Sequence(Value("uint8")) if cell.ndim == 1 else Array2D(cell.shape, "uint8")
     features = Features(head={"n": Value("int8"), "m": Value("int8")}, x=feature, n=Value("int8"))
-    data = Dataset.from_dict({"head": [{"n": 1, "m": 2}], "x": [cell], "n": [3]}, features)
+    data = Dataset.from_list([{"head": {"n": 1, "m": 2}, "x": cell, "n": 3}] * rows, features)
     hfx.save(data, out, verify=True)
     assert load_dataset(str(out), split="train").data["x"].equals(data.data["x"])
     with (
@@ -65,6 +69,25 @@ def test_a_huge_list_is_verified_without_pyarrow(out, shape):
         pytest.raises(hfx.HfxError, match="column 'x' differs in row 0"),
     ):
         hfx.save(data, out / "again", verify=True)
+
+
+@pytest.mark.usefixtures("small_is_huge")
+def test_many_short_lists_are_verified_a_few_at_a_time(out):
+    offsets = np.arange(0, len(NOISE) + 1, 1000, dtype=np.int32)
+    lists = pa.ListArray.from_arrays(offsets, np.frombuffer(NOISE, np.uint8))
+    with mock.patch.object(verify, "first_difference", wraps=verify.first_difference) as compared:
+        hfx.save(pa.table({"x": lists}), out, verify=True)
+    assert [len(call.args[1]) for call in compared.call_args_list] == [1000, 200]
+
+
+def test_a_wider_table_is_not_sampled_more_often(tmp_path):
+    calls = []
+    for width in (30, 300):
+        table = pa.table({f"c{n}": np.arange(1000.0) for n in range(width)})
+        with mock.patch.object(encode, "RowGroup", wraps=encode.RowGroup) as encoded:
+            hfx.save(table, tmp_path / str(width))
+        calls.append(encoded.call_count)
+    assert calls == [2, 2]
 
 
 @pytest.mark.filterwarnings("ignore:Skipped 1 bad line")
