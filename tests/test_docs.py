@@ -7,6 +7,7 @@ import shlex
 from importlib.util import find_spec
 from pathlib import Path
 
+import datasets
 import pytest
 from click.testing import CliRunner
 
@@ -31,6 +32,8 @@ def test_examples_run(page, tmp_path, monkeypatch, s3, hub):
     numbered(0, 3).save_to_disk("old_folder")
     for language, code in examples(page):
         if "from torch" in code and not find_spec("torch"):  # Too large for the test extra.
+            continue
+        if "import Json" in code and not hasattr(datasets, "Json"):
             continue
         code = code.replace("my-bucket", s3.bucket)
         if language == "python":

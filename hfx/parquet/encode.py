@@ -5,7 +5,7 @@ No codec looks across pages, so pages are as small as they can be at a small cos
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -41,6 +41,9 @@ _BEST_RATIO = 8
 # Fixed, so that equal rows give equal pages in every version of a dataset.
 _BY_CONTENT = {"min_chunk_size": 64 << 10, "max_chunk_size": 256 << 10}
 
+# Above this level, zstd's window is as large as the page. Java's readers refuse more than 8 MB.
+_HIGHEST_USUAL_LEVEL, _LARGEST_WINDOW = 19, 8 << 20
+
 _STEP = 1 << 20
 _LARGEST_VALUE = 2**31 - (16 << 20)  # A page's sizes have 31 bits, and noise grows a little.
 
@@ -75,7 +78,14 @@ class Encoder:
         self, table: pa.Table, schema: Schema, allocate: Allocate = pa.allocate_buffer
     ) -> RowGroup:
         with in_turn(table.nbytes, len(table)):
-            return self._encode(table, schema, allocate)
+            if self.codec.name != "zstd" or (self.codec.level or 1) <= _HIGHEST_USUAL_LEVEL:
+                return self._encode(table, schema, allocate)
+            if table.nbytes <= _LARGEST_WINDOW * len(table):
+                group = self._encode(table, schema, allocate)
+                if all(chunk.largest_page() <= _LARGEST_WINDOW for chunk in group.chunks):
+                    return group
+            usual = replace(self, codec=Codec("zstd", _HIGHEST_USUAL_LEVEL))
+            return usual._encode(table, schema, allocate)
 
     def _encode(self, table: pa.Table, schema: Schema, allocate: Allocate) -> RowGroup:
         schema.require_storable()

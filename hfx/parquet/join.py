@@ -25,6 +25,7 @@ from hfx.parquet.pages import (
     header_sum,
     moved,
     page_offsets,
+    raw_size_of,
     with_checksums,
 )
 from hfx.parquet.read import SEAL_BYTES, TAIL_BYTES, digest_of, sealed
@@ -100,6 +101,11 @@ class Chunk:
         self.pieces = [piece for page in pages for piece in (page.header, page.body)]
         if max(sizes) < _SMALL_PAGE:  # Copying them costs less than a system call for each.
             self.pieces = [b"".join(self.pieces)]
+
+    def largest_page(self) -> int:
+        """Before compression."""
+        data, offsets = b"".join(self.pieces), [self.start, *page_offsets(self.offset_index)]
+        return max(raw_size_of(data, offset - self.start) for offset in offsets)
 
     def move_to(self, position: int) -> None:
         distance = position - self.start

@@ -112,6 +112,10 @@ def contents_of(data: bytes | memoryview, position: int) -> tuple[int, bool]:
     return _number(values), kind != b"\0" or encoding != b"\0"  # Version 1, and plain.
 
 
+def raw_size_of(data: bytes, position: int) -> int:
+    return _number(_fields(data, position)[1])
+
+
 def header_sum(page: bytes | memoryview) -> bytes:
     """A CRC of 16 bits, which in so few bytes notices any three flipped bits."""
     return crc_hqx(page[:HEADER_BYTES], 0xFFFF).to_bytes(_HEADER_SUM_BYTES, "little")
@@ -126,9 +130,10 @@ def _fields(data: bytes | memoryview, position: int) -> tuple[bytes, ...]:
 def _number(varint: bytes) -> int:
     if (small := _SMALL.get(varint)) is not None:
         return small
-    zigzag = 0
-    for byte in reversed(varint):
-        zigzag = zigzag << 7 | byte & 0x7F
+    n = int.from_bytes(varint, "little")  # Close the gap after each seven bits.
+    zigzag = (
+        n & 0x7F | n >> 1 & 0x7F << 7 | n >> 2 & 0x7F << 14 | n >> 3 & 0x7F << 21 | n >> 32 << 28
+    )
     return (zigzag >> 1) ^ -(zigzag & 1)
 
 
@@ -224,6 +229,7 @@ class ChunkPlace(NamedTuple):
     start: int
     stop: int
     raw_size: int
+    values: int
     # Parquet's number for it.
     codec: int
     # The start and stop of its offset index.
@@ -260,14 +266,15 @@ class Pages(NamedTuple):
 
     def check_headers(self, data: bytes, start: int, stop: int) -> None:
         """Of the pages that begin between two places of the file. `data` lies at the first."""
-        offsets, sums = self.offsets, self.header_sums
-        first = 0 if start <= self.chunk.start else bisect_left(offsets, start) + 1
-        for number in range(first, len(offsets) if sums else 0):
-            if (begin := offsets[number - 1] if number else self.chunk.start) >= stop:
-                break
-            header = data[begin - start : min(offsets[number], begin + HEADER_BYTES) - start]
-            if not sums.startswith(header_sum(header), _HEADER_SUM_BYTES * number):
+        chunk, offsets, _, sums = self
+        number = 0 if start <= chunk.start else bisect_left(offsets, start, hi=len(offsets) - 1) + 1
+        begin = offsets[number - 1] if number else chunk.start
+        while begin < stop and 2 * number < len(sums):
+            end = offsets[number]
+            header = data[begin - start : min(end, begin + HEADER_BYTES) - start]
+            if crc_hqx(header, 0xFFFF) != sums[2 * number] | sums[2 * number + 1] << 8:
                 raise DamageError("the header of a page does not match its checksum")
+            number, begin = number + 1, end
 
 
 # Decoding

@@ -20,6 +20,7 @@ import xxhash
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.parquet import thrift
+from hfx.parquet.flat_decoder import FlatDecoder
 from hfx.parquet.integer_decoder import IntegerDecoder, take
 from hfx.parquet.pages import HEADER_BYTES, MAGIC, ChunkPlace, DamageError, Leaf, Pages, leaves_of
 from hfx.parquet.thrift import Struct
@@ -35,6 +36,10 @@ MOST_BATCH_ROWS = 16384  # A dictionary hides how large rows are.
 
 # Gives the bytes of a file from a start to a stop.
 ReadRange = Callable[[int, int], bytes]
+
+
+class EncryptedError(Exception):
+    """A file that needs keys. The caller knows which it is."""
 
 
 def sealed(footer: bytes) -> bytes:
@@ -58,6 +63,11 @@ def damaged(file: File, reason: object) -> HfxError:
 def damage_explained(file: File) -> Iterator[None]:
     try:
         yield
+    except EncryptedError:
+        raise HfxError(
+            f"{file} is encrypted, wholly or in some columns. Read it with pyarrow and its keys, "
+            "and pass the table to `hfx.save`."
+        ) from None
     except (DamageError, pa.ArrowException, OSError, UnicodeDecodeError) as error:
         file.refuse_lfs_pointer()
         raise damaged(file, error) from error
@@ -75,6 +85,7 @@ class Column(NamedTuple):
     # Empty if its pages cannot be decoded apart.
     leaves: tuple[Leaf, ...]
     may_have_integer_pages: bool
+    flat_decoder: FlatDecoder | None
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,8 @@ class Footer:
         end = read(max(0, size - (int(digest.split("-")[0]) if digest else _FIRST_GUESS)), size)
         if digest and digest_of(end) != digest:
             raise DamageError("its footer does not match the checksum in the manifest")
+        if end.endswith(b"PARE"):
+            raise EncryptedError
         if len(end) < TAIL_BYTES or not end.endswith(MAGIC):
             raise DamageError("it does not end as Parquet does")
         length = int.from_bytes(end[-TAIL_BYTES : -len(MAGIC)], "little") + TAIL_BYTES
@@ -101,7 +114,12 @@ class Footer:
         data, is_sealed = end[-length:], end.endswith(_SEAL_MARK, 0, -length)
         if is_sealed and not end.endswith(sealed(data[:-TAIL_BYTES])):
             raise DamageError("its footer does not match its checksum")
-        return cls(data, start if is_sealed else None)
+        footer = cls(data, start if is_sealed else None)
+        # A signature follows such a footer. pyarrow would abort the process at an encrypted column.
+        is_signed = footer.metadata.serialized_size < length - TAIL_BYTES
+        if is_signed and thrift.FILE_ENCRYPTION in thrift.load(data):
+            raise EncryptedError
+        return footer
 
     @cached_property
     def metadata(self) -> pq.FileMetaData:
@@ -121,6 +139,23 @@ class Footer:
     def chunks(self) -> list[list[ChunkPlace]]:
         """By row group, then by leaf."""
         return self._parsed[1]
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """For each column, the bytes of its values before compression."""
+        return {
+            name: sum(
+                chunks[number].raw_size for chunks in self.chunks for number in column.numbers
+            )
+            for name, column in self.columns.items()
+        }
+
+    @cached_property
+    def group_sizes(self) -> list[int]:
+        """About what each row group takes while it is decoded. A dictionary hides much of that."""
+        return [
+            sum(max(chunk.raw_size, 4 * chunk.values) for chunk in chunks) for chunks in self.chunks
+        ]
 
     def pages(self, read: ReadRange, group: int, numbers: Sequence[int]) -> dict[int, Pages]:
         """By the number of the leaf. Those without a usable page index are left out."""
@@ -164,7 +199,8 @@ def _place(chunk: Struct) -> ChunkPlace:
         offset = chunk[thrift.CHUNK_OFFSET_INDEX][1]
         index = offset, offset + chunk[thrift.CHUNK_OFFSET_INDEX + 1][1]
     stop = start + meta[thrift.META_SIZE]
-    return ChunkPlace(start, stop, meta[thrift.META_RAW_SIZE], meta[thrift.META_CODEC], index)
+    sizes = meta[thrift.META_RAW_SIZE], meta[thrift.META_VALUES]
+    return ChunkPlace(start, stop, *sizes, meta[thrift.META_CODEC], index)
 
 
 @lru_cache(64)
@@ -177,7 +213,9 @@ def _columns(schema: bytes, types: tuple[tuple[str, pa.DataType], ...]) -> dict[
         paths = list(_paths(elements))
         numbers = range(first, first := first + len(paths))
         leaves = leaves_of(paths, arrow_type)
-        columns[name] = Column(arrow_type, numbers, leaves, IntegerDecoder.suits(arrow_type))
+        columns[name] = Column(
+            arrow_type, numbers, leaves, IntegerDecoder.suits(arrow_type), FlatDecoder.of(leaves)
+        )
     return columns
 
 
@@ -254,6 +292,27 @@ class ExactFile(pq.ParquetFile):  # type: ignore[misc]
             coerce_int96_timestamp_unit=unit,
         )
         self._source = read, size, footer
+
+    @property
+    def exact_schema(self) -> pa.Schema:
+        """With INT96 timestamps as microseconds, which hold every date, unless they are finer."""
+        schema, names = self.schema_arrow, {name for _, name in self._int96_leaves}
+        if not names:
+            return schema
+        coarse = ExactFile(*self._source, "us")
+        if not any(key.startswith(b"org.apache.spark") for key in schema.metadata or ()):
+            names = {name for name in names if not self._has_nanoseconds(name, coarse)}
+        pairs = zip(schema, coarse.schema_arrow, strict=True)
+        return pa.schema([b if a.name in names else a for a, b in pairs], schema.metadata)
+
+    def _has_nanoseconds(self, column: str, coarse: "ExactFile") -> bool:
+        leaves = [leaf for leaf, name in self._int96_leaves if name == column]
+        for index in range(self.num_row_groups):
+            fine = self.reader.read_row_group(index, leaves, use_threads=False)
+            rounded = coarse.reader.read_row_group(index, leaves, use_threads=False)
+            if not rounded.cast(fine.schema, safe=False).equals(fine):  # Both wrap around alike.
+                return True
+        return False
 
     def for_group(self, index: int, columns: Sequence[str] | None) -> "ExactFile":
         """The file in the unit in which these columns of a row group keep their values."""

@@ -11,7 +11,7 @@ _FIXED_WIDTHS = {TRUE: 1, FALSE: 1, BYTE: 1, DOUBLE: 8, UUID: 16}
 _BYTES = [bytes([number]) for number in range(256)]
 
 # The numbers of fields in parquet.thrift, by the struct that they belong to.
-FILE_VERSION, FILE_SCHEMA, FILE_ROWS, FILE_GROUPS = 1, 2, 3, 4
+FILE_VERSION, FILE_SCHEMA, FILE_ROWS, FILE_GROUPS, FILE_ENCRYPTION = 1, 2, 3, 4, 8
 ELEMENT_TYPE, ELEMENT_REPETITION, ELEMENT_NAME, ELEMENT_CHILDREN = 1, 3, 4, 5
 GROUP_CHUNKS, GROUP_RAW_SIZE, GROUP_OFFSET, GROUP_SIZE, GROUP_ORDINAL = 1, 2, 5, 6, 7
 # An index is given by two fields: its offset, then its length.
@@ -64,23 +64,23 @@ def _struct(data: bytes, at: int, depth: int) -> tuple[Struct, int]:
 
 def _value(data: bytes, at: int, kind: int, depth: int = 0) -> tuple[Any, int]:
     if I16 <= kind <= I64:
-        zigzag, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+        zigzag, at = (data[at], at + 1) if data[at] < 0x80 else read_varint(data, at)
         return (zigzag >> 1) ^ -(zigzag & 1), at
     if kind == STRUCT:
         return _struct(data, at, depth)
     if kind in (LIST, SET):
         count, item = divmod(data[at], 16)
-        count, at = _varint(data, at + 1) if count == 15 else (count, at + 1)
+        count, at = read_varint(data, at + 1) if count == 15 else (count, at + 1)
         items = []
         for _ in range(count):
             value, at = _value(data, at, item, depth)
             items.append(value)
         return (item, items), at
-    size, at = _varint(data, at) if kind == BINARY else (_FIXED_WIDTHS[kind], at)
+    size, at = read_varint(data, at) if kind == BINARY else (_FIXED_WIDTHS[kind], at)
     return data[at : at + size], at + size
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
     number = shift = 0
     while (byte := data[at]) >= 0x80:
         number |= (byte & 0x7F) << shift

@@ -8,22 +8,63 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+from datasets import arrow_dataset, combine
+from datasets.fingerprint import Hasher
 from datasets.formatting import formatting
 from datasets.utils.py_utils import asdict
 
 
-def answer_queries(table_class: type, answer: Callable[[Any, Any], pa.Table | None]) -> None:
-    """Let `answer` index tables of this class first. With None, it leaves the key to `datasets`.
+def answer_queries(table_class: type, answer: Callable[[Any, Any, Any], pa.Table]) -> None:
+    """Let `answer(table, key, indices)` index the tables of this class.
 
-    For a column or an empty list, `datasets` asks for the whole table, and offers no other hook.
+    A table itself is asked for one row at a time, and sees neither the order nor the place in it.
     """
-    stock = formatting._query_table
+    plain, mapped = formatting._query_table, formatting._query_table_with_indices_mapping
 
     def query(table: Any, key: Any) -> pa.Table:
-        found = answer(table, key) if isinstance(table, table_class) else None
-        return stock(table, key) if found is None else found
+        return answer(table, key, None) if isinstance(table, table_class) else plain(table, key)
 
-    formatting._query_table = query
+    def query_mapped(table: Any, key: Any, indices: Any) -> pa.Table:
+        return (answer if isinstance(table, table_class) else mapped)(table, key, indices)
+
+    formatting._query_table, formatting._query_table_with_indices_mapping = query, query_mapped
+
+
+def list_cache_files(table_class: type, files_of: Callable[[Any], list[str]]) -> None:
+    """Let `files_of` tell which files a table of this class needs, so that cleaning keeps them."""
+    stock = arrow_dataset.list_table_cache_files
+
+    def list_files(table: Any) -> list[str]:
+        return files_of(table) if isinstance(table, table_class) else list(stock(table))
+
+    arrow_dataset.list_table_cache_files = list_files
+
+
+def prepare_joins(prepare: Callable[[Any], list[Any]]) -> None:
+    """Pass the datasets that `concatenate_datasets` puts side by side through `prepare`."""
+    stock = combine._concatenate_map_style_datasets
+
+    def concatenate(dsets: Any, info: Any = None, split: Any = None, axis: int = 0) -> Any:
+        return stock(prepare(dsets) if axis == 1 else dsets, info=info, split=split, axis=axis)
+
+    combine._concatenate_map_style_datasets = concatenate
+
+
+def without_indices(dataset: Any, combined: Callable[[Any, Any], Any]) -> Any:
+    """The same dataset, with one table that is made of its table and its row numbers."""
+    if dataset._indices is None:
+        return dataset
+    other = copy.copy(dataset)
+    other._data, other._indices = combined(dataset.data, dataset._indices), None
+    return other
+
+
+def with_features(dataset: Any, features: Any) -> Any:
+    """What `cast_column` does for media: only the table is cast, and no `map` runs."""
+    other = copy.deepcopy(dataset)
+    other.info.features, other._data = features, dataset.data.cast(features.arrow_schema)
+    other._fingerprint = Hasher.hash([dataset._fingerprint, features.to_dict()])
+    return other
 
 
 def with_tables(dataset: Any, change: Callable[[Any], Any]) -> Any:

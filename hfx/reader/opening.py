@@ -19,13 +19,13 @@ from hfx.data.schema import Schema
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
-from hfx.reader import compat
+from hfx.reader import compat, mixing  # noqa: F401  # Importing it makes mixes lazy.
 from hfx.reader.origins import OpenedSplit, mark
 from hfx.reader.rows import ShardRows
 from hfx.reader.shard import Shard
 from hfx.reader.state import SavedState
 from hfx.reader.stored import StoredSplit, cache_folder_of, schema_of_split, version_of
-from hfx.reader.table import LazyTable
+from hfx.reader.table import LazyTable, SplitSource
 from hfx.stores.base import Store
 
 # By the cache folder of an export, those of the splits that it had when it was last opened.
@@ -87,7 +87,7 @@ def as_dataset(
 def _lazy_dataset(split: StoredSplit, schema: Schema, state: SavedState) -> Dataset:
     arrow = schema.features.arrow_schema
     nothing = InMemoryTable(pa.Table.from_batches([], arrow))
-    table = LazyTable.of(split, arrow) if len(split) else nothing
+    table = LazyTable.of(SplitSource(split), arrow) if len(split) else nothing
     return as_dataset(table, None, schema, state, split.fingerprint)
 
 

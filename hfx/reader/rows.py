@@ -5,15 +5,18 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, chain, pairwise
 from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hfx.common.errors import HfxError
-from hfx.data.reshape import Integers, conform
+from hfx.data.reshape import Integers, conform, null_mask
+from hfx.parquet.flat_decoder import FlatDecoder
 from hfx.parquet.integer_decoder import IntegerDecoder, PageRows, take
 from hfx.parquet.pages import DamageError, Leaf, PageRun, Pages, contents_of, joined
 from hfx.parquet.read import (
@@ -25,17 +28,27 @@ from hfx.parquet.read import (
     damage_explained,
     damaged,
 )
+from hfx.reader.gather import Rows, gathered, take_from_array
 from hfx.reader.shard import METADATA, ROWS, Range, Shard, for_each
 from hfx.stores.base import File, FileInfo, Store
 
 # The most that is decoded at once, counting the other rows of the same pages.
-_ROUND_BYTES = 32 << 20
+_ROUND_BYTES = 12 << 20
 _PAGE_GUESS = 128 << 10
+# The pages of a remote column chunk up to this size are kept: each holds many rows for its bytes.
+_SMALL_CHUNK_BYTES = 64 << 10
 # What is decoded at once of a column chunk that has no page index.
 _PIECE_BYTES = 4 << 20
 # numpy takes short steps under the GIL. While a thread holds this, long runs are left to pyarrow.
 _NUMPY = Lock()
 _LONG_RUN = 8  # Pages.
+_FEW_ROWS = 1024
+# Beyond these, pyarrow is quicker than picking values from their pages.
+_MOST_PICKED, _MOST_STEPS, _MOST_PICKED_DICTIONARY = 8, 2000, 4 << 10
+_LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray
+
+# Row numbers, none of them twice.
+Ascending = Sequence[int] | Integers
 
 # Whether to read a column, given its name and its stored type.
 ColumnFilter = Callable[[str, pa.DataType], bool]
@@ -46,7 +59,7 @@ class GroupRows(NamedTuple):
 
     shard: Shard
     group: int
-    rows: list[int]
+    rows: Ascending
 
 
 @dataclass(slots=True)
@@ -107,26 +120,23 @@ class ShardRows:
             self._packed = zlib.compress(pickle.dumps(described))
         return _unpickled, ([shard.file.folder for shard in self.shards], self._packed)
 
-    def take(self, rows: Integers | Sequence[int], schema: pa.Schema) -> pa.Table:
+    def take(self, rows: Rows, schema: pa.Schema, keep_pages: bool = False) -> pa.Table:
         """The columns and types of `schema`. Rows may repeat, and come in any order."""
-        if isinstance(rows, range):
-            rows = np.arange(rows.start, rows.stop, rows.step)
-        rows = np.asarray(rows, np.int64)
+        order = None
         if not len(rows):
             return pa.Table.from_batches([], schema)
-        order = None
-        if np.any(rows[1:] <= rows[:-1]):
+        if len(rows) == 1:
+            rows = range(rows[0], rows[0] + 1)
+        elif not isinstance(rows, range) and np.any(rows[1:] <= rows[:-1]):
             rows, order = np.unique(rows, return_inverse=True)
         if rows[0] < 0 or rows[-1] >= len(self):
             raise IndexError(f"There are only {len(self):,} rows.")
-        columns: list[list[pa.Array]] = [[] for _ in schema]
-        for layout, wanted in self._rounds(rows.tolist()):
-            for chunks, read in zip(columns, _read(wanted, layout, schema), strict=True):
-                chunks += read
-        arrays = map(pa.chunked_array, columns, schema.types)
-        if order is not None:
-            arrays = (_reordered(column, order) for column in arrays)  # type: ignore[assignment]
-        return pa.Table.from_arrays(list(arrays), schema=schema)
+        batches = []
+        for layout, wanted in self._rounds(rows if len(rows) > _FEW_ROWS else _listed(rows)):
+            batches += _read(wanted, layout, schema, keep_pages)
+        if order is None:
+            return pa.Table.from_batches(batches, schema)
+        return gathered(batches, order, schema)
 
     def integer_pages(
         self, span: range, is_wanted: ColumnFilter
@@ -136,7 +146,7 @@ class ShardRows:
         For lists of integers. A column whose pages hfx did not encode comes as Arrow, and one that
         cannot be read by pages is left out.
         """
-        footers, wanted = zip(*self.locate(list(span)), strict=True)
+        footers, wanted = zip(*self.locate(span), strict=True)
         layout = footers[0].columns
         if any(footer.columns is not layout for footer in footers):
             return {}
@@ -146,7 +156,7 @@ class ShardRows:
             for name, (own,) in _fetched(wanted, columns).items()
         }
 
-    def locate(self, rows: list[int]) -> Iterator[tuple[Footer, GroupRows]]:
+    def locate(self, rows: Ascending) -> Iterator[tuple[Footer, GroupRows]]:
         """Ascending rows, by row group."""
         owners = [(self.shards[n], own) for n, own in _split(rows, self.starts)]
         footers = for_each(self.shards[0], lambda owner: owner[0].footer(), owners)
@@ -154,24 +164,25 @@ class ShardRows:
             for group, inside in _split(own, footer.starts):
                 yield footer, GroupRows(shard, group, inside)
 
-    def _rounds(self, rows: list[int]) -> Iterator[tuple[dict[str, Column], list[GroupRows]]]:
+    def _rounds(self, rows: Ascending) -> Iterator[tuple[dict[str, Column], list[GroupRows]]]:
         """Rows of files that have the same schema, and few enough to decode at once."""
         layout: dict[str, Column] = {}
         wanted: list[GroupRows] = []
         size = 0
         for footer, each in self.locate(rows):
             group_rows = footer.starts[each.group + 1] - footer.starts[each.group]
-            whole = sum(chunk.raw_size for chunk in footer.chunks[each.group])
-            step = max(1, _ROUND_BYTES * group_rows // max(1, whole))
-            # An oversized row group is cut by the span of the rows.
-            parts = [each.rows] if step >= group_rows else _by_span(each.rows, step)
+            whole = footer.group_sizes[each.group]
+            row_bytes, parts = whole // group_rows, [each.rows]
+            if min(whole, _cost(each.rows, row_bytes)) > _ROUND_BYTES:
+                whole, step = _ROUND_BYTES, max(1, _ROUND_BYTES * group_rows // whole)
+                parts = _by_span(each.rows, step)
             for part in parts:
-                if wanted and (footer.columns is not layout or size > _ROUND_BYTES):
+                if wanted and (footer.columns is not layout or size >= _ROUND_BYTES):
                     yield layout, wanted
                     wanted, size = [], 0
                 layout = footer.columns
-                wanted.append(GroupRows(each.shard, each.group, part))
-                size += min(whole, len(part) * (whole // group_rows + _PAGE_GUESS))
+                wanted.append(GroupRows(each.shard, each.group, _listed(part)))
+                size += min(whole, _cost(part, row_bytes))
         yield layout, wanted
 
 
@@ -182,37 +193,47 @@ def _unpickled(folders: list[Store], packed: bytes) -> ShardRows:
     )
 
 
-def _by_span(rows: list[int], step: int) -> list[list[int]]:
+def _listed(rows: Ascending) -> Sequence[int]:
+    """Plain Python is quicker at finding pages, and a range needs no memory."""
+    return rows.tolist() if isinstance(rows, np.ndarray) else rows
+
+
+def _cost(rows: Ascending, row_bytes: int) -> int:
+    """About what is decoded for them: each run of neighbours brings the rest of a page."""
+    runs = 1 if isinstance(rows, range) else len(rows)
+    if isinstance(rows, np.ndarray):
+        runs = 1 + int(np.count_nonzero(np.diff(rows) > 1))
+    return len(rows) * row_bytes + runs * _PAGE_GUESS
+
+
+def _by_span(rows: Ascending, step: int) -> list[Ascending]:
     starts = range(rows[0], rows[-1] + step + 1, step)
     edges = dict.fromkeys(bisect_left(rows, start) for start in starts)
     return [rows[start:stop] for start, stop in pairwise(edges)]
 
 
-def _split(rows: list[int], starts: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
-    """Ascending rows by the run that holds them, and counted from its start."""
+def _split(rows: Ascending, starts: Sequence[int]) -> Iterator[tuple[int, Ascending]]:
+    """Rows by the run that holds them, and counted from its start."""
     done = 0
     while done < len(rows):
         number = bisect_right(starts, rows[done]) - 1
-        start, after = starts[number], bisect_left(rows, starts[number + 1], done)
-        yield number, [row - start for row in rows[done:after]] if start else rows[done:after]
+        after = bisect_left(rows, starts[number + 1], done)
+        yield number, _less(rows[done:after], starts[number])
         done = after
 
 
-def _reordered(column: pa.ChunkedArray, order: Integers) -> pa.ChunkedArray:
-    try:
-        return column.take(order)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Over 2 GB, or a view of strings.
-        rows = (column.slice(row, 1).chunks for row in order.tolist())
-        return pa.chunked_array([chunk for row in rows for chunk in row], column.type)
+def _less(rows: Ascending, start: int) -> Ascending:
+    if isinstance(rows, range):
+        return range(rows.start - start, rows.stop - start)
+    return rows - start if isinstance(rows, np.ndarray) else [row - start for row in rows]
 
 
 def _read(
-    wanted: list[GroupRows], layout: dict[str, Column], schema: pa.Schema
-) -> Iterator[list[pa.Array]]:
-    """The chunks of each column of `schema`."""
-    fetched = _fetched(wanted, {name: layout[name] for name in schema.names if name in layout})
-    for member in schema:
-        name = member.name
+    wanted: list[GroupRows], layout: dict[str, Column], schema: pa.Schema, keep_pages: bool
+) -> list[pa.RecordBatch]:
+    names, columns = schema.names, []
+    fetched = _fetched(wanted, {name: layout[name] for name in names if name in layout}, keep_pages)
+    for name, target in zip(names, schema.types, strict=True):
         if name in fetched:
             chunks = [_decode_column(layout[name], fetched.pop(name))]
         elif name in layout:
@@ -220,19 +241,40 @@ def _read(
         else:  # A later append may have added it.
             chunks = [pa.repeat(each.shard.constants.get(name), len(each.rows)) for each in wanted]
         try:
-            yield [conform(chunk, member.type) for chunk in chunks]
+            chunks = [_with_integers_kept(conform(chunk, target)) for chunk in chunks]
         except pa.ArrowException as error:
             raise HfxError(
                 f"Column {name!r} of {wanted[0].shard.file} does not fit the type "
-                f"{member.type}. Open that file alone, or correct the features. ({error})"
+                f"{target}. Open that file alone, or correct the features. ({error})"
             ) from error
+        columns.append(pa.chunked_array(chunks, target) if chunks[1:] else chunks[0])
+    batches: list[pa.RecordBatch] = pa.Table.from_arrays(columns, schema=schema).to_batches()
+    return batches
+
+
+def _with_integers_kept(array: pa.Array) -> pa.Array:
+    """The fields of a null struct are read as nulls, for which pandas makes all integers floats."""
+    if isinstance(array, pa.StructArray):
+        children = [_with_integers_kept(array.field(n)) for n in range(array.type.num_fields)]
+        if (mask := null_mask(array)) is not None:
+            children = [
+                pc.if_else(mask, pa.scalar(0, each.type), each)
+                if pa.types.is_integer(each.type)
+                else each
+                for each in children
+            ]
+        return pa.StructArray.from_arrays(children, fields=list(array.type), mask=mask)
+    if isinstance(array, _LISTS) and (items := array.values).type.num_fields:
+        own, children = array.buffers()[: array.type.num_buffers], [_with_integers_kept(items)]
+        return pa.Array.from_buffers(array.type, len(array), own, -1, array.offset, children)
+    return array
 
 
 # Fetching pages
 
 
 def _fetched(
-    wanted: Sequence[GroupRows], columns: Mapping[str, Column]
+    wanted: Sequence[GroupRows], columns: Mapping[str, Column], keep_pages: bool = False
 ) -> dict[str, list[list[Selection]]]:
     """For each column that can be read by pages, the selections of each of its leaves."""
     numbers = tuple(n for column in columns.values() if column.leaves for n in column.numbers)
@@ -245,7 +287,9 @@ def _fetched(
         for name, column in columns.items()
         if all(number in pages for pages in indexes for number in column.numbers)
     }
-    _fetch([each for leaves in found.values() for leaf in leaves for each in leaf], decoders=True)
+    _fetch(
+        [each for leaves in found.values() for leaf in leaves for each in leaf], True, keep_pages
+    )
     return found
 
 
@@ -258,7 +302,9 @@ def _indexes(wanted: Sequence[GroupRows], numbers: tuple[int, ...]) -> list[dict
     return [next(read) if pages is None else pages for pages in known]
 
 
-def _fetch(selections: Sequence[Selection], decoders: bool = False) -> None:
+def _fetch(
+    selections: Sequence[Selection], decoders: bool = False, keep_pages: bool = False
+) -> None:
     """Fill in their bytes. Of a dictionary page, the bytes or else the decoder are kept."""
     by_shard: dict[Shard, list[Selection]] = {}
     for each in selections:
@@ -270,10 +316,12 @@ def _fetch(selections: Sequence[Selection], decoders: bool = False) -> None:
             elif decoders:
                 each.decoder = kept
     if selections:
-        for_each(selections[0].wanted.shard, _fetch_from_shard, by_shard.values())
+        for_each(
+            selections[0].wanted.shard, partial(_fetch_from_shard, keep_pages), by_shard.values()
+        )
 
 
-def _fetch_from_shard(selections: Sequence[Selection]) -> None:
+def _fetch_from_shard(keep_pages: bool, selections: Sequence[Selection]) -> None:
     shard, ranges, owners = selections[0].wanted.shard, [], []
     for each in selections:
         offsets = each.pages.offsets
@@ -281,7 +329,9 @@ def _fetch_from_shard(selections: Sequence[Selection]) -> None:
         own += [(offsets[first], offsets[after]) for first, after in each.runs]
         ranges += own
         owners += [each.pages] * len(own)
-    pieces = shard.read(ranges)
+    pieces = (
+        shard.read(ranges) if shard.is_local else _read_keeping(shard, ranges, owners, keep_pages)
+    )
     try:
         for pages, piece, (start, stop) in zip(owners, pieces, ranges, strict=True):
             pages.check_headers(piece, start, stop)
@@ -295,10 +345,32 @@ def _fetch_from_shard(selections: Sequence[Selection]) -> None:
         each.data = [next(fetched) for _ in each.runs]
 
 
+def _read_keeping(
+    shard: Shard, ranges: Sequence[Range], owners: Sequence[Pages], keep_all: bool
+) -> list[bytes]:
+    """Like `shard.read`, but it keeps all pages while there is room, or those of small chunks."""
+    runs, kept = [], set()
+    for (start, stop), (chunk, offsets, *_) in zip(ranges, owners, strict=True):
+        runs.append([(start, stop)])
+        if keep_all or offsets[-1] - chunk.start <= _SMALL_CHUNK_BYTES:
+            inner = offsets[bisect_right(offsets, start) : bisect_left(offsets, stop)]
+            runs[-1] = list(pairwise([start, *inner, stop]))
+            kept.update(runs[-1])
+    known = {page: ROWS.get((shard.key, page)) for run in runs for page in run}
+    if missing := [page for page, data in known.items() if data is None]:
+        for page, data in zip(missing, shard.read(missing), strict=True):
+            known[page] = data
+            if page in kept:
+                ROWS.put((shard.key, page), data, 200 + len(data))
+    return [b"".join(map(known.__getitem__, run)) for run in runs]
+
+
 # Decoding pages
 
 
 def _decode_column(column: Column, leaves: list[list[Selection]]) -> pa.Array:
+    if column.flat_decoder and (array := _picked(column.flat_decoder, leaves[0])):
+        return array
     if column.may_have_integer_pages:
         (first, after), is_alone = leaves[0][0].runs[0], _NUMPY.acquire(blocking=False)
         try:
@@ -311,6 +383,26 @@ def _decode_column(column: Column, leaves: list[list[Selection]]) -> pa.Array:
             if is_alone:
                 _NUMPY.release()
     return joined(list(map(_decode, column.leaves, leaves)), column.type)
+
+
+def _picked(decoder: FlatDecoder, selections: Sequence[Selection]) -> pa.Array | None:
+    """None unless the rows are few, and each is alone in its page."""
+    values: list[bytes] = []
+    for each in selections[: _MOST_PICKED + 1]:
+        first_rows, rows = each.pages.first_rows, each.wanted.rows
+        if len(selections) + len(rows) > _MOST_PICKED or len(each.runs) < len(rows):
+            return None
+        if len(each.dictionary) > _MOST_PICKED_DICTIONARY:
+            return None
+        for row, (page, after), data in zip(rows, each.runs, each.data, strict=True):
+            start, count = first_rows[page], first_rows[after] - first_rows[page]
+            if decoder.must_step and not each.dictionary and row - start > _MOST_STEPS:
+                return None
+            value = decoder.value(data, each.dictionary, each.pages.chunk.codec, count, row - start)
+            if value is None:
+                return None
+            values.append(value)
+    return decoder.as_array(values)
 
 
 def _as_lists(column: Column, selections: Sequence[Selection]) -> pa.Array:
@@ -334,7 +426,7 @@ def _integer_pages(column: Column, selections: Sequence[Selection]) -> list[Page
                 if page is None or page.rows != stop - start:
                     return None
                 reached = bisect_left(rows, stop, done)
-                found.append((decoder, page, [row - start for row in rows[done:reached]]))
+                found.append((decoder, page, _listed(_less(rows[done:reached], start))))
                 done = reached
         if not each.decoder:
             METADATA.put(each.dictionary_key, decoder, 1000 + decoder.nbytes)
@@ -358,7 +450,7 @@ def _decode(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
 
 def _decode_pages(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
     runs: list[PageRun] = []
-    wanted, shifts, counts, decoded = [], [], [], 0
+    shifts, counts, decoded = [], [], 0
     is_open = False  # Whether the last run has no dictionary, so that any pages can follow.
     for each in selections:
         (chunk, offsets, first_rows, _), rows, values, dictionary = each.pages, 0, 0, b""
@@ -371,7 +463,6 @@ def _decode_pages(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
                 dictionary = each.dictionary if needs_dictionary else dictionary
         if values != rows and not leaf.is_repeated:  # Only a sealed file has checksums for these.
             raise DamageError("its pages hold other rows than its page index says")
-        wanted += each.wanted.rows
         counts += each.counts
         decoded += rows
         if is_open and not dictionary and runs[-1].codec == chunk.codec:
@@ -383,11 +474,16 @@ def _decode_pages(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
             is_open = not dictionary
     column = leaf.decode(runs)
     array = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
-    places = np.array(wanted) + np.repeat(shifts, counts)
+    head, total = selections[0].wanted.rows, sum(counts)
     # A slice would keep all that was decoded alive, which is worth it only if that is little more.
-    if places[-1] - places[0] + 1 == len(places) and 2 * len(places) > decoded:
-        return array.slice(places[0], len(places))
-    return array.take(places)
+    if isinstance(head, range) and 2 * total > decoded:
+        return array.slice(head.start + shifts[0], total)
+    if total == decoded:
+        return array
+    wanted = np.fromiter(
+        chain.from_iterable(each.wanted.rows for each in selections), np.int64, total
+    )
+    return take_from_array(array, wanted + np.array(shifts).repeat(counts))
 
 
 # Column chunks without a page index
@@ -405,7 +501,7 @@ def _take_from_pieces(wanted: GroupRows, name: str) -> list[pa.Array]:
             piece = _piece(shard, group, name, number * step, step)
             if len(piece) != min(step, count - number * step):
                 raise DamageError("a row group holds other rows than its footer says")
-            taken.append(piece.take(inside))
+            taken.append(take_from_array(piece, np.asarray(inside)))
     return taken
 
 
@@ -430,7 +526,18 @@ def _piece(shard: Shard, group: int, name: str, first: int, step: int) -> pa.Arr
 
 def _pieces(shard: Shard, group: int, name: str, step: int) -> Iterator[pa.Array]:
     footer = shard.footer()
+    column, rows = footer.columns[name], footer.starts[group + 1] - footer.starts[group]
+    if column.leaves and rows <= step:  # Opening the file takes time for each of its columns.
+        chunks = [footer.chunks[group][number] for number in column.numbers]
+        runs = [
+            PageRun([shard.read_range(c.start, c.stop)], c.codec, rows, c.values) for c in chunks
+        ]
+        leaves = [leaf.decode([run]) for leaf, run in zip(column.leaves, runs, strict=True)]
+        yield joined(
+            [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in leaves],
+            column.type,
+        )
+        return
     file = ExactFile(shard.read_range, shard.file.info.size, footer).for_group(group, [name])
-    leaves = list(footer.columns[name].numbers)
-    for batch in file.reader.iter_batches(step, [group], leaves, use_threads=False):
+    for batch in file.reader.iter_batches(step, [group], list(column.numbers), use_threads=False):
         yield batch.column(0)

@@ -1,28 +1,23 @@
-"""A split as it lies in its shards: rows one by one, in runs, or unpacked into the cache."""
+"""An open split: its shards, which a compaction may exchange, and what is kept of its rows."""
 
 import json
-import os
+import math
 import uuid
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import datasets
-import numpy as np
 import pyarrow as pa
-import xxhash
 
-from hfx.common.errors import HfxError, explained
-from hfx.common.progress import log
-from hfx.common.text import counted, fingerprint, listed
-from hfx.common.threads import io_pool
+from hfx.common.errors import HfxError
+from hfx.common.text import fingerprint, listed
 from hfx.data.build import build_table
-from hfx.data.reshape import Integers, conform, is_list_type, items_of, null_mask, relist
+from hfx.data.reshape import conform, is_list_type, items_of, null_mask, relist
 from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import walk
 from hfx.format.manifest import SplitRecord
@@ -30,18 +25,19 @@ from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.integer_decoder import PageRows
 from hfx.parquet.read import damaged
+from hfx.reader.ahead import RUN_BYTES, runs
+from hfx.reader.gather import HeldRows
+from hfx.reader.gather import Rows as Rows
 from hfx.reader.rows import ColumnFilter, ShardRows
 from hfx.reader.shard import ROWS, ReplacedError, Shard
-from hfx.stores.base import File, Locks, Store
+from hfx.stores.base import File, Store
 
 Result = TypeVar("Result")
-Rows = range | Integers
 
-_RUN_BYTES = 8 << 20
-_FIRST_RUN_BYTES = 128 << 10
-_RUNS_AHEAD = 2
-_WINDOW_BYTES = 4 << 20
-_GAP_BYTES = 128 << 10  # Between two reads that still count as reading in order.
+# Columns up to this size are kept, once random rows have cost about an eighth of reading them all.
+_KEPT_BYTES = 128 << 20
+_BYTES_FOR_A_RANDOM_ROW = 512 << 10
+_FREE_ROWS = 16
 _ASSUMED_RATIO = 3  # Of compression, where no manifest tells it.
 
 _splits_read: ContextVar["set[StoredSplit] | None"] = ContextVar("splits_read", default=None)
@@ -70,6 +66,10 @@ class StoredSplit:
     shared: pa.Schema | None = None
     # Stands for it in the caches, which must not keep it alive.
     _key: object = field(default_factory=object, repr=False)
+    # The bytes of each column in the first shard.
+    _sizes: dict[str, int] = field(default_factory=dict, repr=False)
+    # For some columns, the random rows that were read, and at how many they will be kept.
+    _rents: dict[tuple[str, ...], tuple[int, float]] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, snapshot: Snapshot, record: SplitRecord) -> "StoredSplit":
@@ -97,20 +97,25 @@ class StoredSplit:
     def files(self) -> list[File]:
         return [shard.file for shard in self.rows.shards]
 
-    def read(self, rows: Rows | Sequence[int], schema: pa.Schema) -> pa.Table:
-        """Rows in any order, from their pages. Nothing but metadata is kept."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sizes": {}, "_rents": {}}
+
+    def read(self, rows: Rows, schema: pa.Schema, may_keep: bool = False) -> pa.Table:
+        """Rows in any order. Without `may_keep`, only footers and indexes stay in memory."""
+        self.note_reading()
+        if may_keep and (kept := self._kept(schema, 1 if isinstance(rows, range) else len(rows))):
+            return kept.take(rows)
 
         def read_from(shards: ShardRows) -> pa.Table:
             if self.shared is None:
-                return shards.take(rows, schema)
-            table = shards.take(rows, pa.schema(map(self.shared.field, schema.names)))
+                return shards.take(rows, schema, may_keep)
+            table = shards.take(rows, pa.schema(map(self.shared.field, schema.names)), may_keep)
             columns = [
                 pa.chunked_array([_narrowed(chunk, own) for chunk in column.chunks], own)
                 for column, own in zip(table.columns, schema.types, strict=True)
             ]
             return pa.Table.from_arrays(columns, schema=schema)
 
-        self.note_reading()
         return self._following(read_from)
 
     def integer_pages(
@@ -122,86 +127,40 @@ class StoredSplit:
         if (splits := _splits_read.get()) is not None:
             splits.add(self)
 
-    @property
-    def row_bytes(self) -> float:
-        return max(1, self.nbytes / max(1, len(self)))
+    def bytes_of(self, names: Sequence[str]) -> int:
+        """About what these columns take in memory, going by their share of the first shard."""
+        if not self._sizes:
+            self._sizes = self._following(lambda rows: rows.shards[0].footer()).sizes
+        share = sum(self._sizes.get(name, 0) for name in names) / max(1, sum(self._sizes.values()))
+        return int(self.nbytes * share)
 
-    def share_of(self, schema: pa.Schema) -> float:
-        """How much of a row these columns are, going by the first shard."""
-        footer = self._following(lambda rows: rows.shards[0].footer())
-        sizes = {
-            name: sum(group[n].raw_size for group in footer.chunks for n in column.numbers)
-            for name, column in footer.columns.items()
-        }
-        return sum(sizes.get(name, 0) for name in schema.names) / max(1, sum(sizes.values()))
-
-    def take(self, rows: Rows, schema: pa.Schema) -> pa.Table:
-        """While requests come in order, it reads further and further ahead of them."""
-        self.note_reading()
-        low, high = (rows[0], rows[-1] + 1) if isinstance(rows, range) else _span(rows)
-        key = self._key, *schema.names
-        start, stop, window = ROWS.get(key) or (len(self), 0, None)
-        if window is None or not start <= low < high <= stop:
-            gap = _GAP_BYTES / self.row_bytes
-            most = int(
-                _WINDOW_BYTES / (window.nbytes / len(window) + 1 if window else self.row_bytes)
-            )
-            if not (start <= low <= stop + gap and high - low <= min(most, (gap + 1) * len(rows))):
-                ROWS.put(key, (low, high, None), 200)
-                return self.read(rows, schema)
-            ahead = min(len(self), low + min(most, 2 * (stop - start)))
-            start, stop = low, max(high, ahead)
-            window = self.read(range(start, stop), schema)
-            ROWS.put(key, (start, stop, window), window.get_total_buffer_size())
-        if isinstance(rows, range) or np.all(np.diff(rows) == 1):
-            return window.slice(low - start, high - low)
-        return pa.concat_tables(window.slice(row - start, 1) for row in rows.tolist())
-
-    def runs(self, rows: Rows, schema: pa.Schema, budget: int = _RUN_BYTES) -> Iterator[pa.Table]:
-        """The rows in tables of about `budget` bytes. The first are smaller, and come at once."""
-        done, count = 0, max(1, int(min(budget, _FIRST_RUN_BYTES) / self.row_bytes))
-        while done < len(rows):
-            table = self.read(rows[done : (done := done + count)], schema)
-            yield table
-            count = max(1, min(8 * count, budget * len(table) // max(1, table.nbytes)))
-
-    def runs_ahead(self, rows: range, schema: pa.Schema) -> Iterator[pa.Table]:
-        """Like `runs`, but once the caller is under way, threads read what it will want next."""
-        done, count = 0, 1
-        for table in self.runs(rows, schema):
-            yield table
-            done, count = done + len(table), len(table)
-            if table.nbytes > _RUN_BYTES // 2:
-                break
-        pending: deque[Future[pa.Table]] = deque()
-        try:
-            while pending or done < len(rows):
-                while done < len(rows) and len(pending) <= _RUNS_AHEAD:
-                    run = rows[done : (done := done + count)]
-                    pending.append(io_pool().submit(self.read, run, schema))
-                table = pending.popleft().result()
-                count = max(1, min(2 * count, _RUN_BYTES * len(table) // max(1, table.nbytes)))
-                yield table
-        finally:
-            wait(pending)  # A fork must not find them holding a lock.
-
-    def unpacked(self, rows: Rows, schema: pa.Schema) -> tuple[Path, int]:
-        """An Arrow file in the cache with these rows and columns, and where they begin in it."""
-        if not isinstance(rows, range):
-            name = f"chosen-{xxhash.xxh3_128_hexdigest(rows.tobytes())}"
-        elif found := self._unpacked_before(rows, schema):
-            return found
-        else:
-            name = f"rows-{rows.start}-{rows.stop}"
-        path = (
-            self.cache_folder / f"cache-{self.fingerprint}-{name}-{fingerprint(schema.names)}.arrow"
-        )
-        with explained(path):
-            self.cache_folder.mkdir(parents=True, exist_ok=True)
-            with Locks(self.cache_folder).held("unpacking.lock"):
-                if not path.exists():
-                    self._unpack(rows, schema, path)
-        return path, 0
+    def _kept(self, schema: pa.Schema, count: int) -> HeldRows | None:
+        """All rows of these columns, if they are small and have been asked for often enough."""
+        names = tuple(schema.names)
+        kept: HeldRows | None = ROWS.get((self._key, names))
+        if kept:
+            return kept
+        paid, price = self._rents.get(names, (0, 0))
+        if not price and paid + count > _FREE_ROWS:
+            size = self.bytes_of(names)
+            price = _FREE_ROWS + size / _BYTES_FOR_A_RANDOM_ROW + len(self.rows.shards) / 8
+            price = price if size <= _KEPT_BYTES else math.inf
+        self._rents[names] = paid + count, price
+        if not 0 < price <= paid + count:
+            return None
+        self._rents[names] = 0, math.inf  # Unless all goes well.
+        batches, size = [], 0
+        with suppress(HfxError):  # Only the rows that are asked for may fail.
+            row_bytes = max(1, self.nbytes / len(self))
+            for table in runs(
+                partial(self.read, schema=schema), range(len(self)), row_bytes, RUN_BYTES
+            ):
+                batches += table.to_batches()
+                if (size := size + table.get_total_buffer_size()) > 1.1 * _KEPT_BYTES:
+                    return None
+            ROWS.put((self._key, names), kept := HeldRows(batches, schema), size)
+            self._rents[names] = 0, 4 * price  # In case that they do not stay.
+        return kept
 
     def _following(self, read: Callable[[ShardRows], Result]) -> Result:
         """Where a shard is gone, go on with the split's present ones, if its rows are the same."""
@@ -225,35 +184,6 @@ class StoredSplit:
         self.shared = _shared_schema(snapshot, record).arrow
         self.rows = _rows_of(snapshot, record)
         return True
-
-    def _unpacked_before(self, rows: range, schema: pa.Schema) -> tuple[Path, int] | None:
-        for path in self.cache_folder.glob(f"cache-{self.fingerprint}-rows-*.arrow"):
-            start, stop = map(int, path.name.split("-")[3:5])
-            if start <= rows.start and rows.stop <= stop:
-                with pa.OSFile(str(path)) as file:
-                    if set(schema.names) <= set(pa.ipc.open_stream(file).schema.names):
-                        return path, rows.start - start
-        return None
-
-    def _unpack(self, rows: Rows, schema: pa.Schema, path: Path) -> None:
-        log.warning(
-            "This needs whole Arrow data, so hfx unpacks %s of %s into %s, once.",
-            counted(len(rows), "row"),
-            self.rows.shards[0].file.folder,
-            path,
-        )
-        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial.arrow")  # A mount may lack locks.
-        try:
-            with partial.open("wb") as file:
-                with pa.ipc.new_stream(file, schema) as writer:
-                    for table in self.runs(rows, schema, 4 * _RUN_BYTES):
-                        writer.write_table(table)
-                file.flush()
-                os.fsync(file.fileno())  # A stream that is cut short reads without an error.
-            partial.replace(path)
-        finally:
-            with suppress(OSError):
-                partial.unlink()
 
 
 @contextmanager
@@ -325,7 +255,3 @@ def _narrowed(array: pa.Array, wanted: pa.DataType) -> pa.Array:
     if is_list_type(array.type) and is_list_type(wanted):
         return relist(array, _narrowed(items_of(array), wanted.value_type), wanted)
     return conform(array, wanted)
-
-
-def _span(rows: Integers) -> tuple[int, int]:
-    return int(rows.min()), int(rows.max()) + 1

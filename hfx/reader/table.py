@@ -1,67 +1,151 @@
-"""A `datasets` table whose rows stay in their shards until they are asked for."""
+"""A `datasets` table whose rows stay where they are stored until they are asked for."""
 
 import operator
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence, Sized
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, reduce
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
 import pyarrow as pa
-from datasets.table import InMemoryTable, MemoryMappedTable, cast_array_to_feature
+import xxhash
+from datasets.fingerprint import Hasher
+from datasets.table import InMemoryTable, MemoryMappedTable, cast_array_to_feature, table_flatten
 
-from hfx.common.errors import HfxError
+from hfx.common.errors import HfxError, explained
+from hfx.common.progress import log
+from hfx.common.text import counted, fingerprint
 from hfx.data.compat import spec_of
 from hfx.data.reshape import items_of
 from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
-from hfx.reader import compat
-from hfx.reader.stored import Rows, StoredSplit
-from hfx.stores.base import Store
+from hfx.reader import ahead, compat
+from hfx.reader.gather import Rows
+from hfx.reader.stored import StoredSplit
+from hfx.stores.base import Locks, Store
 
 # One request for more than this, such as that of `Dataset.sort`, is unpacked and mapped.
 _MOST_IN_MEMORY = 1 << 30
+# A pass over scattered rows asks for so much at a time, and leaves it to its walk to read ahead.
+_STEP_BYTES = 128 << 10
 # A file on a server, or a member of an archive there.
 REMOTE_PATH = re.compile(r"((zip|tar)://((?!::).)*::)*(https?|hf|s3|gs)://((?!::).)*", re.DOTALL)
 
 
-class Origin(NamedTuple):
-    """Where a column comes from."""
+class Source(ABC):
+    """What a lazy table shows a part of: a split, or a mix of tables."""
+
+    # Whether rows with neighbouring numbers lie apart.
+    is_scattered = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, rows: Rows, schema: pa.Schema, may_keep: bool = False) -> pa.Table:
+        """Some of its columns. `may_keep` allows keeping what a later request may want."""
+
+    @abstractmethod
+    def bytes_of(self, names: Sequence[str]) -> int:
+        """About what all rows of these columns take in memory."""
+
+    @property
+    def splits(self) -> list[StoredSplit]:
+        return []
+
+    @property
+    def mapped_files(self) -> list[str]:
+        """The Arrow files that it needs."""
+        return []
+
+    def is_remote(self, name: str) -> bool:
+        """Whether any values of a column come from another machine."""
+        return False
+
+    def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows] | None:
+        """The one split that these rows come from, and their numbers there."""
+        return None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return str(Hasher.hash([self, list(map(os.path.getmtime, self.mapped_files))]))
+
+
+class SplitSource(Source):
+    """All rows of a split."""
+
+    def __init__(self, split: StoredSplit) -> None:
+        self._split, self.fingerprint = split, split.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def read(self, rows: Rows, schema: pa.Schema, may_keep: bool = False) -> pa.Table:
+        return self._split.read(rows, schema, may_keep)
+
+    def bytes_of(self, names: Sequence[str]) -> int:
+        return self._split.bytes_of(names)
+
+    @property
+    def splits(self) -> list[StoredSplit]:
+        return [self._split]
+
+    def is_remote(self, name: str) -> bool:
+        return not self._split.rows.shards[0].is_local
+
+    def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows]:
+        return self._split, rows
+
+
+class Derivation(NamedTuple):
+    """How a column is made from one of the source."""
 
     stored: pa.Field
-    # The features that it was cast to since, in order.
-    casts: tuple[Any, ...] = ()
+    # The casts, and the choices of a struct's field, in order.
+    steps: tuple[Callable[[pa.ChunkedArray], pa.ChunkedArray], ...] = ()
 
 
 class LazyTable(MemoryMappedTable):  # type: ignore[misc]
-    """Some neighbouring rows and some columns of a split. It never changes.
+    """Some neighbouring rows and some columns of a source. It never changes.
 
     `datasets` caches what it derives on disk only for a `MemoryMappedTable`, beside its `path`.
     What is not overridden here goes through `table`, and so unpacks the rows.
     """
 
     def __init__(
-        self, split: StoredSplit, span: range, schema: pa.Schema, origins: Sequence[Origin]
+        self,
+        source: Source,
+        span: range,
+        schema: pa.Schema,
+        columns: Sequence[Derivation],
+        source_width: int,
     ) -> None:
-        self.split, self.span, self._schema, self._origins = split, span, schema, tuple(origins)
-        self._read = pa.schema({each.stored.name: each.stored for each in origins}.values())
+        self.source, self._span, self._schema, self._columns = source, span, schema, tuple(columns)
+        self._source_width, self.is_scattered = source_width, source.is_scattered
+        self._read = pa.schema({each.stored.name: each.stored for each in columns}.values())
         self._names: list[str] = schema.names
-        is_cast = any(each.casts for each in origins)
-        self._is_plain = self._names == self._read.names and not is_cast
+        self._is_plain = self._names == self._read.names and not any(c.steps for c in columns)
+        if self._is_plain:
+            self._read = schema
+        self._ahead = ahead.ReadAhead()
 
     @classmethod
-    def of(cls, split: StoredSplit, schema: pa.Schema) -> "LazyTable":
-        return cls(split, range(len(split)), schema, list(map(Origin, schema)))
+    def of(cls, source: Source, schema: pa.Schema) -> "LazyTable":
+        return cls(source, range(len(source)), schema, list(map(Derivation, schema)), len(schema))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LazyTable, (self.split, self.span, self._schema, self._origins)
+        return LazyTable, (self.source, self._span, self._schema, self._columns, self._source_width)
 
     def __deepcopy__(self, memo: object) -> "LazyTable":
         return self
 
     def __len__(self) -> int:
-        return len(self.span)
+        return len(self._span)
 
     def __repr__(self) -> str:
         return f"LazyTable of {len(self):,} rows\n{self._schema.remove_metadata()}"
@@ -84,7 +168,7 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
 
     @property
     def num_rows(self) -> int:
-        return len(self.span)
+        return len(self._span)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -93,36 +177,82 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
     @cached_property
     def nbytes(self) -> int:
         """An estimate."""
-        return int(len(self) * self.split.row_bytes * self.split.share_of(self._read))
+        return self.source.bytes_of(self._read.names) * len(self) // len(self.source)
+
+    @cached_property
+    def row_bytes(self) -> float:
+        return max(1, self.nbytes / len(self))
 
     @property
     def path(self) -> str:
         """An empty file: `datasets` wants its folder and the time at which it was changed."""
-        path = self.split.cache_folder / "rows-are-in-parquet"
+        path = self.splits[0].cache_folder / "rows-are-in-parquet"
         with suppress(OSError):
             if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch()
         return str(path)
 
-    @property
+    @cached_property
     def splits(self) -> list[StoredSplit]:
         """Those that its rows come from."""
-        return [self.split]
+        return self.source.splits
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it shows all of its source, as that is."""
+        return self._is_plain and self.shape == (len(self.source), self._source_width)
 
     def field(self, key: int | str) -> pa.Field:
         return self._schema.field(key)
 
+    def is_remote(self, name: str) -> bool:
+        return self.source.is_remote(self._columns[self._place(name)].stored.name)
+
+    def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows] | None:
+        """The one split that these rows come from, and their numbers there."""
+        return self.source.origin_of(self._in_source(rows))
+
     # Reading
 
+    def read(self, rows: Rows, may_keep: bool = False) -> pa.Table:
+        """Any rows, in any order, from any thread. By default, nothing is kept or read ahead."""
+        if not len(rows):
+            return self._no_rows
+        return self._derived(self.source.read(self._in_source(rows), self._read, may_keep))
+
+    def runs(self, rows: Rows, budget: int) -> Iterator[pa.Table]:
+        """Like `read`, in tables of about `budget` bytes."""
+        return ahead.runs(self.read, rows, self.row_bytes, budget)
+
+    def query(self, key: Any, order: Any = None) -> pa.Table:
+        """What a dataset gives for `key`. `order` is its table of row numbers, if it has one."""
+        count = len(self if order is None else order)
+        if isinstance(key, int):
+            return self._between(order, key % count, key % count + 1)
+        if isinstance(key, str):
+            return self.select([key])._between(order, 0, count)
+        key = range(*key.indices(count)) if isinstance(key, slice) else key
+        if isinstance(key, range) and key.step == 1 and key.start >= 0:
+            return self._between(order, key.start, min(count, key.stop))
+        if not len(places := np.fromiter(key, np.int64) % max(1, count)):
+            return self._no_rows
+        low, high = int(places[0]), int(places[-1]) + 1
+        if high - low == len(places) and (len(places) < 3 or np.all(np.diff(places) == 1)):
+            return self._between(order, low, high)
+        if order is not None:
+            places = order.fast_gather(places).column(0).to_numpy().astype(np.int64)
+        return self._take(places)
+
     def fast_slice(self, offset: int = 0, length: int | None = None) -> pa.Table:
-        return self._take(self._part(offset, length))
+        rows = self._part(offset, length)
+        return self._between(None, rows.start, rows.stop)
 
     def fast_gather(self, indices: Sequence[int]) -> pa.Table:
         rows = np.asarray(indices, np.int64)
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
             raise IndexError(f"There are only {len(self):,} rows.")
-        return self._take(rows + self.span.start)
+        return self._take(rows)
 
     def column(self, key: int | str) -> pa.ChunkedArray:
         return self.select([key]).fast_slice().column(0)
@@ -131,35 +261,31 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
         return self.column(key) if isinstance(key, int | str) else self.table[key]
 
     def to_reader(self, max_chunksize: int | None = None) -> pa.RecordBatchReader:
-        tables = map(self._presented, self.split.runs_ahead(self.span, self._read))
+        if self.is_scattered:
+            tables = ahead.runs(self.query, range(len(self)), self.row_bytes, _STEP_BYTES)
+        else:
+            tables = ahead.runs_ahead(self)
         batches = (batch for table in tables for batch in table.to_batches(max_chunksize))
         return pa.RecordBatchReader.from_batches(self._schema, batches)
 
-    def read(self, rows: Rows) -> pa.Table:
-        """Any of its rows, in any order. Nothing is read ahead or kept. Threads may call it."""
-        return self._presented(self.split.read(self._stored(rows), self._read))
-
-    def runs(self, rows: Rows, budget: int) -> Iterator[pa.Table]:
-        """Like `read`, in tables of about `budget` bytes."""
-        return map(self._presented, self.split.runs(self._stored(rows), self._read, budget))
-
     @cached_property
     def table(self) -> pa.Table:
-        return self._unpacked(self.span)
+        return self._unpacked(range(len(self)))
 
     # New tables
 
     def slice(self, offset: int = 0, length: int | None = None) -> Any:
-        if not (span := self._part(offset, length)):
-            return InMemoryTable(self._take(span))
-        return LazyTable(self.split, span, self._schema, self._origins)
+        if not (rows := self._part(offset, length)):
+            return InMemoryTable(self._no_rows)
+        span = self._span[rows.start : rows.stop]
+        return LazyTable(self.source, span, self._schema, self._columns, self._source_width)
 
     def select(self, columns: Iterable[int | str]) -> Any:
         places = [self._place(key) for key in columns]
         if not places:
             return InMemoryTable(pa.table({"": pa.nulls(len(self))}).select([]))
         schema = pa.schema(map(self._schema.field, places), self._schema.metadata)
-        return LazyTable(self.split, self.span, schema, [self._origins[n] for n in places])
+        return self._with(schema, [self._columns[n] for n in places])
 
     def drop(self, columns: str | Iterable[str]) -> Any:
         gone = set(map(self._place, [columns] if isinstance(columns, str) else columns))
@@ -177,22 +303,29 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
     def cast(self, schema: pa.Schema) -> Any:
         if sorted(schema.names) != sorted(self._names):
             return self._mapped().cast(schema)
-        features, origins = datasets.Features.from_arrow_schema(schema), []
+        features, columns = datasets.Features.from_arrow_schema(schema), []
         for member in schema:
-            stored, casts = self._origins[place := self._place(member.name)]
+            stored, steps = self._columns[place := self._place(member.name)]
             if member.type != self._schema.field(place).type:
-                casts += (features[member.name],)
-            origins.append(Origin(stored, casts))
-        cast = LazyTable(self.split, self.span, schema, origins)
-        if [each.casts for each in origins] != [each.casts for each in self._origins]:
-            cast.fast_slice(0, 1)  # Most casts that cannot work fail on the first row.
+                steps += (partial(_cast, features[member.name]),)
+            columns.append(Derivation(stored, steps))
+        cast = self._with(schema, columns)
+        if sum(len(each.steps) for each in columns) > sum(len(c.steps) for c in self._columns):
+            cast.read(range(1))  # Most casts that cannot work fail on the first row.
         return cast
+
+    def flatten(self) -> "LazyTable":
+        schema, columns = table_flatten(self._no_rows).schema, list[Derivation]()
+        for member, (stored, steps) in zip(self._schema, self._columns, strict=True):
+            if schema.field(len(columns)).name == member.name:
+                columns.append(Derivation(stored, steps))
+            else:
+                places = range(member.type.num_fields)
+                columns += [Derivation(stored, (*steps, partial(_field, n))) for n in places]
+        return self._with(schema, columns)
 
     def combine_chunks(self) -> "LazyTable":
         return self
-
-    def flatten(self, *arguments: Any, **options: Any) -> Any:
-        return self._mapped().flatten(*arguments, **options)
 
     def filter(self, *arguments: Any, **options: Any) -> Any:
         return self._mapped().filter(*arguments, **options)
@@ -210,63 +343,130 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
     def _no_rows(self) -> pa.Table:
         return pa.Table.from_batches([], self._schema)
 
-    def _with(self, schema: pa.Schema) -> "LazyTable":
-        return LazyTable(self.split, self.span, schema, self._origins)
+    def _with(self, schema: pa.Schema, columns: Sequence[Derivation] = ()) -> "LazyTable":
+        return LazyTable(
+            self.source, self._span, schema, columns or self._columns, self._source_width
+        )
 
     def _place(self, key: int | str) -> int:
-        if isinstance(key, str) and key not in self._names:
+        if isinstance(key, str) and key not in self._places:
             raise KeyError(f"Column {key!r} not found")
-        return self._names.index(key) if isinstance(key, str) else operator.index(key)
+        return self._places[key] if isinstance(key, str) else operator.index(key)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self._names)}
 
     def _part(self, offset: int, length: int | None) -> range:
         if offset < 0:
             raise IndexError("Offset must be non-negative")
-        return self.span[offset : None if length is None else offset + max(0, length)]
+        return range(len(self))[offset : None if length is None else offset + max(0, length)]
 
-    def _stored(self, rows: Rows) -> Rows:
+    def _in_source(self, rows: Rows) -> Rows:
         if isinstance(rows, range):
-            return self.span[rows.start : rows.stop]
-        return rows + self.span.start
+            return self._span[rows.start : rows.stop]
+        return rows + self._span.start if self._span.start else rows
+
+    def _between(self, order: Any, low: int, high: int) -> pa.Table:
+        if low >= high:
+            return self._no_rows
+        if (table := self._ahead.take(self, order, low, high)) is None:
+            return self._take(ahead.numbers_in(order, low, high))
+        for split in self.splits:
+            split.note_reading()
+        return table
 
     def _take(self, rows: Rows) -> pa.Table:
-        """`rows` count from the start of the split."""
-        if not len(rows):
-            return self._no_rows
-        is_large = len(rows) * self.split.row_bytes > _MOST_IN_MEMORY
-        if is_large and self.nbytes * len(rows) / len(self) > _MOST_IN_MEMORY:
+        if len(rows) > 1 and len(rows) * self.row_bytes > _MOST_IN_MEMORY:
             return self._unpacked(rows)
-        return self._presented(self.split.take(rows, self._read))
+        return self.read(rows, may_keep=True)
 
-    def _presented(self, stored: pa.Table) -> pa.Table:
-        columns = stored.columns
+    def _derived(self, stored: pa.Table) -> pa.Table:
+        table = stored
         if not self._is_plain:
-            columns = [
-                reduce(cast_array_to_feature, origin.casts, stored[origin.stored.name])
-                for origin in self._origins
-            ]
-        table = pa.Table.from_arrays(columns, schema=self._schema)
+            columns = []
+            for each in self._columns:
+                columns.append(stored[each.stored.name])
+                for step in each.steps:
+                    columns[-1] = step(columns[-1])
+            table = pa.Table.from_arrays(columns, schema=self._schema)
+        elif not stored.schema.equals(self._schema, check_metadata=True):
+            table = pa.Table.from_arrays(stored.columns, schema=self._schema)
         if self._remote_media:
-            require_no_local_paths(table, self._remote_media, self.split.store)
+            remote = next(split.store for split in self.splits if not split.store.is_local)
+            require_no_local_paths(table, self._remote_media, remote)
         return table
 
     @cached_property
     def _remote_media(self) -> Spec:
-        """The columns whose paths `datasets` would open, if the rows are from elsewhere."""
-        return {} if self.split.rows.shards[0].is_local else media_columns(self._schema)
+        """The columns from elsewhere whose paths `datasets` would open."""
+        if all(split.store.is_local for split in self.splits):
+            return {}
+        media = media_columns(self._schema)
+        if not isinstance(self.source, SplitSource):  # The members of a mix check their own.
+            media = {n: each for n, each in media.items() if self._columns[self._place(n)].steps}
+        return {name: each for name, each in media.items() if self.is_remote(name)}
+
+    # Unpacking
 
     def _unpacked(self, rows: Rows) -> pa.Table:
-        path, first = self.split.unpacked(rows, self._read)
+        path, first = self._unpacked_file(self._in_source(rows))
         stored = MemoryMappedTable.from_file(str(path)).fast_slice(first, len(rows))
-        return self._presented(stored.select(self._read.names))
+        return self._derived(stored.select(self._read.names))
 
     def _mapped(self) -> Any:
-        """The same rows as a table of `datasets`' own, which pickles as a path and some changes."""
-        path, first = self.split.unpacked(self.span, self._read)
-        table = MemoryMappedTable.from_file(str(path)).slice(first, len(self))
-        if self._remote_media:
-            self._unpacked(self.span)  # Refuses local paths.
-        names = [each.stored.name for each in self._origins]
-        return table.select(names).rename_columns(self._names).cast(self._schema)
+        """The same rows as a table of `datasets`' own."""
+        return InMemoryTable(self.table)
+
+    def _unpacked_file(self, rows: Rows) -> tuple[Path, int]:
+        """An Arrow file in the cache with these rows of the source, and where they begin in it."""
+        folder, prefix = self.splits[0].cache_folder, f"cache-{self.source.fingerprint}"
+        if isinstance(rows, range):
+            name = f"rows-{rows.start}-{rows.stop}"
+            for path in folder.glob(f"{prefix}-rows-*-whole.arrow"):
+                start, stop = map(int, path.name.split("-")[3:5])
+                if start <= rows.start and rows.stop <= stop:
+                    with pa.OSFile(str(path)) as file:
+                        if set(self._read.names) <= set(pa.ipc.open_stream(file).schema.names):
+                            return path, rows.start - start
+        else:
+            name = f"chosen-{xxhash.xxh3_128_hexdigest(rows.tobytes())}"
+        path = folder / f"{prefix}-{name}-{fingerprint(self._read.names)}-whole.arrow"
+        with explained(path):
+            folder.mkdir(parents=True, exist_ok=True)
+            with Locks(folder).held("unpacking.lock"):
+                if not path.exists():
+                    self._unpack(rows, path)
+        return path, 0
+
+    def _unpack(self, rows: Rows, path: Path) -> None:
+        log.warning(
+            "This needs whole Arrow data, so hfx unpacks %s of %s into %s, once.",
+            *(counted(len(rows), "row"), self.splits[0].store, path),
+        )
+        # A name of its own, since a mount may have no locks.
+        unfinished = path.with_suffix(f".{uuid.uuid4().hex}.arrow")
+        read = partial(self.source.read, schema=self._read)
+        try:
+            with unfinished.open("wb") as file:
+                with pa.ipc.new_stream(file, self._read) as writer:
+                    for table in ahead.runs(read, rows, self.row_bytes, 4 * ahead.RUN_BYTES):
+                        writer.write_table(table)
+                file.flush()
+                os.fsync(file.fileno())  # A stream that is cut short reads without an error.
+            unfinished.replace(path)
+        finally:
+            with suppress(OSError):
+                unfinished.unlink()
+
+
+def _cast(feature: Any, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The function of `datasets` itself cannot be pickled."""
+    return cast_array_to_feature(column, feature)
+
+
+def _field(place: int, structs: pa.ChunkedArray) -> pa.ChunkedArray:
+    return structs.flatten()[place]
 
 
 def media_columns(schema: pa.Schema) -> Spec:
@@ -299,10 +499,5 @@ def _bare_paths(array: pa.Array, spec: Spec) -> Iterator[str]:
         yield from _bare_paths(items_of(array), spec["feature"])
 
 
-def _answer(table: LazyTable, key: object) -> pa.Table | None:
-    if isinstance(key, str):
-        return table.select([key]).fast_slice()
-    return table.fast_slice(0, 0) if isinstance(key, Sized) and not len(key) else None
-
-
-compat.answer_queries(LazyTable, _answer)
+compat.answer_queries(LazyTable, LazyTable.query)
+compat.list_cache_files(LazyTable, lambda table: [table.path, *table.source.mapped_files])

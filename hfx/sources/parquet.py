@@ -42,7 +42,7 @@ class ParquetPart(Part):
         self.name, self.files = name, [file]
         with open_parquet(file) as parquet:
             groups = [parquet.metadata.row_group(n) for n in range(parquet.num_row_groups)]
-            arrow = parquet.schema_arrow
+            arrow = parquet.exact_schema
         # The columns that its folders' names hold, unless the file has them too.
         self.constants = {key: given for key, given in constants.items() if key not in arrow.names}
         for key, given in self.constants.items():

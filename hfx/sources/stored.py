@@ -137,9 +137,10 @@ class DatasetOrigin(Origin):
         """Those that the rows have in their split, if they still lie there."""
         if self._lazy is None:
             return None
-        chosen, span = compat.row_indices(self._data), self._lazy.span
-        numbers: Rows = span if chosen is None else np.asarray(chosen, np.int64) + span.start
-        return numbers
+        chosen = compat.row_indices(self._data)
+        rows = range(len(self._lazy)) if chosen is None else np.asarray(chosen, np.int64)
+        origin = self._lazy.origin_of(rows)
+        return None if origin is None else origin[1]
 
     def _is_loaded_from(self, snapshot: Snapshot, split: SplitRecord) -> bool:
         """`load_dataset` keeps no path, but the names of streamed files and the size of all."""

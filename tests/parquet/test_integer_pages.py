@@ -1,5 +1,7 @@
 """The pages that hfx encodes itself, as three independent readers see them."""
 
+from itertools import pairwise
+
 import duckdb
 import numpy as np
 import polars as pl
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 
 import hfx
 from hfx.parquet.integer_decoder import IntegerDecoder, take
-from hfx.parquet.integers import integer_pages
+from hfx.parquet.integers import integer_pages, zstd
 from hfx.parquet.pages import checked_page
 from tests.support.checks import assert_same, shards
 
@@ -208,6 +210,21 @@ def test_no_damaged_byte_gives_other_rows():
             rows = decoded([*pages[:number], damaged, *pages[number + 1 :]], column.type)
             assert rows is None or (at < body and rows.equals(column))
     assert decoded([pages[0], pages[1][:-1]], column.type) is None
+
+
+@pytest.mark.parametrize("small_rows", [0, 9])
+def test_no_page_declares_a_window_above_8_mb(out, small_rows):
+    """Java's readers refuse such pages, which zstd's highest levels would give."""
+    table = pa.table({"text": ["a" * (9 << 20), *["b"] * small_rows]})
+    hfx.save(table, out, compression_level=22)
+    (shard,) = hfx.load_from_disk(out).data.splits[0].rows.shards
+    pages = shard.pages(0, (0,))[0]
+    edges = dict.fromkeys([pages.chunk.start, *pages.offsets])
+    limit = {zstd.DecompressionParameter.window_log_max: 23}
+    for page in map(checked_page, shard.read(list(pairwise(edges)))):
+        decompressor = zstd.ZstdDecompressor(options=limit)  # In two steps, it needs its window.
+        raw = decompressor.decompress(page.body[:8]) + decompressor.decompress(page.body[8:])
+        assert len(raw) == page.raw_size
 
 
 def test_rows_of_tokens_lie_in_small_pages():

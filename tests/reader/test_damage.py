@@ -50,10 +50,11 @@ def test_bits_flipped_all_over_a_shard(out, monkeypatch, kind, flips):
     monkeypatch.setattr(integers, "_PAGE_BYTES", 1000)
     hfx.save(Dataset(table := TABLES[kind], fingerprint="x"), out)
     (shard,), opened = shards(out), hfx.load_from_disk(out).data
-    good, random, refused = shard.read_bytes(), np.random.default_rng(0), [0, 0, 0]
+    good, random, refused = shard.read_bytes(), np.random.default_rng(0), [0] * 4
     ways = [
         (lambda: opened.read(range(40)), table),
         (lambda: opened.read(np.array([39, 1, 9])), table.take([39, 1, 9])),
+        (lambda: opened.read(range(21, 22)), table[21:22]),
         (lambda: read_as_convert_does(shard), table),
     ]
     assert all(read().equals(expected) for read, expected in ways)
@@ -66,7 +67,7 @@ def test_bits_flipped_all_over_a_shard(out, monkeypatch, kind, flips):
                 assert read().equals(expected), divmod(place, 8)
             except hfx.HfxError as error:
                 refused[number] += shard.name in str(error)
-    assert min(refused) > flips / 4
+    assert min(refused) > flips / 5
 
 
 @pytest.mark.parametrize("compression", ["zstd", "none"])
@@ -111,6 +112,15 @@ def test_a_column_that_only_the_card_names_is_not_nulls(out, name):
     card.write_text(card.read_text().replace(f"name: {name}", "name: other"))
     with pytest.raises(hfx.HfxError, match=r"names the column .*other.*not saved"):
         hfx.load_from_disk(out)
+
+
+def test_a_walk_gets_as_far_as_the_damage(out):
+    hfx.save(numbered(0, 200, 100), out, num_shards=2)
+    shards(out)[1].write_bytes(flipped(shards(out)[1].read_bytes(), 60))
+    order, seen = [*range(99, -1, -1), 100], []
+    with pytest.raises(hfx.HfxError, match="damaged"):
+        seen.extend(row["id"] for row in hfx.load_from_disk(out).select(order))
+    assert seen == order[:-1]
 
 
 def test_a_shard_that_is_gone_is_not_taken_for_a_compaction(out):

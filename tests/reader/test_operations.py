@@ -1,6 +1,7 @@
 """Whatever is done to an open dataset gives what it gives after `load_from_disk`."""
 
 import copy
+import errno
 import inspect
 import io
 import pickle
@@ -38,6 +39,21 @@ def rows_of(dataset, random, most=9):
     return random.integers(0, max(1, len(dataset)), random.integers(1, most)).tolist()
 
 
+def renamed(dataset):
+    return dataset.rename_columns({n: f"{n}{dataset.num_columns}" for n in dataset.column_names})
+
+
+def beside(*pair):
+    """Stock's order of the columns depends on which rows were added later."""
+    joined = datasets.concatenate_datasets(list(pair), axis=1)
+    return joined.select_columns(sorted(joined.column_names))
+
+
+def cached_columns(cache):
+    files = [file for file in cache.rglob("*") if file.is_file() and file.stat().st_size]
+    return {name for file in files for name in pa.ipc.open_stream(file.read_bytes()).schema.names}
+
+
 def in_arrow(dataset, method, *arguments, **options):
     return getattr(dataset.with_format("arrow"), method)(*arguments, **options).with_format(None)
 
@@ -57,6 +73,11 @@ STEPS = {
     "flatten": lambda d, r: d.flatten(),
     "add_column": lambda d, r: d.add_column(f"new{d.num_columns}", list(range(len(d)))),
     "concatenate": lambda d, r: datasets.concatenate_datasets([d, d.take(1)]),
+    "beside": lambda d, r: beside(d, renamed(d).shuffle(1)),
+    "interleave": lambda d, r: datasets.interleave_datasets([d.shuffle(2), d]),
+    "repeat": lambda d, r: d.repeat(2),
+    "in_memory": lambda d, r: datasets.concatenate_datasets([Dataset.from_dict({"own": [1]}), d]),
+    "add_item": lambda d, r: d.add_item({"own": 2}),
     "pickle": lambda d, r: pickle.loads(pickle.dumps(d)),
 }
 
@@ -74,7 +95,7 @@ def readings(dataset, random):
     return found
 
 
-@settings(max_examples=30)
+@settings(max_examples=50)
 @given(st.data())
 def test_random_chains_on_random_features(tmp_path_factory, data):
     features, row = data.draw(features_and_row())
@@ -105,6 +126,8 @@ def test_random_chains_on_random_features(tmp_path_factory, data):
             reject()
         changed, found = run(opened)
     assert found == expected
+    assert not list(folder.rglob("*-whole.arrow"))
+    assert "map" in steps or cached_columns(folder / "cache") <= {"indices"}
     if isinstance(changed.data, lazy_table.LazyTable):
         hfx.save(changed, folder / "again")
         assert values(hfx.load_from_disk(folder / "again")) == values(changed)
@@ -177,14 +200,18 @@ WRITE_NO_ROWS = {
     "__getitems__": lambda d: d.__getitems__([4, 2]),
     "__iter__": list,
     "__len__": len,
+    "add_column": lambda d: d.add_column("new", list(range(len(d)))),
+    "add_item": lambda d: d.add_item(d[0]),
     "cast_column": lambda d: [row["picture"].size for row in d.cast_column("picture", Image())],
     "cleanup_cache_files": lambda d: (d.cleanup_cache_files() >= 0, d[0]),
     "filter": lambda d: d.filter(lambda row: row["id"] % 3),
+    "flatten": lambda d: d.flatten(),
     "formatted_as": formatted_as,
     "iter": lambda d: [*d.iter(5), *d.iter(5, drop_last_batch=True)],
     "remove_columns": lambda d: [d.remove_columns("id")[0], len(d.remove_columns(d.column_names))],
     "rename_column": lambda d: d.rename_column("id", "n").rename_column("text", "id"),
     "rename_columns": lambda d: d.rename_columns({"id": "text", "text": "id"}),
+    "repeat": lambda d: d.repeat(2),
     "reset_format": in_place("reset_format"),
     "save_to_disk": saved_again,
     "select": lambda d: d.select(range(2, 7)).select([3, 0]),
@@ -206,7 +233,7 @@ WRITE_NO_ROWS = {
     "to_polars": lambda d: d.to_polars().to_dicts(),
     "to_sql": in_sql,
     "train_test_split": lambda d: d.train_test_split(4, stratify_by_column="label", seed=0)["test"],
-    "unique": lambda d: d.unique("text"),
+    "unique": lambda d: [d.unique("text"), d.select([3, 1]).unique("id")],
     "with_format": lambda d: d.with_format("arrow")["id"].to_pylist(),
     "with_transform": lambda d: d.with_transform(only_ids)[1:3],
 }
@@ -218,13 +245,7 @@ WRITE_THEIR_OUTPUT = {
     "flatten_indices": lambda d: d.flatten_indices(),
     "map": lambda d: d.map(lambda row: {"twice": 2 * row["id"]}, remove_columns="text"),
 }
-MAY_UNPACK = {
-    "add_column": lambda d: d.add_column("new", [0] * len(d)),
-    "add_item": lambda d: d.add_item(d[0]),
-    "data": lambda d: values(d.data.table),
-    "flatten": lambda d: d.flatten(),
-    "repeat": lambda d: d.repeat(2),
-}
+MAY_UNPACK = {"data": lambda d: values(d.data.table)}
 METHODS = WRITE_NO_ROWS | WRITE_THEIR_OUTPUT | MAY_UNPACK
 ELSEWHERE = {
     "tests/stores/test_reading.py": "push_to_hub",
@@ -259,13 +280,7 @@ def test_a_method_gives_what_stock_gives(folder, cache, caplog, name):
     method, before = METHODS[name], set((folder / "export").rglob("*"))
     for change in unchanged, lambda dataset: dataset.skip(1).shuffle(0):
         assert comparable(method(change(opened))) == comparable(method(change(stock)))
-    columns = {
-        column
-        for file in cache.rglob("*")
-        if file.is_file() and file.stat().st_size
-        for column in pa.ipc.open_stream(file.read_bytes()).schema.names
-    }
-    assert (columns <= {"indices"}) == (name in WRITE_NO_ROWS)
+    assert (cached_columns(cache) <= {"indices"}) == (name in WRITE_NO_ROWS)
     assert caplog.text.count("unpacks") == (name in MAY_UNPACK)
     assert set((folder / "export").rglob("*")) == before
 
@@ -279,11 +294,36 @@ def test_properties_are_those_of_stock(folder, cache):
     assert "12 rows" in repr(opened.data)
 
 
-def test_interleaving_unpacks_once_for_all_processes(folder, cache, caplog):
+def test_unpacking_is_done_once_even_on_a_mount_without_locks(folder, cache, caplog, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
     opened = hfx.load_from_disk(folder / "export")
-    mixed = datasets.interleave_datasets([opened, opened.skip(9)])
-    assert list(pickle.loads(pickle.dumps(mixed.shard(2, 0)))["id"]) == [0, 9, 1]
+    assert opened.data.table["id"].to_pylist() == list(range(12))
+    assert pickle.loads(pickle.dumps(opened.skip(9))).data.table["id"].to_pylist() == [9, 10, 11]
     assert caplog.text.count("unpacks") == 1
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="This release has no Json.")
+def test_chats_with_and_without_tool_calls_mix_without_a_copy(tmp_path, cache):
+    question = {"role": "user", "content": "Time?"}
+    rows = [[question], None, [question, {"role": "assistant", "tool_calls": [{"n": 0.7}]}]]
+    hfx.save([{"messages": each} for each in rows[:2]], tmp_path / "plain")
+    hfx.save([{"messages": rows[2]}], tmp_path / "tools")
+    plain, tools = (hfx.load_from_disk(tmp_path / name) for name in ("plain", "tools"))
+    cast = plain.cast_column("messages", datasets.List(datasets.Json()))
+    mixed = pickle.loads(pickle.dumps(datasets.concatenate_datasets([cast, tools])))
+    hfx.save(mixed, tmp_path / "mixed")
+    assert mixed[:]["messages"] == hfx.load_from_disk(tmp_path / "mixed")[:]["messages"] == rows
+    assert (plain[0]["messages"], cached_columns(cache)) == (rows[0], set())
+
+
+def test_adding_in_a_loop_nests_no_deeper(folder, cache):
+    grown = hfx.load_from_disk(folder / "export", columns=["id"])
+    for number in range(12, 40):
+        grown = grown.add_item({"id": number})
+    assert (list(grown["id"]), len(grown.data.source.members)) == (list(range(40)), 29)
 
 
 def test_a_request_too_large_for_memory_is_mapped(folder, cache, caplog, monkeypatch):

@@ -1,10 +1,12 @@
 """Reading takes only the pages that it needs, and never gives wrong rows."""
 
+import base64
 import multiprocessing
 import operator
 import os
 import pickle
 import shutil
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -18,9 +20,10 @@ import pytest
 from datasets import Dataset
 
 import hfx
+from hfx.parquet.pages import Leaf
+from hfx.reader import ahead, gather, stored
 from hfx.reader import rows as shard_rows
 from hfx.reader import shard as caches
-from hfx.reader import stored
 from hfx.reader.shard import Shard
 from tests.support.checks import numbered, span
 from tests.support.reads import mixed
@@ -43,7 +46,7 @@ def reads(monkeypatch):
 
 def assert_reads_as(dataset, table):
     arrow, random = dataset.with_format("arrow"), np.random.default_rng(0)
-    for size in (1, 32, 500):
+    for size in (1, 1, 1, 3, 32, 500):
         rows = random.integers(0, len(table), size)
         assert arrow[rows].equals(table.take(rows).cast(arrow[0].schema))
     assert pa.concat_tables(arrow.iter(999)).equals(table.cast(arrow[0].schema))
@@ -51,7 +54,8 @@ def assert_reads_as(dataset, table):
 
 @pytest.mark.parametrize("compression", ["zstd", "snappy", "lz4", "none"])
 def test_any_rows_of_many_pages_groups_and_shards(out, compression, monkeypatch):
-    monkeypatch.setattr(stored, "_RUN_BYTES", 100_000)
+    monkeypatch.setattr(ahead, "RUN_BYTES", 100_000)
+    monkeypatch.setattr(stored, "_KEPT_BYTES", 0)
     monkeypatch.setattr("hfx.reader.rows._ROUND_BYTES", 200_000)
     table = mixed(9000)
     hfx.save(Dataset(table, fingerprint="x"), out, compression=compression, num_shards=2)
@@ -73,6 +77,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_parquet_of_other_writers(tmp_path, writer, monkeypatch):
+    monkeypatch.setattr(stored, "_KEPT_BYTES", 0)
     monkeypatch.setattr(shard_rows, "_PIECE_BYTES", 10_000)
     monkeypatch.setattr(caches.ROWS, "_most", 100_000)
     WRITERS[writer](table := mixed(5000), path := tmp_path / "a.parquet")
@@ -103,6 +108,139 @@ def test_a_loop_over_row_numbers_reads_ahead(out, reads):
     opened = hfx.load_from_disk(out).select(range(0, 2000, 3))
     assert [row["id"] for row in opened] == list(range(0, 2000, 3))
     assert len(reads) < 40
+
+
+@pytest.mark.parametrize("compression", ["zstd", "snappy", None])
+def test_single_values_of_every_flat_type_need_no_pyarrow(out, compression, monkeypatch):
+    numbers = np.random.default_rng(0).integers(0, 120, 3000)
+    types = "int8 uint8 int16 uint16 int32 uint32 int64 uint64 float32 float64 string timestamp[us]"
+    columns = {name: pa.array(numbers).cast(name) for name in types.split()} | {
+        "negative": pa.array(-numbers, pa.int8()),
+        "unique": pa.array(np.arange(3000) - 2**62),
+        "runs": np.arange(3000) // 100,
+        "same": ["é"] * 3000,
+        "day": pa.array(numbers, pa.int32()).cast(pa.date32()),
+        "bytes": [bytes(n % 300) + bytes([n % 256, n // 256]) for n in range(3000)],
+    }
+    hfx.save(table := pa.table(columns), out, compression=compression)
+    opened = hfx.load_from_disk(out).data
+    monkeypatch.setattr(Leaf, "decode", None)
+    for row in [0, 1, 7, 8, 99, 100, 503, 504, 1234, 2999]:
+        assert opened.read(range(row, row + 1)).equals(table.slice(row, 1))
+
+
+def test_random_batches_read_a_small_dataset_about_once(out, reads):
+    export = hfx.save(numbered(0, 3000, 2000), out, num_shards=2)
+    opened, order = hfx.load_from_disk(out), np.random.default_rng(0).permutation(3000)
+    for rows in np.array_split(order, 150):
+        assert opened[rows]["id"] == rows.tolist()
+    assert sum(size for _, size in reads) < 1.3 * export.bytes
+
+
+WALKS = {
+    "loop": lambda d: [row["id"] for row in d],
+    "iter": lambda d: [n for batch in d.iter(7) for n in batch["id"]],
+    "column": lambda d: list(d["id"]),
+    "loader": lambda d: [
+        r["id"] for n in range(0, 1000, 4) for r in d.__getitems__(span(n, n + 4))
+    ],
+    "map": lambda d: list(d.map(lambda row: {"n": row["id"]}, keep_in_memory=True)["n"]),
+    "filter": lambda d: d.filter(lambda row: row["id"] >= 0)[:]["id"],
+    "iterable": lambda d: [row["id"] for row in d.to_iterable_dataset(2)],
+    "added": lambda d: [row["id"] for row in d.add_column("n", [0] * len(d))],
+}
+
+
+@pytest.mark.parametrize("walk", WALKS)
+def test_a_shuffled_walk_reads_ahead_in_its_own_order(out, reads, monkeypatch, walk):
+    monkeypatch.setattr(stored, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(ahead, "_WINDOW_BYTES", 600_000)
+    monkeypatch.setattr(gather, "_PORTION_BYTES", 100_000)
+    export = hfx.save(numbered(0, 1000, 2000), out, num_shards=2)
+    order = np.random.default_rng(0).permutation(1000).tolist()
+    assert WALKS[walk](hfx.load_from_disk(out).select(order)) == order
+    assert sum(size for _, size in reads) < 8 * export.bytes  # Row by row, it is 16 times.
+
+
+def test_orders_are_walked_side_by_side_and_from_threads(out, reads, monkeypatch):
+    monkeypatch.setattr(stored, "_KEPT_BYTES", 0)
+    export = hfx.save(numbered(0, 1000, 2000), out)
+    opened = hfx.load_from_disk(out)
+    orders = [np.random.default_rng(seed).permutation(1000).tolist() for seed in range(3)]
+    walks = [opened.select(order) for order in orders]
+    rows = [tuple(row["id"] for row in rows) for rows in zip(*walks, strict=True)]
+    assert rows == list(zip(*orders, strict=True))
+    assert sum(size for _, size in reads) < 3 * 2 * export.bytes
+    monkeypatch.setattr(caches.ROWS, "_most", 300_000)  # Windows push each other out.
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(WALKS["loop"], 2 * walks)) == 2 * orders
+
+
+def test_a_window_stays_small_when_rows_keep_growing(out, monkeypatch):
+    monkeypatch.setattr(ahead, "_WINDOW_BYTES", 200_000)
+    monkeypatch.setattr(ahead, "RUN_BYTES", 10_000)
+    sizes = np.random.default_rng(0).permutation([10] * 2900 + span(20_000, 20_100))
+    hfx.save(pa.table({"text": [f"{n:0{size}}" for n, size in enumerate(sizes)]}), out)
+    caches.ROWS.clear()
+    monkeypatch.setattr(stored, "_KEPT_BYTES", 0)
+    by_length, most = hfx.load_from_disk(out).select(np.argsort(sizes, kind="stable")), 0
+    for _ in by_length.with_format("arrow"):
+        most = max(most, caches.ROWS._bytes)
+    assert 0 < most < 600_000
+
+
+def test_a_whole_column_takes_about_its_own_size(out):
+    hfx.save(pa.table({"n": np.arange(8_000_000).astype(np.int8)}), out)
+    opened = hfx.load_from_disk(out)
+    tracemalloc.start()
+    try:
+        assert len(opened.unique("n")) == 256
+        assert tracemalloc.get_traced_memory()[1] < 8_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("has_index", [False, True])
+def test_views_of_strings(tmp_path, has_index):
+    table = pa.table({"s": pa.array(list("abcdef"), pa.string_view())})
+    pq.write_table(table, tmp_path / "a.parquet", 4, write_page_index=has_index)
+    opened = hfx.load_from_disk(tmp_path / "a.parquet", split="train")
+    assert (opened[1], opened[[5, 0, 2, 5]]["s"]) == ({"s": "b"}, list("facf"))
+    assert opened[[4, 1] * 50]["s"] == list("eb" * 50)
+
+
+def test_integers_beside_a_null_struct_stay_exact(out):
+    large = 2**60 + 1
+    rows = {"s": [{"a": large, "t": {"b": large}}, None], "l": [[{"a": large}, None], None]}
+    hfx.save(Dataset.from_dict(rows), out)
+    opened = hfx.load_from_disk(out)
+    assert opened[:] == rows
+    for columns in opened.to_pandas(), opened.with_format("numpy")[:]:
+        found = columns["s"][0]["a"], columns["s"][0]["t"]["b"], columns["l"][0][0]["a"]
+        assert list(map(int, found)) == [large] * 3
+
+
+@pytest.mark.parametrize("is_footer_plain", [False, True])
+def test_an_encrypted_file_is_refused(tmp_path, out, is_footer_plain):
+    encryption = pytest.importorskip("pyarrow.parquet.encryption")
+
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, name):
+            return base64.b64encode(key)
+
+    settings = encryption.EncryptionConfiguration(
+        "f", column_keys={"k": ["s"]}, plaintext_footer=is_footer_plain
+    )
+    factory = encryption.CryptoFactory(lambda _: Keys())
+    keys = factory.file_encryption_properties(encryption.KmsConnectionConfig(), settings)
+    (folder := tmp_path / "in").mkdir()
+    pq.write_table(pa.table({"s": ["x"]}), folder / "a.parquet", encryption_properties=keys)
+    features = "dataset_info:\n  features:\n  - name: s\n    dtype: string"
+    for card in "", f"---\nconfigs:\n- data_files: a.parquet\n{features}\n---":
+        (folder / "README.md").write_text(card)
+        for read in hfx.load_from_disk, lambda path: hfx.convert(path, out):
+            with pytest.raises(hfx.HfxError, match=r"a\.parquet is encrypted"):
+                read(folder)
 
 
 def test_older_shards_take_the_wider_features_of_their_split(out):

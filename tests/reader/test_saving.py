@@ -22,6 +22,15 @@ def test_it_is_saved_without_being_unpacked_even_onto_itself(out, tmp_path, cach
     assert ids(out) == {"train": [5 + n for n in order]}
 
 
+def test_a_mix_is_saved_over_its_source_only_if_no_row_is_lost(out, cache):
+    hfx.save(numbered(0, 6), out)
+    opened = hfx.load_from_disk(out)
+    with pytest.raises(hfx.HfxError, match="would lose 3 of the 6 rows"):
+        hfx.save(opened.select([0, 2, 4]).add_column("n", [0] * 3).repeat(2), out)
+    hfx.save(opened.select([5, 4, 3, 2, 1, 0]).add_column("n", [0] * 6).add_item({"id": 6}), out)
+    assert ids(out) == {"train": [5, 4, 3, 2, 1, 0, 6]}
+
+
 @pytest.fixture
 def converted(tmp_path, cache):
     hfx.convert(FIXTURES / "minari/cartpole-v0", tmp_path / "episodes")

@@ -146,16 +146,12 @@ def int96_file(path, table, **options):
 
 
 @pytest.mark.parametrize("nest", [lambda time: time, lambda time: {"all": [time], "n": 1}])
-def test_far_dates_of_spark_are_refused_or_exact(tmp_path, out, nest):
+def test_far_dates_of_spark_are_exact(tmp_path, out, nest):
     table = pa.table({"t": [nest(NEAR), None, nest(FAR), nest(datetime.datetime.min)]})
     source = int96_file(tmp_path / "a.parquet", table, row_group_size=2, store_schema=False)
-    with pytest.raises(hfx.HfxError, match=r"'t' does not fit.*out of bounds"):
-        hfx.convert(source, out)
     opened = hfx.load_from_disk(source, split="train")
-    assert opened[0]["t"] == nest(NEAR)
-    with pytest.raises(hfx.HfxError, match=r"'t' .* does not fit.*out of bounds"):
-        opened[2]
-    hfx.convert(source, out, features=Features.from_arrow_schema(table.schema), verify=True)
+    assert (opened[2]["t"], opened[:]) == (nest(FAR), table.to_pydict())
+    hfx.convert(source, out, verify=True)
     assert load_dataset(str(out), split="train").to_dict() == table.to_pydict()
 
 

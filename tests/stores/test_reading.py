@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -40,6 +41,44 @@ def test_one_row_is_a_small_part_of_its_shard(remote, monkeypatch):
     monkeypatch.setattr(Shard, "read", counted)
     assert opened[2345]["id"] == 2345
     assert 0 < sum(sizes) < 200_000
+
+
+def test_random_rows_fetch_no_page_twice(s3, monkeypatch):
+    export = hfx.save(numbered(0, 400, 2000), s3.url)
+    opened, sizes, read = hfx.load_from_disk(s3.url), [], Shard.read
+
+    def counted(shard, ranges):
+        sizes.extend(stop - start for start, stop in ranges)
+        return read(shard, ranges)
+
+    monkeypatch.setattr(Shard, "read", counted)
+    monkeypatch.setattr("hfx.reader.stored._KEPT_BYTES", 0)
+    for rows in np.array_split(np.random.default_rng(0).permutation(400), 20):
+        assert opened[rows]["id"] == rows.tolist()
+    assert sum(sizes) <= export.bytes
+
+
+def test_a_mix_across_stores_is_saved_without_a_copy(s3, out, tmp_path, cache):
+    hfx.save(numbered(0, 300, 1000), s3.url)
+    hfx.save(numbered(300, 600, 1000), out)
+    parts = [hfx.load_from_disk(s3.url), hfx.load_from_disk(out).shuffle(0), numbered(600, 601)]
+    mix = concatenate_datasets(parts).add_column("n", span(0, 601))
+    mix.cleanup_cache_files()
+    sent = pickle.dumps(mix)
+    assert len(sent) < 20_000
+    hfx.save(pickle.loads(sent), tmp_path / "mix", verify=True)
+    saved = hfx.load_from_disk(tmp_path / "mix")[:]
+    assert (saved["id"], saved["n"]) == ([n for part in parts for n in part["id"]], span(0, 601))
+    assert sum(file.stat().st_size for file in cache.rglob("*.arrow")) < 20_000
+
+
+def test_local_paths_may_be_added_to_remote_rows(s3, tmp_path):
+    hfx.save(numbered(0, 1), s3.url)
+    (picture := tmp_path / "a.png").write_bytes(png(1, 2))
+    mix = hfx.load_from_disk(s3.url).add_column("image", [str(picture)])
+    assert mix.cast_column("image", Image())[0]["image"].size == (2, 2)
+    with pytest.raises(hfx.HfxError, match="may not name local files"):
+        mix.cast_column("text", Image())[0]
 
 
 def assert_old_or_refused(place, opened, old):
