@@ -8,13 +8,13 @@ Memory is the peak of anonymous memory over that before opening. The export of t
 repeats the shards through hard links. S3 and the Hub are the test servers on loopback.
 """
 
-import json
+import itertools
 import multiprocessing
 import os
 import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from dataclasses import replace
 from statistics import median
 from unittest import mock
 
@@ -23,6 +23,7 @@ import numpy as np
 import psutil
 
 import hfx
+from hfx.format.manifest import Manifest
 from hfx.reader.shard import Shard
 from tests.benchmarks import workloads
 from tests.benchmarks.measure import anonymous_bytes, megabytes, print_table, ratios, spread, warm
@@ -45,18 +46,18 @@ def run(arguments):
         paths = {reader: scratch / f"{name}{suffix}" for reader, suffix in FORMS.items()}
         paths[SAVED] = arguments.data / name
         hfx.migrate(paths[SAVED], paths[HFX])
-        _apart(_write_lance, paths[SAVED], paths[LANCE])
+        apart(write_lance, paths[SAVED], paths[LANCE])
         turns = [
             {reader: _turn(reader, path, scratch / "cache") for reader, path in paths.items()}
             for _ in range(arguments.repeat)
         ]
         _print_readers(name, paths, turns)
         shutil.rmtree(paths[LANCE])
-        larger = _repeated(paths[HFX], 10)
+        larger = repeated(paths[HFX], 10)
         found[name] = [
             *_compared(turns),
             *_remote_rows(paths[HFX], scratch / f"{name}-servers"),
-            *(megabytes(_apart(_memory, path)) for path in (paths[HFX], larger)),
+            *(megabytes(apart(_memory, path)) for path in (paths[HFX], larger)),
             _many_shards(paths[HFX], scratch / f"{name}-many"),
         ]
     print_table(["Measure of hfx", *found], zip(MEASURES, *found.values(), strict=True))
@@ -99,7 +100,7 @@ def _print_readers(workload, paths, turns):
     print_table([f"`{workload}`", *header], rows)
 
 
-def _apart(function, *arguments):
+def apart(function, *arguments):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, *IMPORTS])
     with ProcessPoolExecutor(1, context) as pool:
@@ -109,7 +110,7 @@ def _apart(function, *arguments):
 def _turn(reader, path, cache):
     os.sync()
     warm(path)
-    measured = _apart(_read, reader, path, cache) | {"cached": _size(cache)}
+    measured = apart(_read, reader, path, cache) | {"cached": _size(cache)}
     shutil.rmtree(cache, ignore_errors=True)
     return measured
 
@@ -146,7 +147,7 @@ def _open(reader, path):
     return (hfx.load_from_disk if reader == HFX else datasets.load_from_disk)(path)
 
 
-def _write_lance(saved, path):
+def write_lance(saved, path):
     import lance
 
     table = datasets.load_from_disk(saved).data.table
@@ -163,16 +164,18 @@ def _memory(path):
     return peak - before
 
 
-def _repeated(export, times):
-    larger = shutil.copytree(export, Path(f"{export}-{times}x"), copy_function=os.link)
-    manifest, shards = checks.manifest(larger), []
-    for turn in range(times):
-        for shard in manifest["splits"][0]["shards"]:
-            shards.append(shard | {"path": f"{shard['path']}.{turn}.parquet"})
-            os.link(larger / shard["path"], larger / shards[-1]["path"])
-    manifest["splits"][0]["shards"] = shards
-    (path := larger / checks.card(larger)["hfx"]["manifest"]).unlink()
-    path.write_text(json.dumps(manifest))
+def repeated(export, times):
+    """An export that has the same shards several times, through hard links."""
+    larger = export.with_name(f"{export.name}-larger")
+    shutil.copytree(export, larger, copy_function=os.link)
+    path = larger / checks.card(larger)["hfx"]["manifest"]
+    manifest = Manifest.parse(path.read_bytes(), str(path))
+    (split,), shards = manifest.splits, []
+    for turn, shard in itertools.product(range(times), split.shards):
+        shards.append(replace(shard, path=f"{shard.path}.{turn}.parquet"))
+        os.link(larger / shard.path, larger / shards[-1].path)
+    path.unlink()
+    path.write_bytes(replace(manifest, splits=[replace(split, shards=shards)]).dump())
     return larger
 
 
