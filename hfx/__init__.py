@@ -18,6 +18,7 @@ __all__ = [
     "load_from_disk",
     "migrate",
     "save",
+    "stream",
     "verify",
 ]
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from hfx.api.load_from_disk import load_from_disk
     from hfx.api.migrate import migrate
     from hfx.api.save import save
+    from hfx.api.stream import stream
     from hfx.api.verify import verify
 else:
     # Each function is imported on first use, because `datasets` takes a second to import.

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.episodes.model import END_FLAGS, ID, flagged_ends, paths_to, timeline
@@ -16,6 +18,7 @@ from hfx.episodes.tree import FRAME_SIZES, Leaf, Tree, WithFrames, join
 _EPISODE_WORD = "(?:episode|demo|traj(?:ectory)?)"
 _EPISODE_GROUP = re.compile(rf"{_EPISODE_WORD}_(\d+)")
 _EPISODE_FILE = re.compile(rf"[/\\]{_EPISODE_WORD}[-_]?(\d{{1,18}})\.[^/\\]*$")
+_PREFIXED_FILE = re.compile(r"[-_]episode[-_]?(\d{1,18})\.[^/\\]*$")
 # RoboMIND's `NAME/data/trajectory.hdf5`, and DROID's `NAME/trajectory.h5`.
 _EPISODE_FOLDER = re.compile(r"([^/\\]+)[/\\](data[/\\])?trajectory\.[^/\\]*$")
 _EPISODE_ENDS = "meta/episode_ends"
@@ -153,7 +156,7 @@ def _flat(
     is_buffer = _EPISODE_ENDS in leaves and any(path.startswith("data/") for path in leaves)
     group = "data" if is_buffer else ""
     columns = _row_arrays(leaves, group, chosen)
-    if not is_buffer and (alone := _one_episode(location, leaves, columns, rows)):
+    if not is_buffer and (alone := _one_episode(tree, location, leaves, columns, rows)):
         return alone
     if len(lengths := {leaf.shape[0] for leaf in columns.values()}) > 1:
         raise _ambiguous(location.where, leaves, columns)
@@ -193,9 +196,16 @@ def _row_arrays(leaves: Mapping[str, Leaf], group: str, chosen: Sequence[str]) -
 
 
 def _one_episode(
-    location: Location, leaves: Mapping[str, Leaf], columns: Mapping[str, Leaf], rows: str | None
+    tree: Tree,
+    location: Location,
+    leaves: Mapping[str, Leaf],
+    columns: Mapping[str, Leaf],
+    rows: str | None,
 ) -> Layout | None:
-    if match := _EPISODE_FILE.search(location.where):
+    match = _EPISODE_FILE.search(location.where)
+    if prefixed := _PREFIXED_FILE.search(location.where):
+        match = None if _has_several_episodes(tree, leaves) else prefixed
+    if match:
         name, attributes = "episode file", {}
     elif location.folder and not {"terminals", "timeouts"} & leaves.keys():
         match = _EPISODE_GROUP.fullmatch(location.folder)
@@ -208,6 +218,12 @@ def _one_episode(
     if set(episode.sizes.values()) - {0, 1, steps, steps + 1}:
         raise _ambiguous(location.where, leaves, columns)
     return Layout(name, [episode], rows != "episode", is_counted=not match)
+
+
+def _has_several_episodes(tree: Tree, leaves: Mapping[str, Leaf]) -> bool:
+    """Whether steps go on after an end, as in the buffer `hopper_episode_1000`."""
+    flags = (tree.read(name).ravel() != 0 for name in END_FLAGS if name in leaves)
+    return any(np.any(each[:-1] & ~each[1:]) for each in flags)
 
 
 def _ambiguous(where: str, leaves: Mapping[str, Leaf], columns: Mapping[str, Leaf]) -> HfxError:

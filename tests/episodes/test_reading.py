@@ -218,6 +218,20 @@ def test_steps_without_a_flag_of_their_source_are_not_joined(tmp_path, out, opti
         episodes.open(out)
 
 
+@pytest.mark.parametrize("prefix", ["processed_", "pick-cube-", "2024_05_"])
+def test_episode_files_with_a_prefix(tmp_path, out, prefix):
+    for number in (2, 10):
+        arrays = {"action": np.ones((number, 2)), "dones": np.arange(number) > 0}
+        write_hdf5(tmp_path / f"{prefix}episode_{number}.hdf5", arrays)
+    hfx.convert(tmp_path / f"{prefix}*.hdf5", out)
+    assert [(each["id"], len(each["action"])) for each in episodes.open(out)] == [(2, 2), (10, 10)]
+
+
+def test_a_buffer_that_is_named_after_an_episode_keeps_its_own_ends(tmp_path, out):
+    hfx.convert(write_hdf5(tmp_path / "hopper_episode_1000.hdf5", d4rl()), out)
+    assert episodes.open(out).lengths.tolist() == [3, 4, 3]
+
+
 def test_the_default_config_is_chosen(tmp_path, out):
     for config, lengths in (("de", [4]), ("default", [2, 3])):
         robomimic(tmp_path / f"{config}.h5", lengths)
