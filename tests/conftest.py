@@ -10,12 +10,13 @@ atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
 loopback.confine(_HOME)
 
 import datasets  # noqa: E402
+import fsspec  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, Phase, settings  # noqa: E402
 from hypothesis.internal.conjecture import providers  # noqa: E402
 
 from hfx.stores import requests as retries  # noqa: E402
-from tests.support import places, servers  # noqa: E402
+from tests.support import other_servers, places, servers  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
 settings.register_profile(
@@ -69,6 +70,18 @@ def hub_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def azure_server():
+    with other_servers.azure() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def sftp_server():
+    with other_servers.sftp() as server:
+        yield server
+
+
 @pytest.fixture
 def local(tmp_path):
     return places.Local(tmp_path / "place")
@@ -91,6 +104,19 @@ def bucket(hub):
     if not hasattr(hub.api, "batch_bucket_files"):
         pytest.skip("this release of huggingface_hub has no buckets")
     return places.Bucket(hub.server)
+
+
+@pytest.fixture
+def azure(azure_server, tmp_path, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "abfs", azure_server.options)
+    return places.Azure(azure_server, tmp_path)
+
+
+@pytest.fixture
+def sftp(sftp_server, tmp_path, monkeypatch):
+    login = {"password": other_servers.PASSWORD, "allow_agent": False, "look_for_keys": False}
+    monkeypatch.setitem(fsspec.config.conf, "sftp", login)
+    return places.Sftp(sftp_server, tmp_path / "served")
 
 
 @pytest.fixture(params=["local", "s3", "hub"])

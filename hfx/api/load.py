@@ -23,10 +23,8 @@ from hfx.format.operations import difference_to_stock
 from hfx.format.snapshot import Snapshot
 from hfx.stores import open_store
 from hfx.stores.base import Store
-from hfx.stores.bucket import BucketStore
-from hfx.stores.hub import HubReader
 from hfx.stores.local import LocalStore
-from hfx.stores.remote import FsspecStore
+from hfx.stores.repository import RepositoryStore
 
 
 def load(
@@ -45,19 +43,21 @@ def load(
     options, token = kwargs.pop("storage_options", None), kwargs.get("token")
     access = Access(options, token, revision=kwargs.get("revision"))
     store, arguments = open_store(path, access), {**kwargs, "streaming": streaming}
+    if streaming and "host" in store.fsspec_options():
+        raise HfxError(
+            f"load_dataset cannot stream from {store}, as it loses the host from the URL. Use "
+            "hfx.load_from_disk, which also reads on demand, or leave out streaming=True."
+        )
+    repository = store if isinstance(store, RepositoryStore) and not streaming else None
     try:
         snapshot = Snapshot.read(store)
     except OutageError as outage:
-        if (
-            streaming
-            or not isinstance(store, HubReader)
-            or not (cached := store.cached(names.CARD))
-        ):
+        if not (repository and (cached := repository.cached(names.CARD))):
             raise
-        return _load_offline(store, Snapshot.read(cached), name, split, arguments, outage)
+        return _load_offline(repository, Snapshot.read(cached), name, split, arguments, outage)
     _require_export(snapshot)
-    if isinstance(store, HubReader) and snapshot.manifest_path and not streaming:
-        store.keep_in_cache(snapshot.manifest_path)
+    if repository and snapshot.manifest_path:
+        repository.keep_in_cache(snapshot.manifest_path)
     return _load(snapshot, name, split, _Loader(snapshot, arguments))
 
 
@@ -88,20 +88,20 @@ class _Loader:
         snapshot, store = self._snapshot, self._snapshot.store
         arguments = {**self._arguments, "split": split}
         members = [each for each in snapshot.splits if each.card_config == config and each.patterns]
-        if isinstance(store, FsspecStore | BucketStore):
-            arguments["storage_options"] = store.stock_options()
+        if options := store.fsspec_options():
+            arguments["storage_options"] = options
         if any(each.foreign for each in members) and not store.has_history:
             # Other tools reuse file names, and stock's caches go by names alone.
             arguments.setdefault("download_mode", "force_redownload")
         if arguments.get("filters") is not None:  # Stock would compare with the card's row counts.
             arguments.setdefault("verification_mode", "no_checks")
-        # For a bucket, stock reads the card but lists the files without the token.
-        call = None if isinstance(store, BucketStore) else stock.folder_call(store)
+        # Where stock reads the card, it lists the files without the storage options.
+        call = None if options else stock.folder_call(store)
         if call and names.STATE not in snapshot.files:
-            return datasets.load_dataset(call[0], config, **{**call[1], **arguments})
+            return _load_dataset(call[0], config, **{**call[1], **arguments})
         arguments.setdefault("features", Schema(snapshot.features_of(members[0])).features)
         files = stock.data_files(_plainly_named(store), members)
-        return datasets.load_dataset("parquet", data_files=files, **arguments)
+        return _load_dataset("parquet", data_files=files, **arguments)
 
     def restored(self, members: Sequence[SplitRecord], wanted: str) -> Any:
         """One split by its saved name, which may be sliced or summed as stock allows."""
@@ -126,28 +126,27 @@ class _Loader:
 class _OfflineLoader(_Loader):
     """Takes a repository from stock's cache, provided that it is of the cached card's commit."""
 
-    def __init__(self, snapshot: Snapshot, arguments: dict[str, Any], store: HubReader) -> None:
+    def __init__(
+        self, snapshot: Snapshot, arguments: dict[str, Any], store: RepositoryStore
+    ) -> None:
         super().__init__(snapshot, arguments)
         self._store = store
 
     def stock(self, config: str | None, split: Any) -> Any:
         try:
-            loaded = datasets.load_dataset(
-                self._store.repo_id, config, split=split, **self._arguments
-            )
+            loaded = _load_dataset(self._store.repo_id, config, split=split, **self._arguments)
         except (OSError, ValueError) as error:
             raise HfxError(f"The cache does not have what was asked for. ({error})") from None
         # Stock takes the version that it unpacked last, whichever revision is asked for.
         commit = Path(self._snapshot.store.url).name
-        parts = loaded.values() if isinstance(loaded, dict) else loaded
-        for part in [loaded] if isinstance(loaded, Dataset) else parts:
+        for part in _datasets_in(loaded):
             if any(Path(file["filename"]).parent.name != commit for file in part.cache_files):
                 raise HfxError(f"Stock would take another version than {commit} from its cache.")
         return loaded
 
 
 def _load_offline(
-    store: HubReader,
+    store: RepositoryStore,
     cached: Snapshot,
     name: str | None,
     split: Any,
@@ -165,6 +164,21 @@ def _load_offline(
         return _load(cached, name, split, loader) if cached.manifest else loader.stock(name, split)
     except HfxError as error:
         raise OutageError(f"{outage} {error}") from None
+
+
+def _load_dataset(*arguments: Any, **options: Any) -> Any:
+    """Stock's result, with `Json` columns that give back every number exactly."""
+    loaded = datasets.load_dataset(*arguments, **options)
+    for part in _datasets_in(loaded):
+        if part.info.features is not None:
+            part.info.features = compat.with_exact_json(part.info.features)
+    return loaded
+
+
+def _datasets_in(loaded: Any) -> list[Any]:
+    if isinstance(loaded, dict):
+        return list(loaded.values())
+    return loaded if isinstance(loaded, list) else [loaded]
 
 
 def _no_rows() -> Iterator[dict[str, Any]]:

@@ -12,16 +12,16 @@ from hfx.data.schema import Schema
 from hfx.format import names
 from hfx.format.manifest import SplitRecord
 from hfx.stores.base import Store
-from hfx.stores.hub import HubReader
 from hfx.stores.local import LocalStore
 from hfx.stores.remote import FsspecStore
+from hfx.stores.repository import RepositoryStore
 
 _GLOB = re.compile(r"[*?\[]")
 
 
 def folder_call(store: Store) -> tuple[str, dict[str, Any]] | None:
     """The path and arguments with which stock reads the card; None where it cannot."""
-    if isinstance(store, HubReader):
+    if isinstance(store, RepositoryStore):
         revision = {} if store.revision == "main" else {"revision": store.revision}
         return None if store.folder else (store.repo_id, revision)
     if store.url.startswith("hf://buckets/"):
@@ -54,7 +54,10 @@ def call_for(store: Store, splits: Sequence[SplitRecord]) -> str:
     rest = []
     if (spec := members[0].features) and Schema(spec).stored_spec != spec:
         rest.append(f"features=Features.from_dict({compat.readable(spec)!r})")
-    if isinstance(store, FsspecStore) and store.given_options:
+    if isinstance(store, FsspecStore) and store.login:
+        own = " | storage_options" if store.given_options else ""
+        rest.append(f"storage_options={json.dumps(store.login)}{own}")
+    elif store.given_options:
         rest.append("storage_options=storage_options")
     return _source("load_dataset", ["parquet"], {"data_files": files}, rest)
 
@@ -63,8 +66,7 @@ def open_call_for(store: Store, splits: Sequence[SplitRecord]) -> str:
     """Python source that opens the config of the first of `splits` with hfx."""
     config = splits[0].config if splits else names.DEFAULT_CONFIG
     named = {} if config == names.DEFAULT_CONFIG else {"name": config}
-    has_options = isinstance(store, FsspecStore) and store.given_options
-    rest = ["storage_options=storage_options"] if has_options else []
+    rest = ["storage_options=storage_options"] if store.given_options else []
     return _source("hfx.load_from_disk", [store.url], named, rest)
 
 

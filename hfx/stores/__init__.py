@@ -28,9 +28,9 @@ def open_store(path: PathLike, access: Access) -> Store:
         raise HfxError(f"{text} looks like a URL that lost a slash. Pass it as a str, not a Path.")
     protocol, _, rest = text.partition("://") if is_url(text) else ("file", "", text)
     if protocol == "hf" and not rest.startswith("buckets/"):
-        from hfx.stores.hub import HubStore
+        from hfx.stores.repository import RepositoryStore
 
-        return HubStore(text, access)
+        return RepositoryStore(text, access)
     _refuse_options(access, but="private" if protocol == "hf" else None)
     if protocol in ("file", "local"):
         return LocalStore(rest)
@@ -47,21 +47,15 @@ def open_store(path: PathLike, access: Access) -> Store:
 
 
 def _fsspec_store(protocol: str, url: str, options: dict[str, Any]) -> Store:
-    from hfx.stores.azure import AzureStore
     from hfx.stores.http import HttpStore
-    from hfx.stores.remote import FsspecStore
+    from hfx.stores.remote import AzureStore, FsspecStore
     from hfx.stores.sftp import SftpStore
 
-    kinds: dict[str, type[FsspecStore]] = {
-        "abfs": AzureStore,
-        "abfss": AzureStore,
-        "az": AzureStore,
-        "http": HttpStore,
-        "https": HttpStore,
-        "sftp": SftpStore,
-        "ssh": SftpStore,
-    }
-    return kinds.get(protocol, FsspecStore)(url, options)
+    if protocol in ("abfs", "abfss", "az"):
+        return AzureStore(url, options)
+    if protocol in ("http", "https"):
+        return HttpStore(url, options)
+    return SftpStore(url, options) if protocol in ("sftp", "ssh") else FsspecStore(url, options)
 
 
 def _refuse_options(access: Access, but: str | None) -> None:

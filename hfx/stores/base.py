@@ -22,6 +22,8 @@ from hfx.common.text import fingerprint
 from hfx.common.threads import map_io
 
 TURN = "lock"
+PARTIAL = ".partial"
+LFS_POINTER = b"version https://git-lfs"
 _POLL_SECONDS = 0.03
 _PATIENCE_SECONDS = 10
 # Reading the bytes between two ranges is cheaper than a second request, up to this many.
@@ -30,66 +32,6 @@ _LONGEST_REQUEST = 16 << 20
 
 # The offsets of a first byte, and of the one after the last.
 Range = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Locks:
-    """Lock files in one folder. Where the file system has no locks, nobody ever holds one."""
-
-    folder: Path
-    prefix: str = ""
-
-    @contextmanager
-    def held(self, name: str) -> Iterator[bool]:
-        """Wait for a lock. Yields False if there are no locks here."""
-        try:
-            lock = self._acquire(name, _PATIENCE_SECONDS)
-        except Timeout:
-            log.info("Waiting for the lock %s.", self._path(name))
-            lock = self._acquire(name, float("inf"))
-        try:
-            yield lock is not None
-        finally:
-            self._release(name, lock)
-
-    def is_held(self, name: str) -> bool:
-        """Asking also removes the file that a killed holder has left."""
-        try:
-            if self._path(name).exists():
-                self._release(name, self._acquire(name, 0))
-        except Timeout:
-            return True
-        return False
-
-    def _path(self, name: str) -> Path:
-        return self.folder / f"{self.prefix}{name}"
-
-    def _acquire(self, name: str, timeout: float) -> FileLock | None:
-        # All who may write to the folder must be able to lock it.
-        lock = FileLock(self._path(name), mode=0o666, fallback_to_soft=False)
-        for _ in range(3):
-            try:
-                lock.acquire(timeout, _POLL_SECONDS)
-            except Timeout:
-                raise
-            except FileNotFoundError:  # A writer that left has just removed the empty folder.
-                continue
-            except OSError as error:
-                log.info("Going on without the lock %s: %s", self._path(name), error)
-                break
-            return lock
-        return None
-
-    def _release(self, name: str, lock: FileLock | None) -> None:
-        with suppress(OSError):  # Windows refuses, and there the release removes it.
-            self._path(name).unlink()
-        if lock:
-            lock.release()
-
-
-PARTIAL = ".partial"
-LFS_POINTER = b"version https://git-lfs"
-
 # What a store must be told to make a stored file readable. Empty where storing is enough.
 UploadReceipt = dict[str, Any]
 
@@ -170,6 +112,61 @@ class Upload(ABC):
             self._path.unlink()
 
 
+@dataclass(frozen=True)
+class Locks:
+    """Lock files in one folder. Where the file system has no locks, nobody ever holds one."""
+
+    folder: Path
+    prefix: str = ""
+
+    @contextmanager
+    def held(self, name: str) -> Iterator[bool]:
+        """Wait for a lock. Yields False if there are no locks here."""
+        try:
+            lock = self._acquire(name, _PATIENCE_SECONDS)
+        except Timeout:
+            log.info("Waiting for the lock %s.", self._path(name))
+            lock = self._acquire(name, float("inf"))
+        try:
+            yield lock is not None
+        finally:
+            self._release(name, lock)
+
+    def is_held(self, name: str) -> bool:
+        """Asking also removes the file that a killed holder has left."""
+        try:
+            if self._path(name).exists():
+                self._release(name, self._acquire(name, 0))
+        except Timeout:
+            return True
+        return False
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{self.prefix}{name}"
+
+    def _acquire(self, name: str, timeout: float) -> FileLock | None:
+        # All who may write to the folder must be able to lock it.
+        lock = FileLock(self._path(name), mode=0o666, fallback_to_soft=False)
+        for _ in range(3):
+            try:
+                lock.acquire(timeout, _POLL_SECONDS)
+            except Timeout:
+                raise
+            except FileNotFoundError:  # A writer that left has just removed the empty folder.
+                continue
+            except OSError as error:
+                log.info("Going on without the lock %s: %s", self._path(name), error)
+                break
+            return lock
+        return None
+
+    def _release(self, name: str, lock: FileLock | None) -> None:
+        with suppress(OSError):  # Windows refuses, and there the release removes it.
+            self._path(name).unlink()
+        if lock:
+            lock.release()
+
+
 class Store(ABC):
     """A folder somewhere. Names are relative to it, with slashes. Stores can be pickled."""
 
@@ -180,6 +177,8 @@ class Store(ABC):
     has_history = False
     # It keeps only once the bytes that its files share.
     deduplicates = False
+    # The user passed `storage_options` for it.
+    given_options = False
     # The folder for locks and drafts, as the session was given it.
     workspace = ""
     # What the user should know of the session, such as that it made a private repository.
@@ -237,18 +236,16 @@ class Store(ABC):
         """The folder as it is now, for good, where the store keeps its history."""
         return self
 
-    @contextmanager
-    def session(self, workspace: str, dry_run: bool = False) -> Iterator[None]:
+    def fsspec_options(self) -> dict[str, Any]:
+        """The `storage_options` with which another program sees the files as they are now."""
+        return {}
+
+    def session(self, workspace: str, dry_run: bool = False) -> AbstractContextManager[None]:
         """Check that the place may be written to and, except in a dry run, create it."""
         self.workspace = workspace
-        self._check_destination()
-        with nullcontext() if dry_run else self._writing():
-            yield
+        return self._prepared(dry_run)
 
-    def _check_destination(self) -> None:
-        """Refuse what can be refused without changing anything."""
-
-    def _writing(self) -> AbstractContextManager[None]:
+    def _prepared(self, dry_run: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
     def as_private_as(self, files: Iterable["File"]) -> "Store":
@@ -291,26 +288,6 @@ class Store(ABC):
         """Remove one file by one operation, and do nothing after it. It may be gone already."""
 
 
-def exactly(data: bytes, start: int, stop: int, where: str) -> bytes:
-    if len(data) != stop - start:
-        raise HfxError(
-            f"{where} gave {len(data)} bytes for the {stop - start} at offset {start}. It was "
-            "replaced or cut short since it was opened, or the server ignores ranges."
-        )
-    return data
-
-
-def _close_together(ranges: Iterable[Range]) -> list[list[Range]]:
-    groups: list[list[Range]] = []
-    end = 0
-    for start, stop in sorted(set(ranges)):
-        if not groups or start - end > _WIDEST_GAP or stop - groups[-1][0][0] > _LONGEST_REQUEST:
-            groups.append([])
-        groups[-1].append((start, stop))
-        end = max(end, stop)
-    return groups
-
-
 class StepwiseStore(Store):
     """A store that applies a change one file at a time."""
 
@@ -321,14 +298,13 @@ class StepwiseStore(Store):
             self._swap(change.swap)
         if change.abandoned:
             self._abort_uploads(change.abandoned)
-        for group in change.removals:
-            map_io(self._remove, group)
-
-    def _abort_uploads(self, marks: Collection[str]) -> None:
-        """Only some stores keep what was sent of an unfinished file."""
+        self._remove_all(change.removals)
 
     @abstractmethod
     def _write(self, name: str, data: bytes) -> None: ...
+
+    def _write_durably(self, name: str, data: bytes) -> None:
+        self._write(name, data)
 
     def _swap(self, swap: Swap) -> None:
         """Safe under a lock. Without one, the best that a store without conditions allows."""
@@ -339,12 +315,17 @@ class StepwiseStore(Store):
         else:
             self._write_durably(swap.name, swap.new)
 
-    def _write_durably(self, name: str, data: bytes) -> None:
-        self._write(name, data)
+    def _abort_uploads(self, marks: Collection[str]) -> None:
+        """Only some stores keep what was sent of an unfinished file."""
 
-    @abstractmethod
+    def _remove_all(self, groups: Sequence[Sequence[Removal]]) -> None:
+        for group in groups:
+            map_io(self._remove, group)
+
     def _remove(self, removal: Removal) -> None:
-        """A file that is already gone is no error."""
+        if removal.move_to and self.info(removal.path):
+            self.copy(removal.path, {}, removal.move_to)
+        self.remove(removal.path)
 
 
 @dataclass(frozen=True)
@@ -385,3 +366,23 @@ class File:
                 f"{self} is a Git LFS pointer, not the file itself. "
                 "Run `git lfs pull` in that repository, or download the file again."
             )
+
+
+def exactly(data: bytes, start: int, stop: int, where: str) -> bytes:
+    if len(data) != stop - start:
+        raise HfxError(
+            f"{where} gave {len(data)} bytes for the {stop - start} at offset {start}. It was "
+            "replaced or cut short since it was opened, or the server ignores ranges."
+        )
+    return data
+
+
+def _close_together(ranges: Iterable[Range]) -> list[list[Range]]:
+    groups: list[list[Range]] = []
+    end = 0
+    for start, stop in sorted(set(ranges)):
+        if not groups or start - end > _WIDEST_GAP or stop - groups[-1][0][0] > _LONGEST_REQUEST:
+            groups.append([])
+        groups[-1].append((start, stop))
+        end = max(end, stop)
+    return groups

@@ -1,15 +1,17 @@
-"""The private names of `huggingface_hub`."""
+"""The private names of `huggingface_hub` and fsspec."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from threading import Lock
 from typing import Any
 
+from fsspec.caching import ReadAheadCache
 from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.lfs import UploadInfo
 
 HAS_BUCKETS = hasattr(HfApi, "batch_bucket_files")
+_LEAST_AHEAD, _MOST_AHEAD = 64 << 10, 16 << 20
 
 _bars = import_module("huggingface_hub.utils.tqdm")
 _bar_states = _bars.progress_bar_states
@@ -50,3 +52,17 @@ def add_uploaded(name: str, sha256: str, size: int) -> Any:
     operation._upload_mode = "lfs"
     operation._is_uploaded = True
     return operation
+
+
+class GrowingCache(ReadAheadCache):  # type: ignore[misc]
+    """Reads ahead more the longer reading stays sequential: footers are cheap, scans fast."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        super().__init__(_LEAST_AHEAD, fetch, size)
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        if not self.start <= start < end <= self.end:
+            is_sequential = self.cache and self.start <= start <= self.end
+            grown = min(4 * self.blocksize, _MOST_AHEAD)
+            self.blocksize: int = grown if is_sequential else _LEAST_AHEAD
+        return bytes(super()._fetch(start, end))

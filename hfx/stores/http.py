@@ -5,8 +5,9 @@ import re
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from urllib.parse import quote
 
 from fsspec.asyn import sync
@@ -42,7 +43,7 @@ class HttpStore(FsspecStore):
         self._add_option("client_kwargs", requote_redirect_url=False, trust_env=True)
         self._downloads = _Downloads()
 
-    def _check_destination(self) -> None:
+    def _prepared(self, dry_run: bool) -> NoReturn:
         raise HfxError(f"{self} can only be read. Choose another destination.")
 
     def files(self, depth: int | None = None) -> Listing:
@@ -67,7 +68,7 @@ class HttpStore(FsspecStore):
         return None
 
     def open(self, name: str) -> Any:
-        if not self._downloads.has(self._url(name)):
+        if self._url(name) not in self._downloads.urls:
             size, has_ranges, *_ = self._probe(name)
             if has_ranges and size is not None:
                 return RangeFile(self.locate(name), size, lambda *at: self.read_range(name, *at))
@@ -87,7 +88,7 @@ class HttpStore(FsspecStore):
 
         if start >= stop:
             return b""
-        is_here = self._downloads.has(self._url(name))
+        is_here = self._url(name) in self._downloads.urls
         if is_here or (data := self._get(name, (start, stop), part)) is None:
             data = self._downloaded(name)[start:stop]
         return exactly(data, start, stop, self.locate(name))
@@ -165,19 +166,17 @@ class _Downloads:
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._slots: dict[str, tuple[Lock, list[mmap.mmap | bytes]]] = {}
+        self._slot: Callable[[str], tuple[Lock, list[mmap.mmap | bytes]]]
+        self._slot = lru_cache(_KEPT_DOWNLOADS)(lambda url: (Lock(), []))
+        self.urls: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Downloads, ()
 
-    def has(self, url: str) -> bool:
-        return url in self._slots
-
     def get(self, url: str, download: Callable[[], mmap.mmap | bytes]) -> mmap.mmap | bytes:
         with self._lock:
-            lock, held = self._slots[url] = self._slots.pop(url, (Lock(), []))
-            if len(self._slots) > _KEPT_DOWNLOADS:
-                del self._slots[next(iter(self._slots))]
+            self.urls.add(url)
+            lock, held = self._slot(url)
         with lock:
             if not held:
                 held.append(download())

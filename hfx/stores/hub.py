@@ -1,365 +1,347 @@
-"""A dataset repository on the Hugging Face Hub.
+"""What repositories and buckets on the Hub share: privacy, downloads, uploads and failures."""
 
-Reads come from the commit that was current at the last listing, so they never mix versions.
-
-Files are uploaded as they are finished, and join the repository later, many to a commit.
-"""
-
-import base64
 import copy
 import posixpath
 import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, unquote
+from threading import Event, Thread
+from typing import Any, TypeVar
+from urllib.parse import urljoin, urlsplit
 
-from huggingface_hub import (
-    CommitOperationAdd,
-    CommitOperationCopy,
-    CommitOperationDelete,
-    try_to_load_from_cache,
-)
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_session, get_token
+from huggingface_hub.constants import HF_HOME
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from hfx.common.errors import ConflictError, HfxError, MissingError
-from hfx.common.options import Access
+from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
+from hfx.common.text import fingerprint
 from hfx.stores import compat
-from hfx.stores.base import Change, FileInfo, Listing, Removal, Store, Upload, UploadReceipt
-from hfx.stores.hub_client import HubClient, HubUpload, Login, retried, scratch_for
+from hfx.stores.base import Listing, Store, Upload, UploadReceipt, exactly
 from hfx.stores.local import LocalStore
-from hfx.stores.requests import Result
+from hfx.stores.requests import CollisionError, RangeFile, Result, TransientError, retried, scrub
 
-_URL = re.compile(
-    r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/pr/\d+|refs/convert/\w+|[^/]+))?(?:/(?P<folder>.*?))?/*"
-)
+_ATTEMPTS = 8
+_TIMEOUT = 30
+_LINK_REFUSED = {400, 401, 403, 404, 410}
+_LONGEST_WAIT = 3600  # The limit on commits is counted by the hour.
+_CONFLICT, _BUSY = {409, 412}, {408, 429}
+# By name, because the client has used three HTTP libraries.
+_NETWORK_ERRORS = {
+    "ChunkedEncodingError",
+    "ConnectionError",
+    "JSONDecodeError",  # The client parses some replies before it looks at their status.
+    "Timeout",
+    "TimeoutError",
+    "TransportError",
+}
+# Xet's client tells what happened only in words.
+_XET_ERROR = re.compile(r"Data processing error|CAS (service|client) error", re.IGNORECASE)
+_XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3})")
 
 
-class HubReader(Store):
-    """The reading half of `HubStore`."""
+Folder = TypeVar("Folder", bound="HubStore")
 
-    has_history = deduplicates = True
 
-    def __init__(self, url: str, access: Access) -> None:
-        if not (match := _URL.fullmatch(url)):
-            raise HfxError(f"{url} is not of the form hf://datasets/user/name[@revision].")
-        named = match["revision"] and unquote(match["revision"])
-        if named and access.revision not in (None, named):
-            raise HfxError(f"{url} and revision={access.revision!r} disagree. Give only one.")
-        self.repo_id: str = match["repo"]
-        self.revision: str = named or access.revision or "main"
-        self.folder: str = match["folder"] or ""
-        self._access = access
-        self._client = HubClient(Login.of(access.token))
-        self._head: str | None = None
+class NoEntryError(MissingError):
+    """The repository or bucket exists, and has no such file or folder."""
+
+
+@dataclass(frozen=True)
+class Login:
+    """Fixed by the caller, so that the workers of a cluster need no settings of their own."""
+
+    endpoint: str
+    token: str | bool = field(repr=False)
+
+    @classmethod
+    def of(cls, token: str | bool | None) -> "Login":
+        return cls(constants.ENDPOINT, (get_token() if token in (None, True) else token) or False)
+
+    @property
+    def api(self) -> Any:
+        return HfApi(endpoint=self.endpoint, token=self.token, library_name="hfx")
+
+
+class HubStore(Store):
+    """A folder in a repository or a bucket."""
+
+    deduplicates = True
+    kind: str
+
+    def __init__(self, login: Login, folder: str, private: bool | None) -> None:
+        self.folder, self._private = folder, private
+        self._client = HubClient(login)
 
     @property
     def url(self) -> str:  # type: ignore[override]
-        revision = self.revision if self.revision.startswith("refs/") else self._quoted_revision
-        root = f"hf://datasets/{self.repo_id}{'' if revision == 'main' else f'@{revision}'}"
-        return f"{root}/{self.folder}" if self.folder else root
+        return f"{self._root}/{self.folder}" if self.folder else self._root
 
-    @property
-    def _quoted_revision(self) -> str:
-        return self.revision.replace("/", "%2F")
-
-    def files(self, depth: int | None = None) -> Listing:
-        prefix = self._path("")
-        tree = self._tree(self._refresh(), self.folder, recursive=depth != 1)
-        inside = {path.removeprefix(prefix): info for path, info in tree.items()}
-        return {name: info for name, info in inside.items() if not depth or name.count("/") < depth}
-
-    def info(self, name: str) -> FileInfo | None:
-        """Asking about many files of one folder costs one API call, as the Hub allows few."""
-        with self._explained(name):
-            commit = self._client.commit_of(self._file_url(self.revision, name))
-        if commit is None:
-            return None
-        self._head = commit
-        path = self._path(name)
-        return self._tree(commit, posixpath.dirname(path), recursive=False).get(path)
-
-    def open(self, name: str) -> Any:
-        return self._client.open(self._file_url(self._commit, name), self.locate(name))
-
-    def read(self, name: str) -> bytes | None:
-        return self._client.read(self._file_url(self._commit, name), self.locate(name))
-
-    def read_range(self, name: str, start: int, stop: int) -> bytes:
-        url = self._file_url(self._commit, name)
-        return self._client.read_range(url, start, stop, self.locate(name))
-
-    def pinned(self) -> "HubReader":
-        """Fixed to the commit of the last listing, or without one, to the current commit."""
-        return self._at_commit(self._commit)
-
-    def keep_in_cache(self, name: str) -> None:
-        """Put a file beside those that stock caches of this commit."""
-        with suppress(HfxError), compat.without_progress_bars():  # The cache may be read-only.
-            self._call(self._api.hf_hub_download, filename=self._path(name), revision=self._commit)
-
-    def cached(self, name: str) -> LocalStore | None:
-        """What is cached of the commit from which `name` came last. Its folder is named so."""
-        path = try_to_load_from_cache(self.repo_id, name, None, self.revision, "dataset")
-        return LocalStore(Path(path).parent) if isinstance(path, str) and not self.folder else None
-
-    def at(self, name: str) -> "HubReader":
+    def at(self: Folder, name: str) -> Folder:
         other = copy.copy(self)
         inside = posixpath.dirname(self.folder) if name == ".." else self._path(name)
         other.folder = inside.strip("/")
         return other
 
-    @property
-    def _api(self) -> Any:
-        return self._client.login.api
+    def open(self, name: str) -> Any:
+        size = self._request(partial(self._client.resolve, url := self._file_url(name)), name)
+        return RangeFile(self.locate(name), size, partial(self._read_range, url, name))
 
-    @property
-    def _commit(self) -> str:
-        return self._head or self._refresh()
+    def read(self, name: str) -> bytes | None:
+        with suppress(NoEntryError):
+            return self._request(partial(self._client.read, self._file_url(name)), name)
+        return None
 
-    def _at_commit(self, commit: str) -> "HubReader":
-        other = copy.copy(self)
-        other.revision = other._head = commit
-        return other
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        return self._read_range(self._file_url(name), name, start, stop)
 
-    def _refresh(self) -> str:
-        head = self.revision
-        if head != self._head:  # Otherwise it is pinned.
-            head = self._head = self._call(
-                self._api.repo_info, revision=self.revision, expand=["sha"]
-            ).sha
-        return head
+    def _read_range(self, url: str, name: str, start: int, stop: int) -> bytes:
+        request = partial(self._client.read_range, url, start, stop)
+        data = self._request(request, name) if start < stop else b""
+        return exactly(data, start, stop, self.locate(name))
 
-    def _tree(self, commit: str, folder: str, *, recursive: bool) -> Listing:
-        with self._explained():
-            return _listing(self._client.login, self.repo_id, commit, folder, recursive)
+    def create(self, name: str, workspace: str) -> Upload:
+        folder = Path(self.scratch().locate(workspace))
+        return HubUpload(folder, self.url, partial(self._upload, name))
+
+    @contextmanager
+    def _prepared(self, dry_run: bool) -> Iterator[None]:
+        if not (dry_run or self._client.login.token):
+            raise HfxError(f"Writing to {self} needs a token. Run `hf auth login`, or pass token=.")
+        try:
+            is_private, is_new = self._is_private(), False
+        except MissingError:
+            is_private, is_new = self._private is not False, True
+        if is_new and not dry_run:
+            self._create(is_private)
+            is_private = self._is_private()  # Another writer may have created it first.
+        if self._private and not is_private:
+            raise HfxError(
+                f"The {self.kind} of {self} is public, and private=True applies only to a new one. "
+                "Make it private in its settings on the Hub, or choose another name."
+            )
+        if is_private and (is_new or self._private is False):
+            state = (
+                "stays" if not is_new else "would be created as" if dry_run else "was created as"
+            )
+            self.notes = [
+                f"The {self.kind} {state} private. To publish it, change its visibility in its "
+                "settings on the Hub. A new one is public with private=False (--no-private)."
+            ]
+        yield
+
+    def _scratch_for(self, place: str) -> LocalStore:
+        """Rows pass through it, so only the user may read it."""
+        folder = Path(HF_HOME, "hfx", fingerprint(self._client.login.endpoint, place))
+        return LocalStore(folder, frozenset([None]))
 
     def _path(self, name: str) -> str:
         return posixpath.join(self.folder, name)
 
-    def _file_url(self, revision: str, name: str) -> str:
-        root = f"{self._client.login.endpoint}/datasets/{self.repo_id}"
-        return f"{root}/resolve/{quote(revision, safe='')}/{quote(self._path(name))}"
+    def _inside(self, tree: Listing, depth: int | None) -> Listing:
+        """The files of this folder, out of those that the Hub lists by their whole paths."""
+        prefix = self._path("")
+        names = {path.removeprefix(prefix): tree[path] for path in tree if path.startswith(prefix)}
+        return {name: info for name, info in names.items() if not depth or name.count("/") < depth}
 
-    def _explained(self, name: str = "") -> Any:
-        return self._client.explained(self.locate(name))
-
-    def _call(self, method: Callable[..., Result], **arguments: Any) -> Result:
-        with self._explained():
-            return self._client.retried(
-                lambda: method(repo_id=self.repo_id, repo_type="dataset", **arguments)
-            )
-
-
-@lru_cache(maxsize=16)
-def _listing(login: Login, repo_id: str, commit: str, folder: str, recursive: bool) -> Listing:
-    """A commit never changes, so all stores of this process share its listings."""
-
-    def request() -> Listing:
-        entries = login.api.list_repo_tree(
-            repo_id, folder or None, recursive=recursive, revision=commit, repo_type="dataset"
-        )
-        return {
-            entry.path: FileInfo(entry.size, entry.blob_id, entry.blob_id)
-            for entry in entries
-            if hasattr(entry, "blob_id") and entry.path != folder
-        }
-
-    try:
-        return retried(request)
-    except EntryNotFoundError:
-        return {}
-
-
-OPERATIONS_PER_COMMIT = 100
-_RECENT_PULL_REQUESTS = 5
-
-
-class HubStore(HubReader):
-    """Writes by commits."""
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        if self.folder:
-            raise HfxError(
-                f"load_dataset reads a card only at the top of a repository, so hfx cannot write "
-                f"to {self}. Make hf://datasets/{self.repo_id} the destination."
-            )
-        self._client.require_token(self.url)
-        try:
-            self._refresh()
-        except MissingError:
-            self._create()
-        # This needs the right to write, and adds nothing.
-        self._preupload(CommitOperationAdd(posixpath.join(self.workspace, "probe"), b""))
-        yield
-
-    def create(self, name: str, workspace: str) -> Upload:
-        scratch = Path(self.scratch().locate(workspace))
-        return HubUpload(scratch, self.url, lambda path: self._upload(path, name))
-
-    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
-        return receipt
-
-    def publish(self, receipts: Mapping[str, UploadReceipt]) -> None:
-        names = list(receipts)
-
-        def operations(head: HubReader) -> list[Any]:
-            files = head.files()
-            absent = [name for name in names if name not in files]
-            return [_addition(name, receipts[name]) for name in absent[:OPERATIONS_PER_COMMIT]]
-
-        try:
-            for _ in range(0, len(names), OPERATIONS_PER_COMMIT):
-                self._commit_once("Add shards", operations, conditional=False)
-        except HfxError as error:
-            if type(error) is HfxError:  # The Hub may have dropped the uploads of an old run.
-                shutil.rmtree(self.scratch().locate(""), ignore_errors=True)
-                raise HfxError(f"{error} Run again to upload the shards anew.") from None
-            raise
-
-    def commit(self, change: Change) -> None:
-        removals = {removal.path: removal for group in change.removals for removal in group}
-        rest, is_last = change, False
-
-        def operations(head: HubReader) -> list[Any]:
-            nonlocal is_last
-            files, is_last = head.files(), False
-            todo = _writes(rest, head, files)
-            for removal in removals.values():
-                if len(todo) + bool(removal.move_to) >= OPERATIONS_PER_COMMIT:
-                    return todo
-                if removal.applies_to(files):
-                    todo += _removal(removal, head)
-            is_last = True
-            return todo
-
-        conditional, mark = bool(change.swap or removals), next(iter(change.writes), None)
-        while not is_last:
-            self._commit_once(change.title, operations, conditional=conditional, mark=mark)
-            rest = Change(change.title)  # From now on, another writer may replace the card.
-
-    def remove(self, name: str) -> None:
-        self.commit(Change("Clean up", removals=[[Removal(name)]]))
-
-    def scratch(self) -> LocalStore:
-        return scratch_for(self._client.login.endpoint, self.repo_id)
-
-    def _create(self) -> None:
-        with suppress(MissingError):  # Creating needs more rights than committing does.
-            self._call(self._api.repo_info, expand=["sha"])
-            return self._create_branch()
-        self._call(self._api.create_repo, private=self._access.private, exist_ok=True)
-        return self._create_branch()
-
-    def _create_branch(self) -> None:
-        if self.revision != "main" and not self.revision.startswith("refs/"):
-            self._call(self._api.create_branch, branch=self.revision, exist_ok=True)
-        self._refresh()
-
-    def _upload(self, path: Path, name: str) -> UploadReceipt:
-        with self._explained(name):
-            operation = CommitOperationAdd(name, path)
-        self._preupload(operation)
-        self._refuse_ignored(operation)
-        if not compat.is_large(operation):  # A small text file travels inside its commit.
-            return {"content": base64.b64encode(path.read_bytes()).decode()}
-        return {"sha256": operation.upload_info.sha256.hex(), "size": operation.upload_info.size}
-
-    def _preupload(self, operation: Any) -> None:
-        target = {"revision": self.revision, "create_pr": self._needs_pull_request}
-        self._call(self._api.preupload_lfs_files, additions=[operation], **target)
-
-    def _commit_once(
-        self,
-        title: str,
-        operations: Callable[[HubReader], list[Any]],
-        *,
-        conditional: bool,
-        mark: str | None = None,
-    ) -> None:
-        """Make one commit, unless there is nothing to do.
-
-        The operations are worked out anew from the files at each attempt, so a commit that failed
-        and still landed is not repeated. `mark` is a file that only it adds. A `conditional`
-        commit fails if any other came first; one that only adds files of its own need not.
-        """
-        tried = False
-
-        def attempt() -> list[Any]:
-            nonlocal tried
-            if tried and self._needs_pull_request and mark:
-                self._find_pull_request(mark)
-            head = self._at_commit(self._refresh())
-            if not (todo := operations(head)):
-                return []
-            tried = True
-            done = self._api.create_commit(
-                self.repo_id,
-                todo,
-                repo_type="dataset",
-                revision=self.revision,
-                parent_commit=head.revision if conditional else None,
-                create_pr=self._needs_pull_request,
-                commit_message=self._access.commit_message or f"{title} with hfx",
-            )
-            self.revision, self._head = done.pr_revision or self.revision, done.oid
-            return todo
-
-        with self._explained():
-            sent = retried(attempt)
-        for operation in sent:
-            self._refuse_ignored(operation)
-
-    def _refuse_ignored(self, operation: Any) -> None:
-        if compat.is_ignored(operation):  # The client drops it without an error.
-            raise HfxError(
-                f"The .gitignore of {self} excludes {operation.path_in_repo}. Remove that rule."
-            )
+    def _request(self, call: Callable[[], Result], name: str = "") -> Result:
+        return self._client.request(call, self.locate(name))
 
     @property
-    def _needs_pull_request(self) -> bool:
-        return self._access.create_pr and not self.revision.startswith("refs/pr/")
+    @abstractmethod
+    def _root(self) -> str:
+        """The URL without the folder."""
 
-    def _find_pull_request(self, mark: str) -> None:
-        refs = self._call(self._api.list_repo_refs, include_pull_requests=True).pull_requests
-        newest = sorted((ref.ref for ref in refs or []), key=lambda ref: (len(ref), ref))
-        for ref in newest[-_RECENT_PULL_REQUESTS:]:
-            if self._call(self._api.get_paths_info, paths=[mark], revision=ref):
-                self.revision = ref
+    @abstractmethod
+    def _file_url(self, name: str) -> str: ...
 
+    @abstractmethod
+    def _is_private(self) -> bool: ...
 
-def _writes(change: Change, head: HubReader, files: Listing) -> list[Any]:
-    """The writes and the card, which always share one commit; none if that has landed."""
-    absent = {
-        name: data
-        for name, data in change.writes.items()
-        if name not in files or head.read(name) != data
-    }
-    if change.writes and not absent:
-        return []
-    todo = [CommitOperationAdd(name, data) for name, data in absent.items()]
-    if not change.swap or (current := head.read(change.swap.name)) == change.swap.new:
-        return todo
-    if current != change.swap.old:
-        raise ConflictError(head.locate(change.swap.name))
-    if change.swap.new is None:
-        return [*todo, CommitOperationDelete(change.swap.name)]
-    return [*todo, CommitOperationAdd(change.swap.name, change.swap.new)]
+    @abstractmethod
+    def _create(self, private: bool) -> None: ...
+
+    @abstractmethod
+    def _upload(self, name: str, path: Path) -> UploadReceipt: ...
 
 
-def _removal(removal: Removal, head: HubReader) -> list[Any]:
-    delete = CommitOperationDelete(removal.path, is_folder=False)
-    if not removal.move_to:
-        return [delete]
-    return [CommitOperationCopy(removal.path, removal.move_to, head.revision), delete]
+class HubClient:
+    """Remembers where the Hub redirects each file, so that a range is one request to its CDN."""
+
+    def __init__(self, login: Login) -> None:
+        self.login = login
+        self._links: dict[str, str] = {}
+        self._has_connected = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_links": {}}
+
+    def request(self, call: Callable[[], Result], where: str) -> Result:
+        """Repeat `call` while the Hub is busy or other writers are faster, and explain the rest."""
+
+        def attempt() -> Result:
+            try:
+                return call()
+            except HfxError:
+                raise
+            except Exception as error:
+                # Not chained: the library's own error holds the request, with its token.
+                raise self._explain(error, where) from None
+
+        result = retried(attempt)
+        self._has_connected = True
+        return result
+
+    def read(self, url: str) -> bytes:
+        return bytes(self._get(url, {}).content)
+
+    def read_range(self, url: str, start: int, stop: int) -> bytes:
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        link = self._links.get(url, url)
+        try:
+            response = self._get(link, headers)
+        except Exception as error:
+            if link == url or _status_of(error) not in _LINK_REFUSED:
+                raise
+            self.resolve(url)  # The link has expired, or was signed for its first range alone.
+            response = self._get(self._links[url], headers)
+        self._links[url] = str(response.url)
+        return b"" if response.status_code == 416 else bytes(response.content)
+
+    def resolve(self, url: str) -> int:
+        """Learn a file's link, and return its size."""
+        metadata = self.metadata(url)
+        self._links[url] = urljoin(url, metadata.location)
+        return int(metadata.size)
+
+    def metadata(self, url: str) -> Any:
+        plain = {"Accept": "*/*"}  # By default the client asks for Xet's description, not a link.
+        return get_hf_file_metadata(
+            url, self.login.token, timeout=_TIMEOUT, library_name="hfx", headers=plain
+        )
+
+    def _get(self, url: str, headers: dict[str, str]) -> Any:
+        at_home = urlsplit(url)[:2] == urlsplit(self.login.endpoint)[:2]
+        own = build_hf_headers(token=at_home and self.login.token, library_name="hfx")
+        response = get_session().get(url, headers={**own, **headers}, timeout=_TIMEOUT)
+        if response.status_code != 416:
+            hf_raise_for_status(response)
+        return response
+
+    def _explain(self, error: Exception, where: str) -> HfxError:
+        status, kinds = _status_of(error), _kinds(error)
+        detail = scrub(error, {"token": self.login.token})
+        if "OfflineModeIsEnabled" in kinds:
+            return OutageError(f"{where} cannot be reached in offline mode. Unset HF_HUB_OFFLINE.")
+        if "GatedRepoError" in kinds:
+            return HfxError(
+                f"{where} is gated. Ask for access on its page on the Hub, and use a token of that "
+                "account which may read gated repositories: run `hf auth login`, or pass token=."
+            )
+        if status == 401:
+            return HfxError(
+                f"The Hub did not accept the credentials for {where}: the token is missing or "
+                "wrong, or the repository does not exist. Run `hf auth login`, or pass token=."
+            )
+        if status == 403:
+            request = _response(error).request
+            reads = request.method in ("GET", "HEAD") or "/paths-info" in str(request.url)
+            access = "read" if reads and "xet-write-token" not in str(request.url) else "write"
+            return HfxError(f"The token has no {access} access to {where}. ({detail})")
+        if status == 404 or isinstance(error, FileNotFoundError):
+            missing = NoEntryError if "EntryNotFoundError" in kinds else MissingError
+            return missing(f"{where} does not exist, or the token may not see it.")
+        if status in _CONFLICT:
+            return CollisionError(where)
+        if not _may_pass(error):
+            return HfxError(f"The Hub refused the request for {where}. ({detail})")
+        # A Hub that has never answered is more likely a wrong address than an outage.
+        attempts = _ATTEMPTS if self._has_connected or status else 2
+        message = f"The Hub failed or cannot be reached for {where}. ({detail})"
+        return TransientError(message, attempts, min(_requested_wait(error) or 0, _LONGEST_WAIT))
 
 
-def _addition(name: str, receipt: UploadReceipt) -> Any:
-    if "content" in receipt:
-        return CommitOperationAdd(name, base64.b64decode(receipt["content"]))
-    return compat.add_uploaded(name, receipt["sha256"], receipt["size"])
+class HubUpload(Upload):
+    """Has a name on disk, because the Hub's fast uploads take only paths."""
+
+    def __init__(self, scratch: Path, where: str, send: Callable[[Path], UploadReceipt]) -> None:
+        super().__init__(scratch)
+        self._where, self._send = where, send
+        with suppress(OSError):  # Some mounts give all files one mode.
+            self._path.chmod(0o600)
+
+    def finish(self, stop: Event) -> UploadReceipt:
+        """The client cannot be stopped. Nothing refers to the file yet, so it is left behind."""
+        result: Future[UploadReceipt] = Future()
+
+        def upload() -> None:
+            try:
+                result.set_result(self._upload())
+            except BaseException as error:
+                result.set_exception(error)
+
+        try:
+            self._file.close()
+            Thread(target=upload, daemon=True).start()
+            while not wait([result], timeout=0.1).done:
+                if stop.is_set():
+                    raise StoppedError
+            return result.result()
+        finally:
+            self.discard()
+
+    def _upload(self) -> UploadReceipt:
+        if not self._path.exists():  # Removed as a leftover of an export that can no longer commit.
+            raise StoppedError(f"Another writer has ended this export to {self._where}. Run again.")
+        with compat.without_progress_bars():
+            return self._send(self._path)
+
+
+def _status_of(error: BaseException) -> int | None:
+    return getattr(_response(error), "status_code", None)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _response(error: BaseException) -> Any:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((response for response in responses if response is not None), None)
+
+
+def _kinds(error: BaseException) -> set[str]:
+    return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+
+
+def _may_pass(error: BaseException) -> bool:
+    if status := _status_of(error):
+        return _is_busy(status)
+    if match := _XET_STATUS.search(str(error)):
+        # Xet's own token lasts minutes, and each attempt gets a new one.
+        is_expired = match[1] == "401" and "xet-write-token" not in str(error)
+        return is_expired or _is_busy(int(match[1]))
+    return bool(_kinds(error) & _NETWORK_ERRORS or _XET_ERROR.search(str(error)))
+
+
+def _is_busy(status: int) -> bool:
+    return status in _BUSY or (status >= 500 and status != 501)
+
+
+def _requested_wait(error: BaseException) -> float | None:
+    headers = getattr(_response(error), "headers", {})
+    if after := headers.get("Retry-After"):
+        with suppress(ValueError):
+            return max(float(after), 0.01)
+        with suppress(ValueError):
+            return max(parsedate_to_datetime(after).timestamp() - time.time(), 0.01)
+    reset = re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
+    return float(reset[1]) if reset and _status_of(error) == 429 else None

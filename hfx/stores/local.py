@@ -3,12 +3,12 @@
 import copy
 import errno
 import os
+import posixpath
 import shutil
 import stat
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from threading import Event
 from typing import BinaryIO
@@ -30,81 +30,11 @@ from hfx.stores.base import (
     exactly,
 )
 
+_NEVER_LISTED = (".git", "lost+found")
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
-
-class DiskUpload(Upload):
-    """Written in a workspace, and renamed once it is whole."""
-
-    def __init__(self, workspace: Path, final: Path, denied: int, is_barrier: bool = False) -> None:
-        """`denied` are permissions to take away. A barrier also empties the drive's own cache."""
-        super().__init__(workspace)
-        self._final, self._is_barrier = final, is_barrier
-        if denied:
-            with suppress(OSError):  # Some mounts give all files one mode.
-                self._path.chmod(self._path.stat().st_mode & ~denied)
-
-    def flush(self) -> None:
-        with explained(self._final):
-            _flush(self._file.fileno(), self._is_barrier)
-
-    def finish(self, stop: Event) -> UploadReceipt:
-        self.flush()
-        with explained(self._final):
-            self._file.close()
-            make_folder(self._final.parent)
-            with suppress(OSError):
-                shutil.copymode(self._final, self._path)
-            move(self._path, self._final)
-            flush_folder(self._final.parent, self._is_barrier)
-        return {}
-
-
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        folder.mkdir(parents=True, exist_ok=True)
-        flush_folder(folder.parent)
-
-
-def move(old: Path, new: Path) -> None:
-    try:
-        old.replace(new)
-    except OSError as error:
-        if error.errno in _UNSUPPORTED:
-            raise HfxError(
-                f"The file system of {new.parent} cannot rename files, so hfx cannot write there "
-                "safely. If it is a mounted bucket, write to the bucket's URL, such as s3://..."
-            ) from error
-        if error.errno != errno.EXDEV:
-            raise
-        # The folder is a link to another disk. Nothing refers to the file yet.
-        with open(shutil.move(old, new), "ab") as copy:
-            _flush(copy.fileno(), is_barrier=True)
-
-
-def flush_folder(folder: Path, is_barrier: bool = False) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            _flush(descriptor, is_barrier)
-        finally:
-            os.close(descriptor)
-
-
-def _flush(descriptor: int, is_barrier: bool) -> None:
-    try:
-        os.fsync(descriptor)
-        if sys.platform == "darwin" and is_barrier:  # There, fsync stops at the drive's cache.
-            import fcntl
-
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-
-
-_SAMPLED_MODES = 100
-_NEVER_LISTED = (".git", "lost+found")
+# For each source that not everyone may read: the group that may, or None if only its owner.
+Limits = frozenset[int | None]
 
 
 class LocalStore(StepwiseStore):
@@ -112,12 +42,11 @@ class LocalStore(StepwiseStore):
 
     is_local = True
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], limits: Limits = frozenset()) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(path)))
         self.url = str(self._root)
         self.given = os.fspath(path)
-        # The permissions that new files lack, besides those of the umask.
-        self._denied = 0
+        self._limits = limits
 
     def files(self, depth: int | None = None) -> Listing:
         with explained(self._root):
@@ -125,7 +54,9 @@ class LocalStore(StepwiseStore):
             return {name: info for name, info in found if not self._is_lock(name)}
 
     def _is_lock(self, name: str) -> bool:
-        return name.endswith(TURN) and name.rpartition("/")[0] == self.workspace != ""
+        return bool(
+            self.workspace and name.endswith(TURN) and posixpath.dirname(name) == self.workspace
+        )
 
     def info(self, name: str) -> FileInfo | None:
         with explained(self._root / name), suppress(FileNotFoundError, NotADirectoryError):
@@ -174,16 +105,19 @@ class LocalStore(StepwiseStore):
         return self._root.resolve().as_posix()
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
-        private = self._root / self.workspace
-        missing = [folder for folder in (private, *private.parents) if not folder.exists()]
+    def _prepared(self, dry_run: bool) -> Iterator[None]:
+        if dry_run:
+            yield
+            return
+        workspace = self._root / self.workspace
+        missing = [folder for folder in (workspace, *workspace.parents) if not folder.exists()]
         with explained(self._root):
-            private.mkdir(parents=True, exist_ok=True)
+            workspace.mkdir(parents=True, exist_ok=True)
         try:
             yield
         finally:
             with suppress(OSError):  # Only what this call made, and only if it stayed empty.
-                for folder in missing or [private]:
+                for folder in missing or [workspace]:
                     folder.rmdir()
 
     @property
@@ -200,11 +134,7 @@ class LocalStore(StepwiseStore):
 
     def as_private_as(self, files: Iterable[File]) -> "LocalStore":
         other = copy.copy(self)
-        for path in islice(filter(None, (file.local_path for file in files)), _SAMPLED_MODES):
-            with suppress(OSError):
-                mode = os.stat(path).st_mode
-                other._denied |= 0 if mode & stat.S_IRGRP else stat.S_IRWXG
-                other._denied |= 0 if mode & stat.S_IROTH else stat.S_IRWXO
+        other._limits |= limits_of(files)
         return other
 
     def require_removable(self, names: Iterable[str]) -> None:
@@ -214,7 +144,7 @@ class LocalStore(StepwiseStore):
                     raise PermissionError(errno.EACCES, "read-only", str(folder))
 
     def create(self, name: str, workspace: str) -> Upload:
-        return DiskUpload(self._root / workspace, self._root / name, self._denied)
+        return DiskUpload(self._root / workspace, self._root / name, self._limits)
 
     def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
         old, new = self._root / name, self._root / new_name
@@ -225,20 +155,20 @@ class LocalStore(StepwiseStore):
             except FileExistsError:  # The same task ran before.
                 pass
             except OSError:  # No hard links here.
-                upload = DiskUpload(new.parent, new, self._denied)
+                upload = DiskUpload(new.parent, new, self._limits)
                 with old.open("rb") as stream:
                     shutil.copyfileobj(stream, upload)
                 upload.finish(Event())
-            flush_folder(new.parent)
+            _flush_folder(new.parent)
         return {}
 
     def commit(self, change: Change) -> None:
         for old, new in change.moves.items():
             with explained(self._root / new):
-                make_folder((self._root / new).parent)
-                move(self._root / old, self._root / new)
+                _make_folder((self._root / new).parent)
+                _move(self._root / old, self._root / new)
         for folder in {(self._root / new).parent for new in change.moves.values()}:
-            flush_folder(folder)
+            _flush_folder(folder)
         super().commit(change)
 
     def remove(self, name: str) -> None:
@@ -273,7 +203,7 @@ class LocalStore(StepwiseStore):
         final = self._root / name
         # Drafts directly in the workspace are made only during a turn.
         folder = final.parent if name.startswith(self.workspace) else self._root / self.workspace
-        upload = DiskUpload(folder, final, self._denied, is_barrier)
+        upload = DiskUpload(folder, final, self._limits, is_barrier)
         try:
             upload.write(data)
             upload.finish(Event())
@@ -292,6 +222,104 @@ class LocalStore(StepwiseStore):
         with suppress(OSError):
             for folder in Path(removal.path).parents[:-1]:
                 (self._root / folder).rmdir()
+
+
+class DiskUpload(Upload):
+    """Written in a workspace, and renamed once it is whole."""
+
+    def __init__(
+        self, workspace: Path, final: Path, limits: Limits, is_barrier: bool = False
+    ) -> None:
+        """A barrier also empties the drive's own cache."""
+        super().__init__(workspace)
+        self._final, self._is_barrier = final, is_barrier
+        if limits:
+            with suppress(OSError):  # Some mounts give all files one mode.
+                status = self._path.stat()
+                group = stat.S_IRWXG if limits == {status.st_gid} else 0
+                self._path.chmod(status.st_mode & (stat.S_IRWXU | group))
+
+    def flush(self) -> None:
+        with explained(self._final):
+            _flush(self._file.fileno(), self._is_barrier)
+
+    def finish(self, stop: Event) -> UploadReceipt:
+        self.flush()
+        with explained(self._final):
+            self._file.close()
+            _make_folder(self._final.parent)
+            with suppress(OSError):
+                shutil.copymode(self._final, self._path)
+            _move(self._path, self._final)
+            _flush_folder(self._final.parent, self._is_barrier)
+        return {}
+
+
+def limits_of(files: Iterable[File]) -> Limits:
+    """Who may read these files, given also their folders from the named one down."""
+    paths: set[str] = set()
+    folders: set[tuple[str, str]] = set()
+    for file in files:
+        if path := file.local_path:
+            paths.add(path)
+            folders.add((file.folder.url, posixpath.dirname(file.name)))
+            if os.path.islink(path):
+                folders.add((os.path.dirname(os.path.realpath(path)), ""))
+    for root, inside in folders:
+        paths.update(str(root / each) for each in (Path(inside), *Path(inside).parents))
+    limits: set[int | None] = set()
+    for path in paths:
+        with suppress(OSError):
+            status = os.stat(path)
+            group, others = (0o050, 0o005) if stat.S_ISDIR(status.st_mode) else (0o040, 0o004)
+            if status.st_mode & group != group:
+                limits.add(None)
+            elif status.st_mode & others != others:
+                limits.add(status.st_gid)
+    return frozenset(limits)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+        _flush_folder(folder.parent)
+
+
+def _move(old: Path, new: Path) -> None:
+    try:
+        old.replace(new)
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            raise HfxError(
+                f"The file system of {new.parent} cannot rename files, so hfx cannot write there "
+                "safely. If it is a mounted bucket, write to the bucket's URL, such as s3://..."
+            ) from error
+        if error.errno != errno.EXDEV:
+            raise
+        # The folder is a link to another disk. Nothing refers to the file yet.
+        with open(shutil.move(old, new), "ab") as copy:
+            _flush(copy.fileno(), is_barrier=True)
+
+
+def _flush_folder(folder: Path, is_barrier: bool = False) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _flush(descriptor, is_barrier)
+        finally:
+            os.close(descriptor)
+
+
+def _flush(descriptor: int, is_barrier: bool) -> None:
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin" and is_barrier:  # There, fsync stops at the drive's cache.
+            import fcntl
+
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
 
 
 def _walk(

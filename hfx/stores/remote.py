@@ -1,9 +1,12 @@
-"""A folder behind any fsspec URL."""
+"""A folder behind any fsspec URL, Azure's among them."""
 
 import copy
 import io
+import os
 import posixpath
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from operator import itemgetter
@@ -11,30 +14,30 @@ from threading import Event
 from typing import Any, BinaryIO
 
 import fsspec
+import fsspec.asyn
 from fsspec.utils import infer_storage_options, tokenize
 
 from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
 from hfx.stores.base import (
     FileInfo,
     Listing,
-    Removal,
     StepwiseStore,
     Upload,
     UploadReceipt,
     exactly,
 )
 from hfx.stores.requests import (
-    filesystem,
-    forget,
+    TransientError,
+    backoff,
     reading_ahead,
     retried,
     scrub,
-    uncached,
     without_credentials,
 )
 
 _PART_SIZE = 16 << 20
 _MOST_PARTS = 9000
+_LONGEST_COPY = 3600
 _STAMP_KEYS = ("ETag", "etag", "generation", "xet_hash", "mtime", "LastModified", "created")
 _STATUS_NAMES = ("status_code", "status", "code")
 # Those whose URLs hold a host and a login.
@@ -44,13 +47,18 @@ _PASSWORD = re.compile(r"(?P<user>\w+://[^/:@]*):(?P<word>[^/]*)(?=@)")
 # What fsspec says of a file.
 Details = Mapping[str, Any]
 
+# The open file systems, by process, thread (None if all share it) and connection. A forked child
+# keeps its parent's entries unused: freeing one would close the parent's sockets.
+_open: dict[tuple[int, int | None, str], Any] = {}
+_lock = threading.Lock()
+
 
 class DeniedError(HfxError):
     """The credentials lack a right."""
 
 
 class FsspecStore(StepwiseStore):
-    """Uploads whole files, and compares the card just before it replaces it."""
+    """Uploads whole files, and compares a swapped file just before it replaces it."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         if url.startswith(_WITH_LOGIN) and (match := _PASSWORD.match(url)):
@@ -63,7 +71,10 @@ class FsspecStore(StepwiseStore):
         self.options = dict(options)
         self._connection = tokenize(self._server, options)
         with self._explained():
-            self.options |= uncached(url)
+            is_async = fsspec.get_filesystem_class(url.partition("://")[0]).async_impl
+        # A cached listing would hide what other writers have done. Some file systems that block
+        # hand every other option on to a client that rejects it.
+        self.options |= {"use_listings_cache": False} if is_async else {"skip_instance_cache": True}
 
     def _add_option(self, group: str, **defaults: Any) -> None:
         self.options[group] = {**defaults, **(self.options.get(group) or {})}
@@ -77,16 +88,22 @@ class FsspecStore(StepwiseStore):
     def _fs(self) -> Any:
         return filesystem(self._given, self.options, self._connection)
 
+    def _disconnect(self) -> Any:
+        """This thread's connection may be dead. Those on an event loop mend themselves."""
+        return _open.pop(_own(self._connection), None)
+
     def _path(self, name: str = "") -> str:
         root = fsspec.core.strip_protocol(self._given.partition("::")[0])
         return str(posixpath.join(root, name)).rstrip("/")
 
-    def stock_options(self) -> dict[str, Any]:
-        """The `storage_options` for stock, which adds keys to those that it is given."""
-        # Stock drops the host from the URLs that a pattern matches.
+    @property
+    def login(self) -> dict[str, Any]:
+        """The options that stand in the URL. They are lost from the paths that a glob matches."""
         in_url = infer_storage_options(self.url) if self.url.startswith(_WITH_LOGIN) else {}
-        login = {name: in_url[name] for name in ("host", "port", "username") if name in in_url}
-        return {**login, **copy.deepcopy(self.options)}
+        return {name: in_url[name] for name in ("host", "port", "username") if name in in_url}
+
+    def fsspec_options(self) -> dict[str, Any]:
+        return {**self.login, **copy.deepcopy(self.options)}
 
     def files(self, depth: int | None = None) -> Listing:
         with self._explained():
@@ -174,11 +191,6 @@ class FsspecStore(StepwiseStore):
             self._make_parent(name)
             self._fs.pipe_file(self._path(name), data)
 
-    def _remove(self, removal: Removal) -> None:
-        if removal.move_to and self.info(removal.path):
-            self.copy(removal.path, {}, removal.move_to)
-        self.remove(removal.path)
-
     def remove(self, name: str) -> None:
         with self._explained(name), suppress(FileNotFoundError):
             self._delete(name)
@@ -226,7 +238,7 @@ class FsspecStore(StepwiseStore):
         except Exception as error:
             explained = self._explain(error, self.locate(name), scrub(error, self.options))
             if isinstance(explained, OutageError):
-                forget(self._connection)
+                self._disconnect()
             raise explained from None  # The library's own error may quote a credential.
 
     def _explain(self, error: Exception, where: str, detail: str) -> HfxError:
@@ -241,7 +253,7 @@ class FsspecStore(StepwiseStore):
             return HfxError(f"Cannot use {where}. Check the URL and storage_options. ({detail})")
         if status and status < 500 and status not in (408, 409, 429):
             return HfxError(f"The store refused the request for {where}. ({detail})")
-        return OutageError(f"The store at {where} failed or cannot be reached. ({detail})")
+        return TransientError(f"The store at {where} failed or cannot be reached. ({detail})")
 
 
 class RemoteUpload(Upload):
@@ -257,6 +269,46 @@ class RemoteUpload(Upload):
         return {}
 
 
+class AzureStore(FsspecStore):
+    """Waits for copies, which Azure may finish long after it has accepted them."""
+
+    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
+        super().copy(name, receipt, new_name)
+        deadline, polls = time.monotonic() + _LONGEST_COPY, 0
+        with self._explained(new_name):
+            while (copy := self._ask(new_name, "get_blob_properties").copy).status == "pending":
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(backoff(min(polls, 4)))
+                polls += 1
+        if copy.status not in (None, "success"):
+            raise OutageError(
+                f"Azure did not finish copying {self.locate(name)} to {new_name}: it is "
+                f"{copy.status}. Run again."
+            )
+        return {}
+
+    def _find(self) -> Mapping[str, Details]:
+        found = self._fs.find(self._path(), detail=True)
+        return found if isinstance(found, dict) else {}  # For a file, adlfs gives a list.
+
+    def _delete(self, name: str) -> None:
+        self._ask(name, "delete_blob")  # Older releases of adlfs have no rm_file.
+
+    def _ask(self, name: str, method: str) -> Any:
+        fs = self._fs
+        container, blob, _ = fs.split_path(self._path(name))
+
+        async def request() -> Any:
+            async with fs.service_client.get_blob_client(container, blob) as client:
+                return await getattr(client, method)()
+
+        return fsspec.asyn.sync(fs.loop, request)
+
+    def _make_parent(self, name: str) -> None:
+        """Blobs need no folders, and a mistyped container must not be created."""
+
+
 def file_info(details: Details) -> FileInfo:
     stamp = next((str(details[key]) for key in _STAMP_KEYS if details.get(key)), "")
     size = int(details["size"] or 0)
@@ -270,3 +322,32 @@ def _status_of(error: Exception) -> int | None:
     places = (error.__cause__, "status_code"), *((error, name) for name in _STATUS_NAMES)
     given = (getattr(holder, name, None) for holder, name in places)
     return next((each for each in given if isinstance(each, int) and each >= 400), None)
+
+
+def filesystem(url: str, options: Mapping[str, Any], key: str) -> Any:
+    """One for the process if it runs on an event loop, else one for each thread."""
+    shared, own = (os.getpid(), None, key), _own(key)
+    if (found := _open.get(shared)) is not None:
+        return found
+    if (found := _open.get(own)) is not None:
+        found.invalidate_cache()
+        return found
+    with _lock:
+        if (found := _open.get(shared)) is None:
+            found = fsspec.core.url_to_fs(url, **options)[0]
+            _open[shared if found.async_impl else own] = found
+    return found
+
+
+def _own(key: str) -> tuple[int, int, str]:
+    return os.getpid(), threading.get_ident(), key
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    fsspec.asyn.reset_lock()  # Older releases would wait for the parent's event loop.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -4,15 +4,14 @@ import errno
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from botocore import exceptions
 
-from hfx.common.errors import ConflictError, HfxError, MissingError, OutageError
+from hfx.common.errors import ConflictError, HfxError, MissingError
 from hfx.stores.base import FileInfo, Listing, Swap
-from hfx.stores.remote import DeniedError, FsspecStore, file_info
-from hfx.stores.requests import CONFLICTS, filesystem, wait_turn
+from hfx.stores.remote import DeniedError, FsspecStore, file_info, filesystem
+from hfx.stores.requests import CollisionError, TransientError, retried
 
 _CONNECTIONS = 64  # All threads share one client, which by default has 10.
 _IMPATIENT = {"connect_timeout": 4, "read_timeout": 10, "retries": {"total_max_attempts": 1}}
@@ -32,7 +31,7 @@ _RIGHTS = {
 
 
 class S3Store(FsspecStore):
-    """Replaces the card by a conditional write, and drops half-sent uploads."""
+    """Swaps a file by a conditional write, and drops half-sent uploads."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
@@ -95,15 +94,16 @@ class S3Store(FsspecStore):
     def _call(self, method: str, name: str, **arguments: Any) -> Any:
         """A request for one object, repeated while it collides with another writer's."""
         bucket, _, key = self._path(name).partition("/")
-        request = partial(self._fs.call_s3, method, Bucket=bucket, Key=key, **arguments)
-        for conflicts in range(CONFLICTS):
+
+        def request() -> Any:
             try:
-                return request()
+                return self._fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
             except OSError as error:
-                if _code(error) not in _CONFLICT:
-                    raise
-            wait_turn(conflicts)
-        return request()
+                if _code(error) in _CONFLICT:
+                    raise CollisionError(self.locate(name)) from None
+                raise
+
+        return retried(request)
 
     def _get_range(self, name: str, start: int, stop: int) -> bytes:
         try:
@@ -212,7 +212,7 @@ class S3Store(FsspecStore):
         if isinstance(error, exceptions.ProfileNotFound | exceptions.ParamValidationError):
             return HfxError(f"Cannot use {where}. ({detail})")
         if isinstance(error, _UNREACHABLE):
-            return OutageError(f"The endpoint of {where} cannot be reached. ({detail})")
+            return TransientError(f"The endpoint of {where} cannot be reached. ({detail})")
         return super()._explain(error, where, detail)
 
 

@@ -1,8 +1,9 @@
 """A folder on an SSH server."""
 
+import copy
 import posixpath
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
@@ -11,9 +12,13 @@ from threading import Event
 from typing import Any, BinaryIO
 
 from hfx.common.errors import HfxError, MissingError, StoppedError
-from hfx.stores.base import PARTIAL, Change, Removal, Upload
-from hfx.stores.remote import DeniedError, Details, FsspecStore, RemoteUpload
-from hfx.stores.requests import RangeFile, filesystem, forget
+from hfx.stores.base import PARTIAL, File, Range, Removal, Upload, UploadReceipt, exactly
+from hfx.stores.local import limits_of
+from hfx.stores.remote import DeniedError, Details, FsspecStore, RemoteUpload, filesystem
+from hfx.stores.requests import RangeFile, retried
+
+# A draft that outlasts a turn. Its name tells whose it is.
+_COPY = ".copy"
 
 
 class SftpStore(FsspecStore):
@@ -22,14 +27,19 @@ class SftpStore(FsspecStore):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         del self.options["skip_instance_cache"]  # It keeps no listings, and connecting is slow.
+        self._is_private = False
 
     @property
     def _fs(self) -> Any:
         connect = partial(filesystem, self._given, key=self._connection)
         options = {**self.options, "skip_instance_cache": True}
         if not connect(options).client.get_transport().is_active():  # Servers drop idle clients.
-            forget(self._connection)
+            self._disconnect()
         return connect(options)
+
+    def _disconnect(self) -> None:
+        if (fs := super()._disconnect()) is not None:
+            fs.client.close()  # Its thread would keep it open for ever.
 
     def open(self, name: str) -> Any:
         """A connection serves one thread, and a file may be read from any."""
@@ -37,12 +47,51 @@ class SftpStore(FsspecStore):
             raise MissingError(f"{self.locate(name)} does not exist.")
         return RangeFile(self.locate(name), info.size, partial(self.read_range, name))
 
-    def create(self, name: str, workspace: str) -> Upload:
-        return RemoteUpload(lambda file, stop: self._upload(file, name, stop, workspace))
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        return self.read_ranges(name, [(start, stop)])[0]
 
-    def commit(self, change: Change) -> None:
-        super().commit(change)
-        removed = (PurePosixPath(removal.path) for group in change.removals for removal in group)
+    def read_ranges(self, name: str, ranges: Sequence[Range]) -> list[bytes]:
+        """One connection has them all in flight. `read` would wait for each 32 kB in turn."""
+
+        def request() -> dict[Range, bytes]:
+            with self._explained(name), self._fs.open(self._path(name), "rb") as file:
+                size = file.stat().st_size
+                inside = sorted({(start, stop) for start, stop in ranges if start < stop <= size})
+                pieces = file.readv([(start, stop - start) for start, stop in inside])
+                return dict(zip(inside, pieces, strict=True))
+
+        found = retried(request)
+        return [exactly(found.get(each, b""), *each, self.locate(name)) for each in ranges]
+
+    def as_private_as(self, files: Iterable[File]) -> "SftpStore":
+        """The server's groups are not this machine's, so only the owner is left."""
+        other = copy.copy(self)
+        other._is_private |= bool(limits_of(files))
+        return other
+
+    def create(self, name: str, workspace: str) -> Upload:
+        return RemoteUpload(lambda file, stop: self._send(file, name, _draft_in(workspace), stop))
+
+    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
+        """SFTP cannot copy, so the bytes pass through this machine."""
+        draft = posixpath.join(self.workspace, posixpath.basename(new_name) + _COPY)
+        with self.open(name) as stream:
+            self._send(stream, new_name, draft, Event())
+        return {}
+
+    def _abort_uploads(self, marks: Collection[str]) -> None:
+        with self._explained(self.workspace), suppress(FileNotFoundError):
+            for name in self._fs.ftp.listdir(self._path(self.workspace)):
+                path, is_marked = f"{self.workspace}/{name}", any(mark in name for mark in marks)
+                with suppress(OSError):  # Only an empty folder goes.
+                    if name.endswith(PARTIAL) or (is_marked and name.endswith(_COPY)):
+                        self._delete(path)
+                    elif is_marked:
+                        self._fs.ftp.rmdir(self._path(path))
+
+    def _remove_all(self, groups: Sequence[Sequence[Removal]]) -> None:
+        super()._remove_all(groups)
+        removed = (PurePosixPath(removal.path) for group in groups for removal in group)
         folders = {str(folder) for path in removed for folder in path.parents[:-1]}
         for folder in sorted(folders, reverse=True):
             with self._explained(folder), suppress(OSError):  # It is not empty.
@@ -61,25 +110,23 @@ class SftpStore(FsspecStore):
             return link if target["type"] == "directory" else target
         return {**link, "type": "file"}
 
-    def _get_range(self, name: str, start: int, stop: int) -> bytes:
-        with self._fs.open(self._path(name), "rb") as file:
-            stop = min(stop, file.stat().st_size)
-            # `read` would wait for each 32 kB before it asks for the next.
-            return b"".join(file.readv([(start, stop - start)])) if start < stop else b""
-
     def _write(self, name: str, data: bytes) -> None:
-        self._upload(BytesIO(data), name, Event())
+        # Drafts directly in the workspace are made only during a turn.
+        folder = posixpath.dirname(name) if name.startswith(self.workspace) else self.workspace
+        self._send(BytesIO(data), name, _draft_in(folder), Event())
 
-    def _upload(self, file: BinaryIO, name: str, stop: Event, workspace: str = "") -> None:
+    def _send(self, file: BinaryIO, name: str, draft: str, stop: Event) -> None:
         def check(sent: int, total: int) -> None:
             if stop.is_set():
                 raise StoppedError
 
-        draft = posixpath.join(workspace or self.workspace, f"{uuid.uuid4().hex}{PARTIAL}")
         file.seek(0)
         with self._explained(name):
             self._make_parent(draft)
             try:
+                if self._is_private:
+                    with self._fs.ftp.open(self._path(draft), "wb") as empty, suppress(OSError):
+                        empty.chmod(0o600)
                 self._fs.ftp.putfo(file, self._path(draft), callback=check)
                 self._move(draft, name)
             except BaseException:
@@ -110,6 +157,10 @@ class SftpStore(FsspecStore):
         if any(kind.__name__ == "AuthenticationException" for kind in type(error).__mro__):
             return DeniedError(f"The server of {where} did not accept the login. ({detail})")
         return super()._explain(error, where, detail)
+
+
+def _draft_in(folder: str) -> str:
+    return posixpath.join(folder, f"{uuid.uuid4().hex}{PARTIAL}")
 
 
 def _missing(fs: Any, folder: str) -> list[str]:

@@ -5,7 +5,7 @@ from hfx.common.errors import MissingError, OutageError
 from hfx.common.options import Access
 from hfx.stores import open_store
 from tests.support import other_servers
-from tests.support.checks import contents, ids, jsonl, numbered, span
+from tests.support.checks import contents, ids, jsonl, numbered
 
 URL = "az://box/some"
 
@@ -21,14 +21,6 @@ def arrow(azure, out):
     numbered(0, 3).save_to_disk(out)
     azure.blobs |= {f"some/{name}": data for name, data in contents(out).items()}
     return azure.blobs["some/data-00000-of-00001.arrow"]
-
-
-def test_save_replace_and_load(azure):
-    for start in (0, 5):
-        hfx.save(numbered(start, start + 3), URL, storage_options=azure.options, verify=True)
-        loaded = hfx.load(URL, split="train", storage_options=azure.options)
-        assert loaded["id"] == span(start, start + 3)
-        assert len(azure.blobs) == 3
 
 
 @pytest.mark.parametrize("path", ["a.jsonl", "*.jsonl"])

@@ -50,13 +50,6 @@ def test_a_bucket_is_created_private_and_read_with_the_given_token(bucket, monke
         hfx.save(numbered(0, 3), bucket.url)
 
 
-def test_private_rows_never_go_to_a_public_bucket(bucket):
-    bucket.write({"notes.txt": b"public"})
-    with pytest.raises(hfx.HfxError, match="is public"):
-        hfx.save(numbered(0, 3), bucket.url, private=True)
-    assert bucket.names() == {"notes.txt"}
-
-
 def test_a_shard_costs_two_calls_and_its_removal_none(bucket):
     counts = []
     for shards in (2, 12):

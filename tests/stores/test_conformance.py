@@ -3,6 +3,7 @@
 import json
 import warnings
 
+import fsspec
 import pytest
 from datasets import DatasetDict, Features, Sequence, Value, load_dataset, load_from_disk
 
@@ -19,14 +20,21 @@ from tests.support.checks import (
 )
 from tests.support.crashes import every_crash, fused, killed_after, stores_a_shard
 
+KINDS = ["local", "s3", "hub", "azure", "sftp"]
 OLD, NEW = {"train": span(0, 5)}, {"train": span(10, 16)}
 
 
-def rows_or_error(place):
+@pytest.fixture(params=KINDS)
+def place(request):
+    return request.getfixturevalue(request.param)
+
+
+def rows_if_any(place):
+    """None if stock finds no dataset."""
     try:
         return place.rows()
-    except Exception:
-        return "error"
+    except FileNotFoundError:
+        return None
 
 
 @pytest.fixture
@@ -43,13 +51,18 @@ def test_same_data_and_never_stale(place):
         expected = {"train": span(start, start + 9), "dev": span(start, start + 2)}
         for streaming in (False, True):
             assert place.rows(streaming=streaming) == expected
-            loaded = hfx.load(place.url, streaming=streaming)
+            if place.url.startswith("sftp:"):  # Stock fails there in part: see test_sftp.py.
+                loaded = hfx.load_from_disk(place.url)
+            else:
+                loaded = hfx.load(place.url, streaming=streaming)
             assert {name: [row["id"] for row in rows] for name, rows in loaded.items()} == expected
         assert_no_leftovers(place)
     assert hfx.verify(place.url).splits["train"].shard_bytes == export.splits["train"].shard_bytes
 
 
 def test_the_printed_call_works_without_hfx(place):
+    if place.url.startswith("sftp:") and fsspec.__version__ < "2026":
+        pytest.skip("stock fails with older SFTP clients")
     data = (
         numbered(0, 4)
         .add_column("pair", [[1, 2]] * 4)
@@ -124,7 +137,9 @@ def test_migrate_in_place(place, saved, tmp_path, keep_source):
         assert old["test"]["id"] == span(6, 9)
 
 
-@pytest.mark.parametrize("origin", ["local", "s3", "hub"])
+@pytest.mark.parametrize(
+    "origin", ["local", *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])]
+)
 def test_migrate_and_convert_from_any_place_to_any_other(request, origin, place, saved):
     source = request.getfixturevalue(origin).fresh()
     source.upload(saved)
@@ -142,12 +157,13 @@ def test_migrate_and_convert_from_any_place_to_any_other(request, origin, place,
 # Promise 3: kill the call at each of its operations in turn.
 
 
+@pytest.mark.slow
 def test_killed_first_export(place):
     def save(place):
         hfx.save(numbered(10, 16), place.url, num_shards=2, num_proc=1)
 
     for crashed in every_crash(place, lambda _: None, save):
-        assert rows_or_error(crashed) in (NEW, "error")
+        assert rows_if_any(crashed) in (NEW, None)
         save(crashed)
         assert crashed.rows() == NEW
         assert_no_leftovers(crashed)
@@ -215,6 +231,8 @@ def test_killed_migration(place, tmp_path, is_dict):
 @pytest.mark.parametrize("kind", ["shards", "sizes", "stream"])
 @pytest.mark.slow
 def test_killed_at_80_percent_writes_only_the_rest(place, kind):
+    if place.url.startswith("sftp:"):
+        pytest.skip("SFTP cannot copy on the server, so it sends the finished shards again")
     data = numbered(0, 400, 1000)
     options = {"num_shards": 20} if kind == "shards" else {"max_shard_size": "12kB"}
     options["num_proc"] = 2

@@ -36,7 +36,7 @@ def test_many_lost_races_are_no_outage(hub):
 
 
 def test_endless_conflicts_end(hub, monkeypatch):
-    monkeypatch.setattr("hfx.stores.hub_client.CONFLICTS", 3)
+    monkeypatch.setattr("hfx.stores.requests._COLLISIONS", 3)
     hub.server.faults.append(Fault("/commit/", 412, times=99))
     with pytest.raises(OutageError, match="Other writers keep changing"):
         hfx.save(numbered(0, 3), hub.url)

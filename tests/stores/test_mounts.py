@@ -111,6 +111,7 @@ def open_bits(folder):
 
 @pytest.mark.parametrize("mode", [0o600, 0o640])
 def test_private_files_give_private_files(tmp_path, mode):
+    tmp_path.chmod(0o755)
     numbered(0, 3).save_to_disk(saved := tmp_path / "saved")
     (lines := tmp_path / "a.jsonl").write_bytes(jsonl([{"id": 0}]))
     for file in (*saved.iterdir(), lines):

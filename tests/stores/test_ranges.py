@@ -1,6 +1,7 @@
 import multiprocessing
 import pickle
 import random
+import threading
 import zipfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -33,6 +34,32 @@ def test_a_range_of_s3_is_one_request(s3):
     with before_s3_calls(lambda operation, given: calls.append((operation, given.get("Range")))):
         assert store.read_range(NAME, 5, 50) == DATA[5:50]
     assert calls == [("GetObject", "bytes=5-49")]
+
+
+@pytest.mark.parametrize("kind", ["local", "s3", "hub", "azure", "sftp"])
+def test_many_ranges_come_in_the_order_given(request, kind):
+    (place := request.getfixturevalue(kind)).write({"a.bin": DATA})
+    store = open_store(place.url, Access())
+    ranges = [(90_000, 90_100), (5, 50), (7, 7), (0, 20), (5, 50), (60, 61)]
+    assert store.read_ranges("a.bin", ranges) == [DATA[start:stop] for start, stop in ranges]
+    assert store.read_ranges("a.bin", []) == []
+    with pytest.raises(MissingError):
+        store.read_ranges("gone.parquet", ranges)
+    with pytest.raises(hfx.HfxError, match="cut short"):
+        store.read_ranges("a.bin", [(0, 5), (len(DATA) - 5, len(DATA) + 5)])
+
+
+def test_close_ranges_share_a_request_and_the_others_are_sent_at_once(s3, monkeypatch):
+    def meeting(name, start, stop):
+        asked.append((start, stop))
+        both.wait(60)
+        return read_range(name, start, stop)
+
+    store, asked, both = opened(s3), [], threading.Barrier(2)
+    read_range = store.read_range
+    monkeypatch.setattr(store, "read_range", meeting)
+    assert store.read_ranges(NAME, [(90_000, 90_001), (0, 9), (900, 999)])[2] == DATA[900:999]
+    assert sorted(asked) == [(0, 999), (90_000, 90_001)]
 
 
 def test_the_hub_is_asked_once_for_a_file_and_its_cdn_once_for_a_range(hub):

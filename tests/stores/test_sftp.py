@@ -1,10 +1,11 @@
+import errno
+
 import fsspec
 import pytest
 
 import hfx
 from hfx.common.options import Access
 from hfx.stores import open_store
-from tests.support import other_servers
 from tests.support.checks import assert_no_leftovers, ids, jsonl, numbered, span, splits
 from tests.support.other_servers import PASSWORD
 from tests.support.servers import until
@@ -12,12 +13,9 @@ from tests.support.servers import until
 OPTIONS = {"allow_agent": False, "look_for_keys": False}
 
 
-@pytest.fixture(scope="module")
-def server():
-    with other_servers.sftp() as server:
-        yield server
-        for connection in server.connections:
-            connection.close()
+@pytest.fixture
+def server(sftp_server):
+    return sftp_server
 
 
 @pytest.fixture
@@ -41,6 +39,8 @@ def test_save_replace_and_load(server, url, local):
 def test_loading_through_stock(url, local):
     hfx.save(numbered(0, 3), local.url)
     assert hfx.load(url, split="train", storage_options=OPTIONS)["id"] == span(0, 3)
+    with pytest.raises(hfx.HfxError, match=r"cannot stream .* hfx\.load_from_disk"):
+        hfx.load(url, streaming=True, storage_options=OPTIONS)
 
 
 def test_migrating_in_place(url, local):
@@ -77,3 +77,23 @@ def test_a_wrong_password(url):
     with pytest.raises(hfx.HfxError, match="did not accept the login") as caught:
         hfx.verify(url.replace(PASSWORD, "a-wrong-one"), storage_options=OPTIONS)
     assert "a-wrong-one" not in str(caught.value)
+
+
+def test_private_files_give_private_files(url, local, tmp_path):
+    (lines := tmp_path / "a.jsonl").write_bytes(jsonl([{"id": 0}]))
+    lines.chmod(0o600)
+    hfx.convert(lines, url, storage_options=OPTIONS)
+    assert {(local.root / name).stat().st_mode & 0o777 for name in local.names()} == {0o600}
+
+
+def test_failed_requests_leave_no_connection_open(server, url, local, monkeypatch):
+    def fail(operation):
+        raise OSError(errno.EIO, operation)
+
+    store, before = open_store(url, Access(OPTIONS)), len(server.connections)
+    monkeypatch.setattr(other_servers, "before_write", fail)
+    for _ in range(3):
+        with pytest.raises(hfx.HfxError, match="failed"):
+            store.remove("a")
+    assert len(server.connections) >= before + 2
+    until(lambda: not any(each.is_alive() for each in server.connections[before:]))

@@ -1,8 +1,10 @@
 """Stop a call at its nth operation on a store, as a kill would: nothing after it takes effect.
 
-Operations are caught below hfx: in the interpreter's file calls, and in the S3 and Hub clients.
+Operations are caught below hfx: in the interpreter's file calls, in the S3 and Hub clients, and in
+the Azure and SFTP servers.
 """
 
+import errno
 import math
 import os
 import sys
@@ -13,11 +15,13 @@ from unittest import mock
 from aiobotocore.client import AioBaseClient
 from huggingface_hub import HfApi
 
+from tests.support import other_servers
 from tests.support.servers import until
 
 _FILE_EVENTS = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "open"}
 _S3_READS = ("Get", "Head", "List")
 _HUB_WRITES = ("create_repo", "create_commit", "preupload_lfs_files")
+_SENDS = ("os.rename", "PutObject", "CompleteMultipart", "preupload", "azure.PUT", "sftp.replace")
 _watching = []
 
 
@@ -86,6 +90,12 @@ def fused(place, counts=lambda operation: True, budget=math.inf):
             except Killed:  # Anything but an Exception would end the client's event loop.
                 raise RuntimeError("killed") from None
 
+    def guarded_server(operation):
+        try:
+            fuse.step(operation)
+        except Killed:
+            raise OSError(errno.EACCES, "killed") from None
+
     def guarded_hub(name):
         original = getattr(HfApi, name)
 
@@ -103,6 +113,7 @@ def fused(place, counts=lambda operation: True, budget=math.inf):
     try:
         with (
             before_s3_calls(guarded_s3),
+            mock.patch.object(other_servers, "before_write", guarded_server),
             mock.patch.multiple(HfApi, **{name: guarded_hub(name) for name in _HUB_WRITES}),
         ):
             try:
@@ -122,7 +133,7 @@ def _no_task_runs():
 
 def stores_a_shard(operation):
     """Whether an operation sends a shard's bytes. A copy on the server does not."""
-    sends = operation.startswith(("os.rename", "PutObject", "CompleteMultipart", "preupload"))
+    sends = operation.startswith(_SENDS)
     is_staged = operation.endswith(".staged")  # On a disk, the commit only renames it.
     return sends and (is_staged if operation.startswith("os.") else ".parquet" in operation)
 

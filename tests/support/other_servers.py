@@ -30,6 +30,10 @@ def serving(kind, handler, **settings):
         server.shutdown()
 
 
+def before_write(operation):
+    """Tests replace this. If it raises an OSError, the server refuses the request."""
+
+
 class _Replies:
     def log_message(self, *_):
         pass
@@ -77,10 +81,14 @@ class _Web(_Replies, SimpleHTTPRequestHandler):
         return self.reply(200, sent, {"Content-Length": length})
 
 
+@contextmanager
 def sftp():
     """Serves this machine's paths. Listing a folder named `forbidden` is denied."""
     key = paramiko.ECDSAKey.generate()
-    return serving(socketserver.ThreadingTCPServer, _Ssh, key=key, connections=[], written=[])
+    with serving(socketserver.ThreadingTCPServer, _Ssh, key=key, connections=[], written=[]) as ssh:
+        yield ssh
+        for connection in ssh.connections:
+            connection.close()
 
 
 class _Ssh(socketserver.BaseRequestHandler, paramiko.ServerInterface):
@@ -112,15 +120,23 @@ def _status(function):
     return answer
 
 
+def _writing(function):
+    def write(self, *paths):
+        before_write(f"sftp.{function.__name__} {paths[-1]}")
+        function(*paths)
+
+    return _status(write)
+
+
 class _Files(paramiko.SFTPServerInterface):
     def __init__(self, ssh):
         self.written = ssh.server.written
 
     stat = _status(lambda self, path: paramiko.SFTPAttributes.from_stat(os.stat(path)))
-    mkdir = _status(lambda self, path, attributes: os.mkdir(path))
-    rmdir = _status(lambda self, path: os.rmdir(path))
-    remove = _status(lambda self, path: os.remove(path))
-    posix_rename = _status(lambda self, old, new: os.replace(old, new))
+    rmdir, remove, posix_rename = map(_writing, (os.rmdir, os.remove, os.replace))
+
+    def mkdir(self, path, attributes):
+        return _writing(os.mkdir)(self, path)
 
     @_status
     def list_folder(self, path):
@@ -131,9 +147,12 @@ class _Files(paramiko.SFTPServerInterface):
     @_status
     def open(self, path, flags, attributes):
         handle, writes = paramiko.SFTPHandle(flags), flags & os.O_WRONLY
-        self.written += [path] if writes else []
+        if writes:
+            before_write(f"sftp.open {path}")
+            self.written.append(path)
         file = handle.readfile = handle.writefile = open(path, "wb" if writes else "rb")  # noqa: SIM115
         handle.stat = lambda: paramiko.SFTPAttributes.from_stat(os.fstat(file.fileno()))
+        handle.chattr = lambda given: os.chmod(path, given.st_mode) or paramiko.SFTP_OK
         return handle
 
 
@@ -156,6 +175,12 @@ class _Azure(_Replies, BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         if refusal := server.refusals.get(self.command):
             return self.refuse(*refusal)
+        if self.command in ("PUT", "DELETE") and query.get("comp") != "block":
+            try:
+                verb = "COPY" if self.headers["x-ms-copy-source"] else self.command
+                before_write(f"azure.{verb} {name}")
+            except OSError:
+                return self.refuse(400, "Killed")
         if container != "box":
             return self.refuse(404, "ContainerNotFound")
         if not name:

@@ -26,6 +26,10 @@ class Place:
     def contents(self):
         return {name: self.read(name) for name in self.names()}
 
+    def load(self, *config, **arguments):
+        """Stock cannot take most remote folders, so it gets a downloaded copy."""
+        return load_dataset(str(self.download(self.scratch / "copy")), *config, **arguments)
+
     def download(self, folder):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
@@ -56,7 +60,40 @@ class Local(Place):
         (self.root / name).unlink()
 
     def load(self, *config, **arguments):
-        return load_dataset(self.url, *config, **arguments)
+        return load_dataset(str(self.root), *config, **arguments)
+
+
+class Sftp(Local):
+    """A local folder, which hfx reaches through the server."""
+
+    def __init__(self, server, root):
+        super().__init__(root)
+        self.server, self.url = server, f"sftp://me@127.0.0.1:{server.port}{root}"
+
+    def fresh(self):
+        return Sftp(self.server, super().fresh().root)
+
+
+class Azure(Place):
+    def __init__(self, server, scratch):
+        self.server, self.scratch, self.prefix = server, scratch, f"{uuid.uuid4().hex[:12]}/"
+        self.url = f"az://box/{self.prefix[:-1]}"
+
+    def fresh(self):
+        return Azure(self.server, self.scratch)
+
+    def names(self):
+        blobs = (name for name in list(self.server.blobs) if name.startswith(self.prefix))
+        return {name.removeprefix(self.prefix) for name in blobs}
+
+    def read(self, name):
+        return self.server.blobs[self.prefix + name]
+
+    def write(self, files):
+        self.server.blobs |= {self.prefix + name: data for name, data in files.items()}
+
+    def delete(self, name):
+        del self.server.blobs[self.prefix + name]
 
 
 class S3(Place):
@@ -88,10 +125,6 @@ class S3(Place):
     def delete(self, name):
         self.client.delete_object(Bucket=self.bucket, Key=self.prefix + name)
 
-    def load(self, *config, **arguments):
-        """Stock cannot take an S3 folder, so it gets a downloaded copy."""
-        return load_dataset(str(self.download(self.scratch / "copy")), *config, **arguments)
-
 
 class Hub(Place):
     def __init__(self, server):
@@ -120,6 +153,9 @@ class Hub(Place):
 
     def load(self, *config, **arguments):
         return load_dataset(self.repo, *config, **arguments)
+
+    def is_private(self):
+        return self.api.dataset_info(self.repo).private
 
     def commits(self):
         return self.api.list_repo_commits(self.repo, repo_type="dataset")
@@ -152,3 +188,6 @@ class Bucket(Place):
 
     def load(self, *config, **arguments):
         return load_dataset(self.url, *config, **arguments)
+
+    def is_private(self):
+        return self.api.bucket_info(self.bucket).private
