@@ -1,4 +1,4 @@
-"""Ranges of S3 objects by signed URLs, at a fraction of the CPU time that botocore takes for one."""
+"""Ranges of S3 objects by signed URLs, which take a fraction of the CPU time of botocore."""
 
 import http.client
 import os

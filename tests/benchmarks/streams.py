@@ -173,7 +173,9 @@ def _epoch(reader, root, port, count, cache):
     first = time.perf_counter() - began
     seen += [row["id"] for row in rows]
     measured = {"first": first, "epoch": time.perf_counter() - began, "peak": peak()}
-    assert sorted(seen) == list(range(count)), f"{reader} gave {len(seen)} rows of {count} in {root}"
+    assert sorted(seen) == list(range(count)), (
+        f"{reader} gave {len(seen)} rows of {count} in {root}"
+    )
     batches = [seen[start : start + BATCH] for start in range(0, max(1, count - BATCH), BATCH)]
     return measured | {"hundredths": np.mean([len({100 * n // count for n in b}) for b in batches])}
 

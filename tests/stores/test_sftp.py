@@ -6,6 +6,7 @@ import pytest
 import hfx
 from hfx.common.options import Access
 from hfx.stores import open_store
+from tests.support import other_servers
 from tests.support.checks import assert_no_leftovers, ids, jsonl, numbered, span, splits
 from tests.support.other_servers import PASSWORD
 from tests.support.servers import until

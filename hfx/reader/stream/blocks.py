@@ -157,7 +157,7 @@ class BlockReader:
         return found
 
     def _batch(self, window: Window) -> pa.RecordBatch:
-        pieces = []
+        pieces: list[pa.RecordBatch] = []
         for block, start, length in window.runs:
             if (rows := self._in_use.get(block)) is None:
                 rows = self._in_use[block] = self._received(block)
