@@ -119,7 +119,7 @@ class Transaction:
         if not is_committed(snapshot := Snapshot.read(store), self._id):
             shards = cleanup.uncommitted_shards(snapshot, self._id)
             with suppress(HfxError):  # Then the next run writes them again.
-                map_io(lambda shard: store.copy(shard.path, {}, names.staged(shard.path)), shards)
+                map_io(lambda shard: store.copy(shard.path, None, names.staged(shard.path)), shards)
             store.commit(Change("Set shards aside", removals=[shards]))
 
     def lost_race(self) -> SupersededError | None:

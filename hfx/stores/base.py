@@ -273,8 +273,11 @@ class Store(ABC):
         """Start a file. Until it is finished, it may be kept in the folder `workspace`."""
 
     @abstractmethod
-    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
-        """Give a stored file a second name, without sending its bytes again."""
+    def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
+        """Give a stored file a second name, without sending its bytes again.
+
+        `receipt` is the one that its upload gave, or None for a file that is readable already.
+        """
 
     def publish(self, receipts: Mapping[str, UploadReceipt]) -> None:
         """Make uploaded files readable, where storing them is not enough."""
@@ -324,7 +327,7 @@ class StepwiseStore(Store):
 
     def _remove(self, removal: Removal) -> None:
         if removal.move_to and self.info(removal.path):
-            self.copy(removal.path, {}, removal.move_to)
+            self.copy(removal.path, None, removal.move_to)
         self.remove(removal.path)
 
 

@@ -66,7 +66,7 @@ class BucketStore(HubStore, StepwiseStore):
         finally:
             HfFileSystem.clear_instance_cache()  # Its users would go on with the old listing.
 
-    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
+    def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
         if (info := self.info(name)) is None:
             raise MissingError(f"{self.locate(name)} does not exist.")
         self._call("batch_bucket_files", copy=[self._copy_of(info, new_name)])

@@ -1,4 +1,4 @@
-"""The private names of `huggingface_hub` and fsspec."""
+"""The private names of `huggingface_hub`, fsspec and paramiko."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -52,6 +52,13 @@ def add_uploaded(name: str, sha256: str, size: int) -> Any:
     operation._upload_mode = "lfs"
     operation._is_uploaded = True
     return operation
+
+
+def hard_link(sftp: Any, path: str, new_path: str) -> None:
+    """OpenSSH's extension, for which paramiko has no method."""
+    sftp._request(
+        import_module("paramiko.sftp").CMD_EXTENDED, "hardlink@openssh.com", path, new_path
+    )
 
 
 class GrowingCache(ReadAheadCache):  # type: ignore[misc]

@@ -9,6 +9,7 @@ import stat
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from io import BytesIO
 from pathlib import Path
 from threading import Event
 from typing import BinaryIO
@@ -146,19 +147,16 @@ class LocalStore(StepwiseStore):
     def create(self, name: str, workspace: str) -> Upload:
         return DiskUpload(self._root / workspace, self._root / name, self._limits)
 
-    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
+    def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
         old, new = self._root / name, self._root / new_name
-        with explained(new):
-            new.parent.mkdir(parents=True, exist_ok=True)
+        with explained(new), old.open("rb") as stream:
+            _make_folder(new.parent)
             try:
-                os.link(old, new)
+                os.link(old.resolve(), new)
             except FileExistsError:  # The same task ran before.
                 pass
             except OSError:  # No hard links here.
-                upload = DiskUpload(new.parent, new, self._limits)
-                with old.open("rb") as stream:
-                    shutil.copyfileobj(stream, upload)
-                upload.finish(Event())
+                self._send(stream, new.parent, new)
             _flush_folder(new.parent)
         return {}
 
@@ -203,9 +201,12 @@ class LocalStore(StepwiseStore):
         final = self._root / name
         # Drafts directly in the workspace are made only during a turn.
         folder = final.parent if name.startswith(self.workspace) else self._root / self.workspace
+        self._send(BytesIO(data), folder, final, is_barrier)
+
+    def _send(self, stream: BinaryIO, folder: Path, final: Path, is_barrier: bool = False) -> None:
         upload = DiskUpload(folder, final, self._limits, is_barrier)
         try:
-            upload.write(data)
+            shutil.copyfileobj(stream, upload)
             upload.finish(Event())
         except BaseException:
             upload.discard()

@@ -176,7 +176,7 @@ class FsspecStore(StepwiseStore):
     def create(self, name: str, workspace: str) -> Upload:
         return RemoteUpload(lambda file, stop: self._upload(file, name, stop))
 
-    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
+    def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
         with self._explained(new_name):
             self._make_parent(new_name)
             try:
@@ -272,7 +272,7 @@ class RemoteUpload(Upload):
 class AzureStore(FsspecStore):
     """Waits for copies, which Azure may finish long after it has accepted them."""
 
-    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
+    def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
         super().copy(name, receipt, new_name)
         deadline, polls = time.monotonic() + _LONGEST_COPY, 0
         with self._explained(new_name):

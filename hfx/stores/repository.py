@@ -98,8 +98,12 @@ class RepositoryStore(HubStore):
                 self._preupload(CommitOperationAdd(posixpath.join(self.workspace, "probe"), b""))
             yield
 
-    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
-        return receipt
+    def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
+        if receipt:
+            return receipt
+        if name not in self._tree(commit := self._commit, "", recursive=True):
+            raise MissingError(f"{self.locate(name)} does not exist.")
+        return {"copy_of": name, "commit": commit}
 
     def publish(self, receipts: Mapping[str, UploadReceipt]) -> None:
         names = list(receipts)
@@ -113,7 +117,8 @@ class RepositoryStore(HubStore):
             for _ in range(0, len(names), _OPERATIONS_PER_COMMIT):
                 self._commit_once("Add files", operations, conditional=False)
         except HfxError as error:
-            if type(error) is HfxError:  # The Hub may have dropped the uploads of an old run.
+            # The Hub may have dropped the uploads of an old run, or the commit to copy from.
+            if type(error) is HfxError or isinstance(error, MissingError):
                 shutil.rmtree(self.scratch().locate(""), ignore_errors=True)
                 raise HfxError(f"{error} Run again to upload the files anew.") from None
             raise
@@ -310,6 +315,8 @@ def _removal(removal: Removal, head: RepositoryStore) -> list[Any]:
 
 
 def _addition(name: str, receipt: UploadReceipt) -> Any:
+    if "copy_of" in receipt:
+        return CommitOperationCopy(receipt["copy_of"], name, receipt["commit"])
     if "content" in receipt:
         return CommitOperationAdd(name, base64.b64decode(receipt["content"]))
     return compat.add_uploaded(name, receipt["sha256"], receipt["size"])

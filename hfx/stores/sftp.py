@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from hfx.common.errors import HfxError, MissingError, StoppedError
 from hfx.stores.base import PARTIAL, File, Range, Removal, Upload, UploadReceipt, exactly
+from hfx.stores.compat import hard_link
 from hfx.stores.local import limits_of
 from hfx.stores.remote import DeniedError, Details, FsspecStore, RemoteUpload, filesystem
 from hfx.stores.requests import RangeFile, retried
@@ -72,8 +73,12 @@ class SftpStore(FsspecStore):
     def create(self, name: str, workspace: str) -> Upload:
         return RemoteUpload(lambda file, stop: self._send(file, name, _draft_in(workspace), stop))
 
-    def copy(self, name: str, receipt: UploadReceipt, new_name: str) -> UploadReceipt:
-        """SFTP cannot copy, so the bytes pass through this machine."""
+    def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
+        """Where the server makes no hard links, the bytes pass through this machine."""
+        with self._explained(new_name), suppress(OSError):
+            self._make_parent(new_name)
+            hard_link(self._fs.ftp, self._fs.ftp.normalize(self._path(name)), self._path(new_name))
+            return {}
         draft = posixpath.join(self.workspace, posixpath.basename(new_name) + _COPY)
         with self.open(name) as stream:
             self._send(stream, new_name, draft, Event())

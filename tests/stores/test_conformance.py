@@ -2,12 +2,16 @@
 
 import json
 import warnings
+from unittest import mock
 
 import fsspec
 import pytest
 from datasets import DatasetDict, Features, Sequence, Value, load_dataset, load_from_disk
 
 import hfx
+from hfx.common.errors import MissingError
+from hfx.common.options import Access
+from hfx.stores import open_store
 from tests.support.checks import (
     PUSHED_CARD,
     assert_no_leftovers,
@@ -154,6 +158,34 @@ def test_migrate_and_convert_from_any_place_to_any_other(request, origin, place,
     assert place.rows("corpus") == {"train": [1, 2, 10]}
 
 
+@pytest.mark.parametrize("kind", [*KINDS, "bucket"])
+def test_a_committed_file_is_copied_without_sending_it(request, kind):
+    files = {"data/old.parquet": parquet_bytes(numbered(0, 5)), "notes/old.txt": b"small"}
+    new = {name: f"more/{name.replace('old', 'new')}" for name in files}
+    (place := request.getfixturevalue(kind)).write(files)
+    store = open_store(place.url, Access())
+    with store.session(".hfx"), fused(place, stores_a_shard) as fuse:
+        receipts = {new[name]: store.copy(name, None, new[name]) for name in files}
+        with pytest.raises(MissingError):
+            store.copy("data/gone.parquet", None, "data/other.parquet")
+        store.publish(json.loads(json.dumps(receipts)))
+    assert not fuse.operations
+    assert place.contents() == files | {new[name]: files[name] for name in files}
+    store.remove("data/old.parquet")
+    assert place.read("more/data/new.parquet") == files["data/old.parquet"]
+
+
+@pytest.mark.parametrize("kind", ["local", "sftp"])
+def test_a_copy_needs_no_hard_links(request, kind, sftp_server, monkeypatch):
+    monkeypatch.setattr("os.link", mock.Mock(side_effect=PermissionError))
+    monkeypatch.setattr(sftp_server, "has_links", False)
+    (place := request.getfixturevalue(kind)).write({"old": b"rows"})
+    store = open_store(place.url, Access())
+    with store.session(".hfx"):
+        store.copy("old", None, "data/new")
+    assert place.contents() == {"old": b"rows", "data/new": b"rows"}
+
+
 # Promise 3: kill the call at each of its operations in turn.
 
 
@@ -231,8 +263,6 @@ def test_killed_migration(place, tmp_path, is_dict):
 @pytest.mark.parametrize("kind", ["shards", "sizes", "stream"])
 @pytest.mark.slow
 def test_killed_at_80_percent_writes_only_the_rest(place, kind):
-    if place.url.startswith("sftp:"):
-        pytest.skip("SFTP cannot copy on the server, so it sends the finished shards again")
     data = numbered(0, 400, 1000)
     options = {"num_shards": 20} if kind == "shards" else {"max_shard_size": "12kB"}
     options["num_proc"] = 2

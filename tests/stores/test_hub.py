@@ -112,7 +112,7 @@ def test_uploads_that_the_hub_has_dropped_are_sent_again(hub):
         hfx.save(data, hub.url)
     (note,) = [path for path in hub_notes(hub) if b"sha256" in path.read_bytes()]
     hub.server.store.blob_path(
-        json.loads(note.read_bytes())["shards"][0]["ticket"]["sha256"]
+        json.loads(note.read_bytes())["shards"][0]["receipt"]["sha256"]
     ).unlink()
     with pytest.raises(hfx.HfxError, match="Run again"):
         hfx.save(data, hub.url)

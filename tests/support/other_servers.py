@@ -85,7 +85,8 @@ class _Web(_Replies, SimpleHTTPRequestHandler):
 def sftp():
     """Serves this machine's paths. Listing a folder named `forbidden` is denied."""
     key = paramiko.ECDSAKey.generate()
-    with serving(socketserver.ThreadingTCPServer, _Ssh, key=key, connections=[], written=[]) as ssh:
+    state = {"key": key, "connections": [], "written": [], "has_links": True}
+    with serving(socketserver.ThreadingTCPServer, _Ssh, **state) as ssh:
         yield ssh
         for connection in ssh.connections:
             connection.close()
@@ -97,7 +98,7 @@ class _Ssh(socketserver.BaseRequestHandler, paramiko.ServerInterface):
         transport = paramiko.Transport(self.request)
         self.server.connections.append(transport)
         transport.add_server_key(self.server.key)
-        transport.set_subsystem_handler("sftp", paramiko.SFTPServer, _Files)
+        transport.set_subsystem_handler("sftp", _WithLinks, _Files)
         transport.start_server(server=self)
         transport.join()
 
@@ -126,6 +127,18 @@ def _writing(function):
         function(*paths)
 
     return _status(write)
+
+
+class _WithLinks(paramiko.SFTPServer):
+    """Adds OpenSSH's extension for hard links."""
+
+    def _process(self, kind, number, message):
+        rest = paramiko.Message(message.get_remainder())
+        if kind != paramiko.sftp.CMD_EXTENDED or rest.get_text() != "hardlink@openssh.com":
+            return super()._process(kind, number, message)
+        if not self.get_server().server.has_links:
+            return self._send_status(number, paramiko.SFTP_OP_UNSUPPORTED)
+        return self._send_status(number, _writing(os.link)(self, rest.get_text(), rest.get_text()))
 
 
 class _Files(paramiko.SFTPServerInterface):
@@ -209,8 +222,10 @@ class _Azure(_Replies, BaseHTTPRequestHandler):
     def put(self, name, query, body):
         server = self.server
         if source := self.headers["x-ms-copy-source"]:
+            if (source := unquote(source).partition("/box/")[2]) not in server.blobs:
+                return self.refuse(404, "CannotVerifyCopySource")
             server.blobs[name] = b""
-            server.copies[name] = [unquote(source).partition("/box/")[2], "pending"]
+            server.copies[name] = [source, "pending"]
             return self.reply(202, headers={"x-ms-copy-status": "pending"})
         if query.get("comp") == "block":
             server.blocks[name, query["blockid"]] = body
