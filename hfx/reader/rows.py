@@ -474,10 +474,12 @@ def _decode_pages(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
             is_open = not dictionary
     column = leaf.decode(runs)
     array = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
-    head, total = selections[0].wanted.rows, sum(counts)
+    total, first = sum(counts), selections[0].wanted.rows[0] + shifts[0]
+    # Two selections of one chunk may both bring the page between them, which leaves a gap.
+    has_no_gap = selections[-1].wanted.rows[-1] + shifts[-1] == first + total - 1
     # A slice would keep all that was decoded alive, which is worth it only if that is little more.
-    if isinstance(head, range) and 2 * total > decoded:
-        return array.slice(head.start + shifts[0], total)
+    if has_no_gap and 2 * total > decoded:
+        return array.slice(first, total)
     if total == decoded:
         return array
     wanted = np.fromiter(

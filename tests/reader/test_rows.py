@@ -62,6 +62,17 @@ def test_any_rows_of_many_pages_groups_and_shards(out, compression, monkeypatch)
     assert_reads_as(hfx.load_from_disk(out), table)
 
 
+def test_a_run_of_rows_that_is_decoded_in_several_rounds(out, monkeypatch):
+    monkeypatch.setattr(shard_rows, "_PAGE_GUESS", 0)  # So that two parts of a group share a round.
+    table = mixed(9000)
+    hfx.save(Dataset(table, fingerprint="x"), out, num_shards=2)
+    opened = hfx.load_from_disk(out).data
+    for size in 100_000, 200_000, 400_000:
+        monkeypatch.setattr(shard_rows, "_ROUND_BYTES", size)
+        for start, stop in (0, 9000), (1234, 4400), (4000, 8000):
+            assert opened.read(range(start, stop)).equals(table[start:stop].cast(opened.schema))
+
+
 WRITERS = {
     "no page index": lambda table, path: pq.write_table(table, path, 2000),
     "pages of version 2": lambda table, path: pq.write_table(
