@@ -82,3 +82,15 @@ def test_the_flags_are_the_keyword_arguments(name):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
+
+
+def test_the_modules_that_the_architecture_names_exist():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", page)
+    assert len(paths) > 30
+    assert [p for p in paths if not ((ROOT / "hfx" / p).exists() or (ROOT / p).exists())] == []
