@@ -32,12 +32,13 @@ from hfx.format.manifest import InputRecord, Settings, SplitRecord
 from hfx.format.operations import Commit, Layout, Replace
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.encode import Encoder
-from hfx.pipeline import attempts
+from hfx.pipeline import attempts, shuffle
 from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.journal import Journal
 from hfx.pipeline.plan import Plan
 from hfx.pipeline.rerun import Rerun, repeated_append
 from hfx.pipeline.runner import Runner, Worker
+from hfx.pipeline.spill import spill_for
 from hfx.pipeline.splits import SplitWriter
 from hfx.pipeline.tasks import ExportContext
 from hfx.sources.base import ROW_GROUP_BYTES, Source, Split
@@ -62,6 +63,9 @@ class Outcome(NamedTuple):
 
 
 def run(source: Source, snapshot: Snapshot, options: Options, may_wait: bool = True) -> Outcome:
+    if options.executor and snapshot.store.has_history and shuffle.is_needed(source):
+        log.warning("This machine shuffles alone: a repository would keep the workers' files.")
+        options = replace(options, executor=None, num_proc=None)
     with closing(Runner(options)) as runner:
         export = _Export(source, snapshot, options, runner)
         return export.estimate() if options.dry_run else export.run(may_wait)
@@ -131,7 +135,8 @@ class _Export:
         return Outcome(states, Committed(layout.splits, layout.warnings), lost, plans)
 
     def run(self, may_wait: bool) -> Outcome:
-        if self._is_stored_in(self._snapshot):
+        # Rows that lie apart are compared once they are written, which is quicker.
+        if not shuffle.is_needed(self._source) and self._is_stored_in(self._snapshot):
             return self._unchanged(self._snapshot)
         self._losses()
         try:
@@ -152,8 +157,9 @@ class _Export:
                 begin()
             journal = Journal(self._snapshot, export)
         journal.before_publishing, journal.held_back = begin, rerun.checksums
-        with self._undone_on_failure(journal):
+        with self._undone_on_failure(journal), closing(spill_for(export)) as spill:
             self._require_shared_destination()
+            writer.states = shuffle.merged(writer.states, spill, self._runner)
             verifies = self._options.verify or bool(self._source.retired)
             states = writer.write(journal, verifies)
             operations = [writer.finished(at, each, journal) for at, each in enumerate(states)]

@@ -1,6 +1,6 @@
 """Concatenate open datasets on both axes, also with others, and leave their rows where they are."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, wraps
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,7 +10,7 @@ import pyarrow as pa
 from datasets import Dataset, Features
 from datasets.table import ConcatenationTable, InMemoryTable, list_table_cache_files
 
-from hfx.data.reshape import conform_table
+from hfx.data.reshape import Integers, conform_table
 from hfx.reader import compat
 from hfx.reader.ahead import numbers_in
 from hfx.reader.gather import HeldRows, Rows, gathered
@@ -100,6 +100,13 @@ class _Stacked(_Mix):
                 found.append(np.asarray(origin[1], np.int64))
         return self.splits[0], np.concatenate(found)
 
+    def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
+        found = np.empty_like(rows)
+        for member, (start, stop) in zip(self.members, pairwise(self._starts), strict=True):
+            if (is_own := (rows >= start) & (rows < stop)).any():
+                found[is_own] = member.addresses(rows[is_own] - start, starts)
+        return found
+
 
 class _Joined(_Mix):
     """Tables side by side."""
@@ -119,6 +126,10 @@ class _Joined(_Mix):
     def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows] | None:
         first, *others = (member for member in self.members if member.splits)
         return None if others else first.origin_of(rows)
+
+    def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
+        largest = max(self.members, key=lambda member: member.nbytes if member.splits else -1)
+        return largest.addresses(rows, starts)
 
 
 class _Ordered(_Mix):
@@ -148,6 +159,9 @@ class _Ordered(_Mix):
 
     def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows] | None:
         return self.members[0].origin_of(self._numbers(rows))
+
+    def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
+        return self.members[0].addresses(np.asarray(self._numbers(rows)), starts)
 
     def _numbers(self, rows: Rows) -> Rows:
         if isinstance(rows, range):

@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from hfx.common.errors import HfxError, explained
 from hfx.common.progress import log
 from hfx.common.text import counted, fingerprint
 from hfx.data.compat import spec_of
-from hfx.data.reshape import items_of
+from hfx.data.reshape import Integers, items_of
 from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
 from hfx.reader import ahead, compat
 from hfx.reader.gather import Rows
@@ -71,6 +71,10 @@ class Source(ABC):
         """The one split that these rows come from, and their numbers there."""
         return None
 
+    def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
+        """Where rows are stored, counted from the start of their split. Zero if in no split."""
+        return np.zeros_like(rows)
+
     @cached_property
     def fingerprint(self) -> str:
         return str(Hasher.hash([self, list(map(os.path.getmtime, self.mapped_files))]))
@@ -100,6 +104,9 @@ class SplitSource(Source):
 
     def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows]:
         return self._split, rows
+
+    def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
+        return rows + starts[self._split]
 
 
 class Derivation(NamedTuple):
@@ -212,6 +219,10 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
     def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows] | None:
         """The one split that these rows come from, and their numbers there."""
         return self.source.origin_of(self._in_source(rows))
+
+    def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
+        """Numbers that ascend as the rows are stored, given one for the start of each split."""
+        return self.source.addresses(np.asarray(self._in_source(rows)), starts)
 
     # Reading
 
