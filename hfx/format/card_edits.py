@@ -1,4 +1,4 @@
-"""The two cards that an export writes: one that hides it, and one that commits it."""
+"""The cards of an export: a draft to check, one that hides it, and one that commits it."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +11,7 @@ from hfx.data.spec import for_card
 from hfx.format import names
 from hfx.format.card import Card
 from hfx.format.manifest import FORMAT, SplitRecord
+from hfx.format.operations import Commit
 from hfx.format.patterns import literal_prefix, pinned
 from hfx.format.snapshot import NOTHING, Entry, Snapshot
 
@@ -55,6 +56,16 @@ def guard_card(snapshot: Snapshot, prefixes: Collection[str]) -> bytes | None:
     if configs != snapshot.configs or snapshot.is_inferred:
         values["configs"] = _config_list(configs)
     return snapshot.card.edited(values)
+
+
+def draft_card(snapshot: Snapshot, planned: Commit) -> bytes:
+    """What is known of the final card before any row is written: its metadata and features."""
+    infos = snapshot.infos | {
+        each.config: {"config_name": each.config, "features": for_card(each.features or {})}
+        for each in planned.operations
+    }
+    values = {"configs": None, "dataset_info": list(infos.values())}
+    return snapshot.card.inheriting(planned.card).edited(values)
 
 
 def final_card(

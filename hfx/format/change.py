@@ -1,6 +1,6 @@
 """Work out the one change to a store that makes a commit, and check that it is sound."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
@@ -13,7 +13,7 @@ from hfx.format.patterns import PatternResolver
 from hfx.format.snapshot import Snapshot
 from hfx.format.writers import Intent, OtherWriters
 from hfx.parquet.read import open_parquet
-from hfx.stores.base import Change, File, Swap
+from hfx.stores.base import Change, File, Swap, UploadReceipt
 
 
 def change_for(
@@ -23,12 +23,14 @@ def change_for(
     intent: Intent,
     resumed: Collection[str],
     spared: Collection[str],
+    uploads: Mapping[str, UploadReceipt],
 ) -> Change:
     """`resumed` are the exports whose shards it has taken over, and `spared` files that stay."""
     splits = layout.splits
     shards = [shard.path for operation in commit.operations for shard in operation.shards]
     moves = {draft: path for path in shards if (draft := names.staged(path)) in snapshot.files}
-    _require_as_written(snapshot, commit, moves)
+    if not uploads:  # Those join in the same step, so nothing can have changed them.
+        _require_as_written(snapshot, commit, moves)
     _require_exact(snapshot, commit, layout)
 
     others = OtherWriters(snapshot, commit.id)
@@ -57,6 +59,7 @@ def change_for(
         + cleanup.of_exports(snapshot, [*ended, commit.id], needed),
         abandoned=[*ended, commit.id],
         moves=moves,
+        uploads=uploads,
     )
 
 

@@ -84,8 +84,9 @@ def intents_without_a_card(snapshot: Snapshot) -> Removals:
 
 
 def notes_of(files: Listing, ended: Collection[str]) -> Removals:
-    """What these exports have left in a store's scratch space."""
-    return [[Removal(path) for path in files if names.writer_of(path) in ended]]
+    """What these exports have left in a store's scratch space, but for their intents."""
+    notes = files.keys() - set(map(names.intent_of, ended))
+    return [[Removal(path) for path in sorted(notes) if names.writer_of(path) in ended]]
 
 
 def retired(files: Iterable[File], kept_in: str | None = None) -> list[Removal]:

@@ -3,18 +3,16 @@
 docs/format.md gives the reasoning.
 """
 
-import random
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from hfx.common.errors import (
     ConflictError,
     HfxError,
     MissingError,
-    OutageError,
     StartAgainError,
     SupersededError,
 )
@@ -22,15 +20,23 @@ from hfx.common.progress import log
 from hfx.common.text import listed
 from hfx.common.threads import map_io
 from hfx.format import cleanup, inputs, names
-from hfx.format.card_edits import guard_card
+from hfx.format.card_edits import draft_card, guard_card
 from hfx.format.change import change_for
 from hfx.format.manifest import SplitRecord
 from hfx.format.operations import Append, Commit, Layout, Rewrite
 from hfx.format.snapshot import Snapshot
-from hfx.format.writers import Intent, OtherWriters, Scope, is_committed, this_host
-from hfx.stores.base import Change, Removal, Store, Swap
+from hfx.format.writers import (
+    Intent,
+    OtherWriters,
+    Scope,
+    is_committed,
+    keeper_of_evidence,
+    this_host,
+)
+from hfx.stores.base import Change, Removal, Store, Swap, UploadReceipt
+from hfx.stores.requests import CollisionError, retried
 
-_ATTEMPTS = 60
+_FILES_AT_ONCE = 50
 
 Result = TypeVar("Result")
 
@@ -54,10 +60,12 @@ class Transaction:
         self._intent = _intent_of(planned).based_on(snapshot.splits)
         self._guard: Swap | None = None
         self._has_begun = False
-        # In a repository, removing the intent on its own would cost a commit.
-        self._evidence = [self._id] if self._intent.is_evidence and not store.has_history else []
+        self._evidence = [self._id] if self._intent.is_evidence else []
+        # Whether it may need no commit but its last, where each one counts against a quota.
+        self.may_commit_at_once = store.has_history and self._intent.appends
         # The exports, this one included, whose leftovers it has removed.
         self.ended: set[str] = set()
+        store.require_acceptable(partial(draft_card, snapshot, planned))
 
     @property
     def scope(self) -> Scope:
@@ -67,7 +75,7 @@ class Transaction:
     def running(self) -> Iterator[None]:
         """Show other writers that this export lives. A kill lets go of the lock too."""
         with self._store.locks.held(names.lock_of(self._id)) as is_locked:
-            self._intent = replace(self._intent, host=this_host() if is_locked else "")
+            self._intent = replace(self._intent, host=this_host(self._store) if is_locked else "")
             yield
 
     def begin(self, prefixes: Collection[str], may_wait: bool = True) -> None:
@@ -91,7 +99,29 @@ class Transaction:
 
     def commit(self, commit: Commit, resumed: Collection[str]) -> Committed:
         """`resumed` are the stopped exports whose shards it has taken over."""
-        return self._in_turn(lambda snapshot: self._commit(snapshot, commit, resumed))
+        return self._in_turn(lambda snapshot: self._commit(snapshot, commit, resumed, {}))
+
+    def commit_at_once(
+        self, commit: Commit, prefixes: Collection[str], uploads: Mapping[str, UploadReceipt]
+    ) -> Committed | None:
+        """Publish and commit in one step. None if the files must first be hidden, or be read."""
+
+        def is_plain(snapshot: Snapshot) -> bool:
+            layout = Layout(snapshot, commit)
+            return (
+                guard_card(snapshot, prefixes) is None
+                and not layout.widened
+                and list(layout.features) == [each.features for each in commit.operations]
+                and not OtherWriters(snapshot).interrupted(self.scope)
+            )
+
+        def attempt(snapshot: Snapshot) -> Committed | None:
+            if is_committed(snapshot, self._id) or is_plain(snapshot):
+                return self._commit(snapshot, commit, (), uploads)
+            return None
+
+        is_small = not self._has_begun and 0 < len(uploads) <= _FILES_AT_ONCE
+        return self._in_turn(attempt) if is_small else None
 
     def withdraw(self, repeated: Sequence[str] = ()) -> None:
         """Remove all that this export wrote, unless it is too late: the card has flipped.
@@ -103,6 +133,8 @@ class Transaction:
             if is_committed(snapshot, self._id):
                 return
             self._end(snapshot, [self._id, *repeated], repeated)
+            if self._evidence and self._store.has_history:
+                acknowledge(self._store, self._evidence)
             # The guard also hides the shards of other unfinished exports.
             is_last = set(snapshot.unfinished) <= self.ended
             if self._guard and snapshot.card.raw == self._guard.new and is_last:
@@ -131,21 +163,31 @@ class Transaction:
             return error if isinstance(error, SupersededError) else None
         return None
 
-    def _commit(self, snapshot: Snapshot, commit: Commit, resumed: Collection[str]) -> Committed:
+    def _commit(
+        self,
+        snapshot: Snapshot,
+        commit: Commit,
+        resumed: Collection[str],
+        uploads: Mapping[str, UploadReceipt],
+    ) -> Committed:
         if is_committed(snapshot, self._id):
             # The write failed on our side but reached the store, so the commit stands.
             self._end(snapshot, [self._id], self._evidence)
             return Committed(snapshot.splits, unacknowledged=self._evidence)
         self._require_not_superseded(snapshot)
         self._require_inputs_still_new(snapshot, commit)
-        layout, spared = Layout(snapshot, commit), list(map(names.intent_of, self._evidence))
-        change = change_for(snapshot, commit, layout, self._intent, resumed, spared)
+        layout, spared = Layout(snapshot, commit), self._spared(self._evidence)
+        change = change_for(snapshot, commit, layout, self._intent, resumed, spared, uploads)
         committed = Committed(layout.splits, layout.warnings, unacknowledged=self._evidence)
         if left := cleanup.replaced_files(snapshot, layout.splits, commit.protected)[1]:
             committed.warnings.append(
                 f"load_dataset no longer reads these files, and they stay in {self._store}: "
                 f"{listed(left)}."
             )
+        if self._evidence and (keeper := keeper_of_evidence(self._store)) is not self._store:
+            record = {names.intent_of(self._id): self._intent.dump()}
+            failed = [names.intent_of(each) for each in resumed if not is_committed(snapshot, each)]
+            keeper.commit(Change("Note", record, removals=[list(map(Removal, failed))]))
         try:
             self._store.commit(change)
         except ConflictError:
@@ -154,13 +196,14 @@ class Transaction:
             if not is_committed(now := Snapshot.read(self._store), self._id):
                 raise
             committed.warnings.append(self._left_unclean(now, commit, error))
-            committed = replace(committed, unacknowledged=())
+            if spared:
+                committed = replace(committed, unacknowledged=())
         self.ended = set(change.abandoned)
         log.info("Committed export %s, and cleaned up after it.", self._id)
         return committed
 
     def _require_not_superseded(self, snapshot: Snapshot) -> None:
-        is_dropped = self._id not in snapshot.unfinished
+        is_dropped = self._has_begun and self._id not in snapshot.unfinished
         is_ended = is_dropped or (snapshot.manifest and self._id in snapshot.manifest.ended)
         if is_ended or not self._intent.can_commit(snapshot.splits):
             raise SupersededError(
@@ -190,24 +233,27 @@ class Transaction:
 
     def _end(self, snapshot: Snapshot, ended: Sequence[str], evidence: Sequence[str]) -> None:
         self.ended = set(ended)
-        needed = {*snapshot.in_use, *map(names.intent_of, evidence)}
+        needed = {*snapshot.in_use, *self._spared(evidence)}
         removals = cleanup.pending(snapshot) + cleanup.of_exports(snapshot, ended, needed)
         self._store.commit(Change("Undo an export", removals=removals, abandoned=self.ended))
+
+    def _spared(self, evidence: Sequence[str]) -> list[str]:
+        return [] if self._store.has_history else list(map(names.intent_of, evidence))
 
     def _in_turn(
         self, attempt: Callable[[Snapshot], Result], snapshot: Snapshot | None = None
     ) -> Result:
         """Writers that share no lock meet at the card instead, and the loser tries again."""
-        for count in range(_ATTEMPTS):
+        unused = iter([snapshot])
+
+        def in_turn() -> Result:
             try:
                 with self._store.turn():
-                    return attempt(snapshot or Snapshot.read(self._store))
+                    return attempt(next(unused, None) or Snapshot.read(self._store))
             except ConflictError:
-                log.info("Another writer has changed the card: trying again.")
-                time.sleep(random.uniform(0, 0.05 * count))
-                snapshot = None
-        card = self._store.locate(names.CARD)
-        raise OutageError(f"Other writers keep changing {card}. Run again.")
+                raise CollisionError(self._store.locate(names.CARD)) from None
+
+        return retried(in_turn)
 
 
 def with_destination(store: Store, dry_run: bool, call: Callable[[Snapshot], Result]) -> Result:
@@ -235,11 +281,12 @@ def with_destination(store: Store, dry_run: bool, call: Callable[[Snapshot], Res
 
 def acknowledge(store: Store, appends: Sequence[str]) -> None:
     """A call's very last step. Until then, the same append again is taken for a repetition."""
+    keeper = keeper_of_evidence(store)
     for export_id in appends:
         try:
-            store.remove(names.intent_of(export_id))
+            keeper.remove(names.intent_of(export_id))
         except HfxError:
-            _mark_as_finished(store, export_id)
+            _mark_as_finished(keeper, export_id)
 
 
 def sweep(snapshot: Snapshot, scope: Scope = (), also: Sequence[Removal] = ()) -> None:

@@ -18,6 +18,8 @@ from hfx.format.patterns import pinned
 from hfx.format.snapshot import Snapshot
 from hfx.stores.base import Removal
 
+_REMEMBERED_APPENDS = 256
+
 
 class RowsRead(NamedTuple):
     """The rows of one of the destination's own splits that new rows are made from."""
@@ -204,7 +206,11 @@ class Layout:
                 f"Another writer appended to {self._snapshot.store} while its features were being "
                 "widened, so nothing was committed. Run again."
             )
-        added = {export: old.rows_added_by(export) for export in self._snapshot.unfinished}
+        exports = self._snapshot.unfinished
+        if self._snapshot.store.has_history:  # There, an append's intent does not show.
+            writers = filter(None, [*old.landed, *(names.writer_of(s.path) for s in old.shards)])
+            exports = [*list(dict.fromkeys(writers))[-_REMEMBERED_APPENDS:], *exports]
+        added = {export: old.rows_added_by(export) for export in exports}
         return replace(
             old,
             features=new.features if new.widens else old.features,

@@ -35,7 +35,7 @@ class Intent:
     rewrites: bool = False
     # Whether the same call again would add its rows twice, but for this record.
     is_evidence: bool = False
-    # A hash of the name of the machine on which it holds its lock; empty if it holds none.
+    # A hash of the place in which it holds its lock; empty if it holds none.
     host: str | None = None
     began: float | None = None
 
@@ -93,8 +93,14 @@ class OtherWriters:
 
     def interrupted(self, scope: Scope) -> list[Intent]:
         """Those in `scope` that were stopped after their commit, before their caller knew."""
+        store = self._snapshot.store
         landed = [each for each in self.ids if each not in self._running and each in self._landed]
-        return [each for each in read_intents(self._snapshot.store, landed) if each.overlaps(scope)]
+        intents = read_intents(store, landed)
+        if (keeper := keeper_of_evidence(store)) is not store:
+            kept = self._landed.intersection(Snapshot(keeper, keeper.files(2), None).unfinished)
+            silent = (each for each in kept if not store.locks.is_held(names.lock_of(each)))
+            intents += read_intents(keeper, silent)
+        return [each for each in intents if each.overlaps(scope)]
 
     def ended_by(
         self, splits: Sequence[SplitRecord], scope: Scope = (), resumed: Collection[str] = ()
@@ -125,20 +131,28 @@ class OtherWriters:
         return read_intents(self._snapshot.store, silent)
 
     @cached_property
-    def _landed(self) -> set[str | None]:
-        return writers_of(self._snapshot.splits)
+    def _landed(self) -> set[str]:
+        return set(filter(None, writers_of(self._snapshot.splits)))
 
     def _is_dead(self, silent: Intent) -> bool:
         # An intent that names no host is from a time when a disk had one writer at once.
-        return silent.host == this_host() or (silent.host is None and self._is_on_disk)
+        is_here = silent.host == this_host(self._snapshot.store)
+        return is_here or (silent.host is None and self._is_on_disk)
 
     def _is_stale(self, silent: Intent) -> bool:
         is_old = time.time() - (silent.began or time.time()) > _LONGEST_SECONDS
         return is_old and (silent.appends or silent.rewrites or self._is_on_disk)
 
 
-def this_host() -> str:
-    return fingerprint(socket.gethostname())
+def this_host(store: Store) -> str:
+    """Equal for those who see each other's locks. A remote store's lie in each user's cache."""
+    folder = [] if store.is_local else [str(store.locks.folder.resolve())]
+    return fingerprint(socket.gethostname(), *folder)
+
+
+def keeper_of_evidence(store: Store) -> Store:
+    """Where an append's intent outlasts its commit. In a repository, that would cost another."""
+    return store.scratch() if store.has_history else store
 
 
 def is_committed(snapshot: Snapshot, export_id: str) -> bool:

@@ -153,7 +153,8 @@ class _Export:
         rerun = Rerun(self._source, self._snapshot, export, self._options)
         with self._undone_on_failure():
             # A repository would keep the intent's commit, even if the rows prove to be the same.
-            if not (rerun.is_possible and export.store.has_history) or export.detached:
+            may_be_needless = rerun.is_possible or self._transaction.may_commit_at_once
+            if not (may_be_needless and export.store.has_history) or export.detached:
                 begin()
             journal = Journal(self._snapshot, export)
         journal.before_publishing, journal.held_back = begin, rerun.checksums
@@ -166,6 +167,8 @@ class _Export:
             self._commit, self._is_written = replace(self._commit, operations=operations), True
             if self._is_stored_in(self._snapshot):
                 outcome = self._withdrawn(states, _UNCHANGED)
+            elif not verifies and (at_once := self._committed_at_once(states, journal)):
+                outcome = at_once
             else:
                 lost = self._losses()
                 begin()
@@ -175,6 +178,15 @@ class _Export:
                 outcome = self._committed(states, journal, rerun)._replace(losses=lost)
         journal.clear(self._transaction.ended, consulted=True)
         return outcome
+
+    def _committed_at_once(self, states: Sequence[SplitState], journal: Journal) -> Outcome | None:
+        if not self._transaction.may_commit_at_once or any(s.reused_shards for s in states):
+            return None
+        for part in self._parts:
+            part.close()
+        lost, prefixes = self._losses(), self._writer.namer.prefixes
+        committed = self._transaction.commit_at_once(self._commit, prefixes, journal.unpublished)
+        return Outcome(states, committed, lost) if committed else None
 
     def _committed(self, states: Sequence[SplitState], journal: Journal, rerun: Rerun) -> Outcome:
         for part in self._parts:

@@ -38,7 +38,7 @@ class Journal:
         self.held_back: Collection[str | None] = ()
         self._lock = Lock()
         self._seen: set[str] = set()
-        self._unpublished: dict[str, UploadReceipt] = {}
+        self.unpublished: dict[str, UploadReceipt] = {}
         self.finished_bytes = self._news = 0
         # Task key to the runs that left notes on it, each with its notes by their last name.
         self._earlier: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
@@ -91,7 +91,7 @@ class Journal:
         with self._lock:
             if finished.file.path not in self._seen:
                 self._seen.add(finished.file.path)
-                self._unpublished[finished.file.path] = finished.receipt
+                self.unpublished[finished.file.path] = finished.receipt
                 self.finished_bytes += finished.file.bytes
                 self._news += finished.file.xxh3 not in self.held_back
         if self._news >= _PUBLISHED_AT_ONCE:
@@ -100,11 +100,11 @@ class Journal:
     def publish(self) -> None:
         """Make the finished files readable."""
         with self._lock:
-            if self._unpublished and self._store.has_history:
+            if self.unpublished and self._store.has_history:
                 self.before_publishing()
                 with self._export.store.turn():
-                    self._store.publish(self._unpublished)
-            self._unpublished, self._news = {}, 0
+                    self._store.publish(self.unpublished)
+            self.unpublished, self._news = {}, 0
 
     def resumed_runs(self, shards: Iterable[StoredFile]) -> set[str]:
         """The earlier runs that had written some of these very shards."""

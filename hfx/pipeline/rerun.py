@@ -20,7 +20,7 @@ from hfx.format import names
 from hfx.format.manifest import SplitRecord, StoredFile
 from hfx.format.operations import Append, Commit, Layout, Operation, Replace
 from hfx.format.snapshot import Snapshot
-from hfx.format.writers import OtherWriters
+from hfx.format.writers import OtherWriters, keeper_of_evidence
 from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.runner import Runner
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
@@ -164,7 +164,8 @@ def repeated_append(
         pairs = zip(appends, states, strict=True)
         if all(_was_added(now, stopped.id, new, state.shards, export) for new, state in pairs):
             time.sleep(_LAST_STEP_SECONDS)
-            if export.store.info(names.intent_of(stopped.id)):
+            keepers = export.store, keeper_of_evidence(export.store)
+            if any(each.info(names.intent_of(stopped.id)) for each in keepers):
                 return stopped.id
     return None
 

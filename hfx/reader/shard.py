@@ -140,10 +140,8 @@ class Shard:
         return found
 
     def _require_unchanged(self) -> None:
-        if self.may_change:
-            now = self.file.folder.info(self.file.name)
-            if now is None or now[:2] != self.file.info[:2]:
-                raise self._replaced()
+        if self.may_change and not self.file.folder.is_unchanged(self.file.name, self.file.info):
+            raise self._replaced()
 
     def _replaced(self) -> ReplacedError:
         return ReplacedError(

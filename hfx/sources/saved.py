@@ -5,6 +5,7 @@ import posixpath
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,6 @@ from typing import Any
 
 import pyarrow as pa
 from datasets.table import InMemoryTable, MemoryMappedTable, concat_tables
-from filelock import FileLock
 
 from hfx.common.errors import HfxError, explained
 from hfx.common.progress import log
@@ -29,7 +29,7 @@ from hfx.reader.stored import cache_folder, version_of
 from hfx.sources.arrow import SharedTable, TablePart, as_indices, require_valid
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
 from hfx.sources.media import MediaFiles
-from hfx.stores.base import LFS_POINTER, File, FileInfo, Listing, Store
+from hfx.stores.base import LFS_POINTER, File, FileInfo, Listing, Locks, Store
 from hfx.stores.local import LocalStore
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -405,7 +405,7 @@ def _downloaded(split: SavedSplit) -> SavedSplit:
     folder = cache_folder(fingerprint([version_of(file) for file in files]))
     with explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "downloading.lock"):
+        with Locks(folder).held("downloading.lock"):
             copies = [_copy(file, folder / f"data-{n:05d}.arrow") for n, file in enumerate(files)]
     return replace(split, data=copies[: len(split.data)], indices=copies[len(split.data) :])
 
@@ -416,6 +416,10 @@ def _copy(file: File, path: Path) -> File:
             "Downloading %s (%s) to %s. After `hfx migrate`, rows are read on demand instead.",
             *(file, size(file.info.size), path),
         )
-        fetched(file, partial := path.with_suffix(".partial"))
-        partial.replace(path)
+        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # A mount may have no locks.
+        try:
+            fetched(file, partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
     return File(LocalStore(path.parent), path.name, file.info)

@@ -5,7 +5,7 @@
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -81,6 +81,8 @@ class Change:
     abandoned: Collection[str] = ()
     # Old names to new ones. Only for a local store.
     moves: Mapping[str, str] = field(default_factory=dict)
+    # Files that are published together with the swap. Only for a store with history.
+    uploads: Mapping[str, UploadReceipt] = field(default_factory=dict)
 
 
 class Upload(ABC):
@@ -229,6 +231,11 @@ class Store(ABC):
         pieces = dict(read(groups[0]) if len(groups) == 1 else chain(*map_io(read, groups)))
         return [pieces[each] for each in ranges]
 
+    def is_unchanged(self, name: str, info: FileInfo) -> bool:
+        """Whether the ranges that were just read came from the file that had this `info`."""
+        now = self.info(name)
+        return now is not None and (now.size, now.stamp) == (info.size, info.stamp)
+
     def uncache(self, name: str, size: int) -> None:
         """The first `size` bytes of a file were read, and will not be needed again soon."""
 
@@ -254,6 +261,9 @@ class Store(ABC):
 
     def require_removable(self, names: Iterable[str]) -> None:
         """Fail before the work if a removal would fail after it, where that can be known."""
+
+    def require_acceptable(self, readme: Callable[[], bytes]) -> None:
+        """Fail before the work if the store would refuse such a README after it."""
 
     def scratch(self) -> "Store":
         """Where frequent small notes go: here, or on this machine if each would cost a call."""

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -37,8 +36,8 @@ class BucketStore(HubStore, StepwiseStore):
         if not compat.HAS_BUCKETS:
             raise HfxError(f"{url} needs a newer client. Run `pip install -U huggingface_hub`.")
         self._bucket: str = match["bucket"]
-        login = Login.of(options.get("token") if access.token is None else access.token)
-        login = replace(login, endpoint=options.get("endpoint") or login.endpoint)
+        token = options.get("token") if access.token is None else access.token
+        login = Login.of(token, options.get("endpoint"))
         super().__init__(login, match["folder"] or "", access.private)
 
     def files(self, depth: int | None = None) -> Listing:
@@ -49,6 +48,13 @@ class BucketStore(HubStore, StepwiseStore):
         path = self._path(name).rstrip("/")
         return self._entries("get_bucket_paths_info", paths=[path]).get(path)
 
+    def is_unchanged(self, name: str, info: FileInfo) -> bool:
+        """A link serves one content for good, so there is no need to ask."""
+        link = self._client.links.get(self._file_url(name))
+        if link and link.xet_hash:
+            return link.xet_hash == info.version
+        return super().is_unchanged(name, info)
+
     def read(self, name: str) -> bytes | None:
         with suppress(MissingError):
             return super().read(name)
@@ -56,7 +62,7 @@ class BucketStore(HubStore, StepwiseStore):
 
     def fsspec_options(self) -> dict[str, Any]:
         HfFileSystem.clear_instance_cache()
-        return {"token": self._client.login.token, "endpoint": self._client.login.endpoint}
+        return {"token": self._client.login.given, "endpoint": self._client.login.endpoint}
 
     @contextmanager
     def _prepared(self, dry_run: bool) -> Iterator[None]:

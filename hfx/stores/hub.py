@@ -1,6 +1,7 @@
 """What repositories and buckets on the Hub share: privacy, downloads, uploads and failures."""
 
 import copy
+import os
 import posixpath
 import re
 import time
@@ -12,8 +13,8 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
-from threading import Event, Thread
-from typing import Any, TypeVar
+from threading import Event, Lock, Thread
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_session, get_token
@@ -31,6 +32,9 @@ _ATTEMPTS = 8
 _TIMEOUT = 30
 _LINK_REFUSED = {400, 401, 403, 404, 410}
 _LONGEST_WAIT = 3600  # The limit on commits is counted by the hour.
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600}
+# That limit shows in no header: "You can retry this action in about 1 hour."
+_WAIT_IN_WORDS = re.compile(r"retry [a-z ]*?\b(\d+|an?) (second|minute|hour)")
 _CONFLICT, _BUSY = {409, 412}, {408, 429}
 # By name, because the client has used three HTTP libraries.
 _NETWORK_ERRORS = {
@@ -55,18 +59,32 @@ class NoEntryError(MissingError):
 
 @dataclass(frozen=True)
 class Login:
-    """Fixed by the caller, so that the workers of a cluster need no settings of their own."""
+    """Holds only a token that the caller gave, so no pickle has that of the machine."""
 
+    given: str | bool | None = field(repr=False)
     endpoint: str
-    token: str | bool = field(repr=False)
 
     @classmethod
-    def of(cls, token: str | bool | None) -> "Login":
-        return cls(constants.ENDPOINT, (get_token() if token in (None, True) else token) or False)
+    def of(cls, token: str | bool | None, endpoint: str | None = None) -> "Login":
+        return cls(token, endpoint or constants.ENDPOINT)
+
+    @property
+    def token(self) -> str | bool:
+        """Read for each request, since it may be renewed during a long job."""
+        is_implicit = self.given is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
+        return (get_token() if is_implicit or self.given is True else self.given) or False
 
     @property
     def api(self) -> Any:
         return HfApi(endpoint=self.endpoint, token=self.token, library_name="hfx")
+
+
+class Link(NamedTuple):
+    """Where the Hub redirects a file to."""
+
+    url: str
+    size: int
+    xet_hash: str | None
 
 
 class HubStore(Store):
@@ -90,7 +108,9 @@ class HubStore(Store):
         return other
 
     def open(self, name: str) -> Any:
-        size = self._request(partial(self._client.resolve, url := self._file_url(name)), name)
+        url = self._file_url(name)
+        stale = None if self.has_history else self._client.links.get(url)
+        size = self._request(partial(self._client.resolve, url, stale), name).size
         return RangeFile(self.locate(name), size, partial(self._read_range, url, name))
 
     def read(self, name: str) -> bytes | None:
@@ -176,11 +196,13 @@ class HubClient:
 
     def __init__(self, login: Login) -> None:
         self.login = login
-        self._links: dict[str, str] = {}
+        self.links: dict[str, Link] = {}
+        # Also by process, since a fork inherits the locks that other threads hold.
+        self._resolving: dict[tuple[int, str], Lock] = {}
         self._has_connected = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_links": {}}
+        return {**vars(self), "links": {}, "_resolving": {}}
 
     def request(self, call: Callable[[], Result], where: str) -> Result:
         """Repeat `call` while the Hub is busy or other writers are faster, and explain the rest."""
@@ -203,22 +225,30 @@ class HubClient:
 
     def read_range(self, url: str, start: int, stop: int) -> bytes:
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        link = self._links.get(url, url)
+        link = self.resolve(url)
         try:
-            response = self._get(link, headers)
+            response = self._get(link.url, headers)
         except Exception as error:
-            if link == url or _status_of(error) not in _LINK_REFUSED:
+            if link.url == url or _status_of(error) not in _LINK_REFUSED:
                 raise
-            self.resolve(url)  # The link has expired, or was signed for its first range alone.
-            response = self._get(self._links[url], headers)
-        self._links[url] = str(response.url)
+            response = self._get(self.resolve(url, stale=link).url, headers)
         return b"" if response.status_code == 416 else bytes(response.content)
 
-    def resolve(self, url: str) -> int:
-        """Learn a file's link, and return its size."""
-        metadata = self.metadata(url)
-        self._links[url] = urljoin(url, metadata.location)
-        return int(metadata.size)
+    def resolve(self, url: str, stale: Link | None = None) -> Link:
+        """One call for all threads. It names no range, as the link would serve only that one."""
+        with self._resolving.setdefault((os.getpid(), url), Lock()):
+            if self.links.get(url, stale) is stale:
+                found = self.metadata(url)
+                xet_hash = found.xet_file_data and found.xet_file_data.file_hash
+                self.links[url] = Link(urljoin(url, found.location), int(found.size), xet_hash)
+            return self.links[url]
+
+    def validate(self, card: bytes) -> None:
+        """The client's own check hides the status of a reply that is not JSON."""
+        url = f"{self.login.endpoint}/api/validate-yaml"
+        body = {"content": card.decode(errors="replace"), "repoType": "dataset"}
+        headers = build_hf_headers(token=self.login.token, library_name="hfx")
+        hf_raise_for_status(get_session().post(url, json=body, headers=headers, timeout=_TIMEOUT))
 
     def metadata(self, url: str) -> Any:
         plain = {"Accept": "*/*"}  # By default the client asks for Xet's description, not a link.
@@ -263,8 +293,9 @@ class HubClient:
             return HfxError(f"The Hub refused the request for {where}. ({detail})")
         # A Hub that has never answered is more likely a wrong address than an outage.
         attempts = _ATTEMPTS if self._has_connected or status else 2
-        message = f"The Hub failed or cannot be reached for {where}. ({detail})"
-        return TransientError(message, attempts, min(_requested_wait(error) or 0, _LONGEST_WAIT))
+        problem = "limits the rate of requests" if status == 429 else "failed or cannot be reached"
+        wait = min(max(_requested_waits(error), default=0), _LONGEST_WAIT)
+        return TransientError(f"The Hub {problem} for {where}. ({detail})", attempts, wait)
 
 
 class HubUpload(Upload):
@@ -336,12 +367,14 @@ def _is_busy(status: int) -> bool:
     return status in _BUSY or (status >= 500 and status != 501)
 
 
-def _requested_wait(error: BaseException) -> float | None:
+def _requested_waits(error: BaseException) -> Iterator[float]:
     headers = getattr(_response(error), "headers", {})
     if after := headers.get("Retry-After"):
         with suppress(ValueError):
-            return max(float(after), 0.01)
+            yield max(float(after), 0.01)
         with suppress(ValueError):
-            return max(parsedate_to_datetime(after).timestamp() - time.time(), 0.01)
-    reset = re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
-    return float(reset[1]) if reset and _status_of(error) == 429 else None
+            yield max(parsedate_to_datetime(after).timestamp() - time.time(), 0.01)
+    if _status_of(error) == 429:
+        yield from map(float, re.findall(r"\bt=(\d+)", headers.get("RateLimit", "")))
+        for count, unit in _WAIT_IN_WORDS.findall(str(error).lower()):
+            yield (int(count) if count.isdigit() else 1) * _SECONDS[unit]

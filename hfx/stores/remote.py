@@ -6,7 +6,6 @@ import os
 import posixpath
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from operator import itemgetter
@@ -28,7 +27,6 @@ from hfx.stores.base import (
 )
 from hfx.stores.requests import (
     TransientError,
-    backoff,
     reading_ahead,
     retried,
     scrub,
@@ -37,7 +35,7 @@ from hfx.stores.requests import (
 
 _PART_SIZE = 16 << 20
 _MOST_PARTS = 9000
-_LONGEST_COPY = 3600
+_COPY_POLLS = 60  # About an hour.
 _STAMP_KEYS = ("ETag", "etag", "generation", "xet_hash", "mtime", "LastModified", "created")
 _STATUS_NAMES = ("status_code", "status", "code")
 # Those whose URLs hold a host and a login.
@@ -273,19 +271,17 @@ class AzureStore(FsspecStore):
     """Waits for copies, which Azure may finish long after it has accepted them."""
 
     def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
+        def require_finished() -> None:
+            with self._explained(new_name):
+                status = self._ask(new_name, "get_blob_properties").copy.status
+            problem = f"Azure did not finish copying {self.locate(name)} to {new_name}"
+            if status == "pending":
+                raise TransientError(f"{problem} in time.", _COPY_POLLS)
+            if status not in (None, "success"):
+                raise OutageError(f"{problem}: it is {status}. Run again.")
+
         super().copy(name, receipt, new_name)
-        deadline, polls = time.monotonic() + _LONGEST_COPY, 0
-        with self._explained(new_name):
-            while (copy := self._ask(new_name, "get_blob_properties").copy).status == "pending":
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(backoff(min(polls, 4)))
-                polls += 1
-        if copy.status not in (None, "success"):
-            raise OutageError(
-                f"Azure did not finish copying {self.locate(name)} to {new_name}: it is "
-                f"{copy.status}. Run again."
-            )
+        retried(require_finished)
         return {}
 
     def _find(self) -> Mapping[str, Details]:
@@ -310,6 +306,8 @@ class AzureStore(FsspecStore):
 
 
 def file_info(details: Details) -> FileInfo:
+    if tag := details.get("etag"):  # Azure quotes it in a header, and not in a listing.
+        details = {**details, "etag": '"{}"'.format(str(tag).strip('"'))}
     stamp = next((str(details[key]) for key in _STAMP_KEYS if details.get(key)), "")
     size = int(details["size"] or 0)
     # Only a content hash or a generation proves that a file was not rewritten.

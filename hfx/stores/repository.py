@@ -23,7 +23,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from hfx.common.errors import ConflictError, HfxError, MissingError
+from hfx.common.errors import ConflictError, HfxError, MissingError, OutageError
 from hfx.common.options import Access
 from hfx.stores import compat
 from hfx.stores.base import Change, FileInfo, Listing, Removal, UploadReceipt
@@ -95,8 +95,21 @@ class RepositoryStore(HubStore):
             if not dry_run:
                 self._create_branch()
                 # This needs the right to write, and adds nothing.
-                self._preupload(CommitOperationAdd(posixpath.join(self.workspace, "probe"), b""))
+                self._preupload(CommitOperationAdd(f"{self.workspace}/probe.json".lstrip("/"), b""))
             yield
+
+    def require_acceptable(self, readme: Callable[[], bytes]) -> None:
+        content = readme()
+        try:
+            self._request(lambda: self._client.validate(content), "README.md")
+        except OutageError:
+            raise
+        except HfxError as error:
+            raise HfxError(
+                f"The Hub does not take this card of {len(content):,} bytes, so nothing was "
+                "uploaded. Mend its metadata or, if it is too large, save fewer columns or cast a "
+                f"ClassLabel with many names to a string. {error}"
+            ) from None
 
     def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
         if receipt:
@@ -116,12 +129,12 @@ class RepositoryStore(HubStore):
         try:
             for _ in range(0, len(names), _OPERATIONS_PER_COMMIT):
                 self._commit_once("Add files", operations, conditional=False)
-        except HfxError as error:
-            # The Hub may have dropped the uploads of an old run, or the commit to copy from.
-            if type(error) is HfxError or isinstance(error, MissingError):
-                shutil.rmtree(self.scratch().locate(""), ignore_errors=True)
-                raise HfxError(f"{error} Run again to upload the files anew.") from None
+        except OutageError:
             raise
+        except HfxError as error:  # The Hub may have dropped the uploads of an old run.
+            for folder in Path(self.scratch().locate(self.workspace)).glob("*/"):
+                shutil.rmtree(folder, ignore_errors=True)
+            raise HfxError(f"{error} Run again to upload the files anew.") from None
 
     def commit(self, change: Change) -> None:
         removals = {removal.path: removal for group in change.removals for removal in group}
@@ -166,7 +179,6 @@ class RepositoryStore(HubStore):
     def _upload(self, name: str, path: Path) -> UploadReceipt:
         operation = self._request(lambda: CommitOperationAdd(name, path), name)
         self._preupload(operation)
-        self._refuse_ignored(operation)
         if not compat.is_large(operation):  # A small text file travels inside its commit.
             return {"content": base64.b64encode(path.read_bytes()).decode()}
         return {"sha256": operation.upload_info.sha256.hex(), "size": operation.upload_info.size}
@@ -174,6 +186,7 @@ class RepositoryStore(HubStore):
     def _preupload(self, operation: Any) -> None:
         target = {"revision": self.revision, "create_pr": self._needs_pull_request}
         self._call(self._api.preupload_lfs_files, additions=[operation], **target)
+        self._refuse_ignored(operation)
 
     def _commit_once(
         self,
@@ -289,7 +302,7 @@ def _listing(login: Login, repo_id: str, commit: str, folder: str, recursive: bo
 
 
 def _writes(change: Change, head: RepositoryStore, files: Listing) -> list[Any]:
-    """The writes and the swap, which always share one commit; none if that has landed."""
+    """The uploads, writes and swap, which always share one commit; none if that has landed."""
     absent = {
         name: data
         for name, data in change.writes.items()
@@ -297,7 +310,8 @@ def _writes(change: Change, head: RepositoryStore, files: Listing) -> list[Any]:
     }
     if change.writes and not absent:
         return []
-    todo = [CommitOperationAdd(name, data) for name, data in absent.items()]
+    todo = [_addition(name, receipt) for name, receipt in change.uploads.items()]
+    todo += [CommitOperationAdd(name, data) for name, data in absent.items()]
     if not change.swap or (current := head.read(change.swap.name)) == change.swap.new:
         return todo
     if current != change.swap.old:

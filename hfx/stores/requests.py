@@ -17,6 +17,8 @@ from hfx.stores.compat import GrowingCache
 FIRST_WAIT = 0.5
 _ATTEMPTS = 4
 _COLLISIONS = 100
+# A longer wait would look like a hang.
+_QUIET_SECONDS = 10
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection_string", re.IGNORECASE)
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 
@@ -50,15 +52,17 @@ def retried(call: Callable[[], Result]) -> Result:
             if count + 1 >= error.attempts:
                 raise OutageError(str(error)) from None  # No loop around this one repeats it.
             is_collision = isinstance(error, CollisionError)
-            wait = error.wait or (_spread(count) if is_collision else backoff(count))
-            log.info("%s Trying again.", "Another writer came first." if is_collision else error)
+            wait = error.wait or (_spread(count) if is_collision else _backoff(count))
+            cause = "Another writer came first." if is_collision else error
+            tell = log.warning if error.wait or wait > _QUIET_SECONDS else log.info
+            tell("%s Trying again in %.0f s.", cause, wait)
             time.sleep(wait)
             failures[type(error)] += 1
 
 
-def backoff(attempt: int) -> float:
+def _backoff(attempt: int) -> float:
     """Seconds to wait. The jitter keeps workers that failed together from returning together."""
-    return float(FIRST_WAIT * 2**attempt * random.uniform(1, 1.25))
+    return float(FIRST_WAIT * 2 ** min(attempt, 7) * random.uniform(1, 1.25))
 
 
 def _spread(collisions: int) -> float:

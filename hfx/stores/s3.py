@@ -1,6 +1,7 @@
 """A prefix in S3, or in a store that speaks its protocol."""
 
 import errno
+import os
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,11 @@ from hfx.stores.requests import CollisionError, TransientError, retried
 
 _CONNECTIONS = 64  # All threads share one client, which by default has 10.
 _IMPATIENT = {"connect_timeout": 4, "read_timeout": 10, "retries": {"total_max_attempts": 1}}
+_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE")
+_KEY_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _DENIED = {"AccessDenied", "403"}  # The reply to a HEAD has no body, and so only its status.
 _CONFLICT = {"ConditionalRequestConflict", "OperationAborted"}
@@ -41,6 +47,25 @@ class S3Store(FsspecStore):
         if options.get("requester_pays"):  # Older releases of s3fs say so only in some requests.
             self._add_option("s3_additional_kwargs", RequestPayer="requester")
         self._reached = False
+
+    @property
+    def _fs(self) -> Any:
+        return self._connected(self.options, self._connection)
+
+    def _connected(self, options: Mapping[str, Any], key: str) -> Any:
+        """A client reads plain keys only once, so renewed keys need a new one."""
+        options = {**options, "skip_instance_cache": True}
+        return filesystem(self._given, options, f"{key} {_version_of_keys()}")
+
+    def open(self, name: str) -> Any:
+        def with_current_keys(start: int, stop: int) -> bytes:
+            with self._explained(name):
+                file.fs = self._fs
+            return bytes(fetch(start, stop))
+
+        file = super().open(name)
+        fetch, file.cache.fetcher = file.cache.fetcher, with_current_keys
+        return file
 
     def files(self, depth: int | None = None) -> Listing:
         self._reach()
@@ -153,7 +178,7 @@ class S3Store(FsspecStore):
         with self._explained():
             bucket, prefix = self._split()
             options = {**self.options, "config_kwargs": config}
-            probe = filesystem(self._given, options, f"{self._connection} probe")
+            probe = self._connected(options, f"{self._connection} probe")
             probe.retries = 2
             try:
                 probe.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
@@ -214,6 +239,16 @@ class S3Store(FsspecStore):
         if isinstance(error, _UNREACHABLE):
             return TransientError(f"The endpoint of {where} cannot be reached. ({detail})")
         return super()._explain(error, where, detail)
+
+
+def _version_of_keys() -> int:
+    """Changes when the variables or files that hold this machine's keys do."""
+    state: list[object] = [os.environ.get(name) for name in _KEY_VARIABLES]
+    for variable, default in _KEY_FILES.items():
+        with suppress(OSError):
+            status = os.stat(os.path.expanduser(os.environ.get(variable, default)))
+            state.append((status.st_ino, status.st_mtime_ns))
+    return hash(tuple(state))
 
 
 def _code(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """Decisions go to the logger `hfx`, and `-v` shows them."""
 
 import logging
+import re
 
 import pytest
 
@@ -22,7 +23,7 @@ def test_a_retry_is_logged(hub, caplog):
     hub.server.faults.append(Fault("/commit/", 503))
     with caplog.at_level(logging.INFO, "hfx"):
         hfx.save(numbered(0, 3), hub.url)
-    assert "The Hub failed (503): trying again." in caplog.messages
+    assert re.search(r"The Hub failed .*503.* Trying again in 0 s\.", caplog.text)
 
 
 @pytest.mark.parametrize("words", [("-v", "convert"), ("convert", "--verbose"), ("convert",)])

@@ -5,7 +5,7 @@ from hfx.common.errors import MissingError, OutageError
 from hfx.common.options import Access
 from hfx.stores import open_store
 from tests.support import other_servers
-from tests.support.checks import contents, ids, jsonl, numbered
+from tests.support.checks import contents, ids, jsonl, numbered, parquet_bytes
 
 URL = "az://box/some"
 
@@ -62,3 +62,10 @@ def test_a_refusal_is_no_outage(azure, refusal, cause):
 def test_a_missing_container(azure):
     with pytest.raises(MissingError, match="ContainerNotFound"):
         hfx.save(numbered(0, 3), "az://mistyped/some", storage_options=azure.options)
+
+
+def test_an_etag_is_the_same_with_and_without_quotes(azure, monkeypatch):
+    # As adlfs before 2026.5 passes them on.
+    monkeypatch.setattr("adlfs.spec._normalize_etag_quotes", lambda etag: etag, raising=False)
+    azure.blobs["some/train.parquet"] = parquet_bytes(numbered(1, 2))
+    assert hfx.load_from_disk(URL, storage_options=azure.options)["train"][0]["id"] == 1

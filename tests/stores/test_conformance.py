@@ -212,7 +212,8 @@ def test_killed_replacement(place, written_by):
             place.write({"README.md": PUSHED_CARD, "data/train-00000-of-00001.parquet": shard})
 
     def save(place):
-        hfx.save(numbered(10, 16), place.url, num_shards=2, num_proc=1)
+        overwrite = written_by != "hfx"
+        hfx.save(numbered(10, 16), place.url, num_shards=2, num_proc=1, overwrite=overwrite)
 
     for crashed in every_crash(place, prepare, save):
         assert crashed.rows(streaming=True) in (OLD, NEW)
@@ -228,9 +229,7 @@ def test_killed_append_is_applied_once(place):
 
     for crashed in every_crash(place, lambda place: hfx.save(numbered(0, 5), place.url), append):
         assert crashed.rows(streaming=True) in (OLD, {"train": span(0, 8)})
-        # With its record gone, the call was complete, and another would be a second append.
-        if any(name.endswith(".intent") for name in crashed.names()) or len(crashed.shards()) == 1:
-            append(crashed)
+        append(crashed)
         assert crashed.rows(streaming=True) == {"train": span(0, 8)}
         assert_no_leftovers(crashed)
 

@@ -4,13 +4,15 @@ import time
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from datasets import Dataset, load_dataset
-from huggingface_hub import constants
+from datasets import ClassLabel, Dataset, load_dataset
+from huggingface_hub import HfApi, constants
 from tqdm.contrib.concurrent import thread_map
 
 import hfx
+from hfx.common.errors import OutageError
 from hfx.common.options import Access
 from hfx.format import names
 from hfx.stores import compat, open_store
@@ -80,18 +82,78 @@ def test_commits_are_retried_and_never_repeated(hub, status, landed):
     hub.server.faults += [
         Fault("/commit/", status, skip=int(n and not landed), after=landed) for n in range(3)
     ]
-    hfx.save(numbered(3, 6), hub.url, append=True)
+    hfx.save(numbered(3, 6), hub.url, append=True, verify=True)
     assert not any(fault.times for fault in hub.server.faults)
     assert len(hub.commits()) == before + 3
     assert hub.rows() == {"train": span(0, 6)}
 
 
-def test_retry_after_is_obeyed(hub, monkeypatch):
-    waits = []
-    monkeypatch.setattr(time, "sleep", waits.append)
-    hub.server.faults.append(Fault("/commit/", 429, times=2, headers={"Retry-After": "17"}))
+@pytest.mark.parametrize("fault", [None, "lost request", "lost reply"])
+def test_a_small_append_takes_one_commit(hub, fault):
     hfx.save(numbered(0, 3), hub.url)
-    assert waits.count(17) == 2
+    before = len(hub.commits())
+    hub.server.faults += [Fault("/commit/", 504, after=fault == "lost reply")] if fault else []
+    for _ in range(2):  # The same rows again are meant, since the first call has returned.
+        hfx.save(numbered(3, 6), hub.url, append=True, num_shards=2)
+    assert len(hub.commits()) == before + 2
+    assert hub.rows() == {"train": span(0, 6) + span(3, 6)}
+    assert hfx.verify(hub.url).rows == 9
+    assert_no_leftovers(hub)
+    assert not open_store(hub.url, Access()).scratch().files()
+
+
+def test_an_append_hides_its_shards_from_the_glob_of_push_to_hub(hub):
+    numbered(0, 3).push_to_hub(hub.repo)
+    hfx.save(numbered(3, 6), hub.url, append=True)
+    assert hub.rows() == {"train": span(0, 6)}
+    assert hfx.load_from_disk(hub.url, split="train")["id"] == span(0, 6)
+
+
+def test_an_append_that_landed_during_an_outage_is_not_repeated(hub):
+    hfx.save(numbered(0, 3), hub.url)
+    commit = HfApi.create_commit
+
+    def then_down(*arguments, **named):
+        commit(*arguments, **named)
+        hub.server.faults.append(Fault("/api/", 503, "GET", times=999))
+        raise TimeoutError
+
+    with mock.patch.object(HfApi, "create_commit", then_down), pytest.raises(OutageError):
+        hfx.save(numbered(3, 6), hub.url, append=True)
+    hub.server.faults.clear()
+    for shards in (1, 2):
+        hfx.compact(hub.url, num_shards=shards)
+    assert "none were added" in str(hfx.save(numbered(3, 6), hub.url, append=True))
+    assert hub.rows() == {"train": span(0, 6)}
+    assert_no_leftovers(hub)
+
+
+@pytest.mark.parametrize(
+    ("headers", "words", "seconds"),
+    [
+        ({"Retry-After": "17"}, "", 17),
+        ({"RateLimit": '"api";r=0;t=55'}, "", 55),
+        ({}, "You can retry this action in 26 minutes.", 1560),
+        ({"RateLimit": '"api";r=900;t=55'}, "You can retry this action in about 1 hour.", 3600),
+    ],
+)
+def test_the_wait_of_a_rate_limit_is_obeyed_and_shown(
+    hub, monkeypatch, caplog, headers, words, seconds
+):
+    waits, message = [], f"You have exceeded the rate limit for commits (128 per hour). {words}"
+    monkeypatch.setattr(time, "sleep", waits.append)
+    hub.server.faults.append(Fault("/commit/", 429, times=2, headers=headers, message=message))
+    hfx.save(numbered(0, 3), hub.url)
+    assert waits.count(seconds) == caplog.text.count(f"Trying again in {seconds} s.") == 2
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_card_that_is_too_large_fails_before_any_upload(hub, monkeypatch, dry_run):
+    monkeypatch.setattr("tests.support.hub_server.LARGEST_CARD", 5000)
+    data = numbered(0, 3).cast_column("id", ClassLabel(500))
+    with pytest.raises(hfx.HfxError, match=r"does not take this card .* ClassLabel"):
+        hfx.save(data, hub.url, dry_run=dry_run)
+    assert not [path for _, path, _ in hub.server.requests if "lfs" in path or "/commit/" in path]
 
 
 def test_an_outage_keeps_the_old_data_and_the_uploads(hub):
@@ -122,7 +184,6 @@ def test_uploads_that_the_hub_has_dropped_are_sent_again(hub):
 
 
 def hub_notes(hub):
-
     return list(Path(open_store(hub.url, Access()).scratch().url).rglob("*.note"))
 
 

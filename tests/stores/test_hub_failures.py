@@ -84,7 +84,7 @@ def test_racing_writers_lose_no_change_of_the_card(hub):
     assert bytes(sorted(hub.read(CARD))) == b"0011223344556677"
 
 
-@pytest.mark.parametrize("rule", ["*.parquet", ".hfx/*"])
+@pytest.mark.parametrize("rule", ["*.parquet", ".hfx/*", "*.json"])
 def test_files_that_git_ignores_are_refused(hub, rule):
     hub.write({".gitignore": rule.encode()})
     with pytest.raises(hfx.HfxError, match=r"\.gitignore of .* excludes"):

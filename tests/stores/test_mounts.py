@@ -144,3 +144,13 @@ def test_a_failed_write_leaves_no_empty_folder(out):
     with pytest.raises(ZeroDivisionError):
         hfx.save(stream(rows), out, max_shard_size="50kB")
     assert [path.suffix for path in (out / ".hfx").iterdir()] == [".json"]
+
+
+def test_a_download_needs_no_locks_in_the_cache(s3, out, cache, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    numbered(0, 3).save_to_disk(out)
+    s3.upload(out)
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert hfx.load_from_disk(s3.url)["id"] == [0, 1, 2]

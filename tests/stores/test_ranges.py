@@ -13,6 +13,7 @@ import hfx
 from hfx.common.errors import MissingError
 from hfx.common.options import Access
 from hfx.stores import open_store
+from tests.support.checks import numbered, parquet_bytes
 from tests.support.crashes import before_s3_calls
 from tests.support.hub_server import Fault
 
@@ -30,10 +31,10 @@ def opened(place):
 
 
 def test_a_range_of_s3_is_one_request(s3):
-    store, calls = pickle.loads(pickle.dumps(opened(s3))), []
-    with before_s3_calls(lambda operation, given: calls.append((operation, given.get("Range")))):
+    store, seen = pickle.loads(pickle.dumps(opened(s3))), []
+    with before_s3_calls(lambda operation, given: seen.append((operation, given.get("Range")))):
         assert store.read_range(NAME, 5, 50) == DATA[5:50]
-    assert calls == [("GetObject", "bytes=5-49")]
+    assert seen == [("GetObject", "bytes=5-49")]
 
 
 @pytest.mark.parametrize("kind", ["local", "s3", "hub", "azure", "sftp"])
@@ -67,23 +68,51 @@ def test_the_hub_is_asked_once_for_a_file_and_its_cdn_once_for_a_range(hub):
     hub.server.requests.clear()
     assert list(map(partial(store.read_range, NAME), STARTS, STOPS)) == PIECES
     seen = [(method, status) for method, _, status in hub.server.requests]
-    assert seen == [("GET", 302)] + [("GET", 206)] * len(PIECES)
+    assert seen == [("HEAD", 302)] + [("GET", 206)] * len(PIECES)
     assert store.read_range("small.txt", 2, 5) == b"234"
 
 
-@pytest.mark.parametrize("change", [("signature", "new"), ("signs_ranges", True)])
-def test_a_refused_link_is_renewed_once(hub, monkeypatch, change):
-    store = opened(hub)
-    for start, stop, piece in zip(STARTS, STOPS, PIECES, strict=True):
-        if start == STARTS[change[0] == "signature"]:
-            monkeypatch.setattr(hub.server, *change)
-        assert store.read_range(NAME, start, stop) == piece
-    assert [status for *_, status in hub.server.requests].count(403) == 1
+def calls(place, part):
+    return sum(part in path for _, path, _ in place.server.requests)
+
+
+@pytest.mark.parametrize("kind", ["hub", "bucket"])
+def test_threads_share_one_link_and_its_renewal(request, kind, monkeypatch):
+    store = opened(place := request.getfixturevalue(kind))
+    monkeypatch.setattr(place.server, "signs_ranges", True)  # As the real Hub does.
+    for count, signature in enumerate(["first", "second"], 1):
+        monkeypatch.setattr(place.server, "signature", signature)
+        assert read_in_threads(store) == PIECES
+        assert calls(place, "/resolve/") == count
+
+
+def test_a_shard_costs_one_resolver_call(hub, monkeypatch, out):
+    hfx.save(numbered(0, 40), hub.url, num_shards=4)
+    monkeypatch.setattr(hub.server, "signs_ranges", True)
+    data = hfx.load_from_disk(hub.url)
+    hub.server.requests.clear()
+    assert data[[0, 10, 20, 30]]["id"] == [0, 10, 20, 30]
+    assert hfx.save(data, out).rows == 40
+    assert calls(hub, "/resolve/") == 4
+
+
+def test_batches_from_a_bucket_cost_no_api_call_and_never_mix(bucket, monkeypatch):
+    shards = {f"train-{n}.parquet": parquet_bytes(numbered(10 * n, 10 * n + 10)) for n in range(4)}
+    bucket.write(shards)
+    data = hfx.load_from_disk(bucket.url)["train"]
+    bucket.server.requests.clear()
+    assert data[[39, 0, 10]]["id"] == [39, 0, 10]
+    assert calls(bucket, "/_lfs/") >= 3
+    assert calls(bucket, "/api/") == 0
+    bucket.write({"train-2.parquet": parquet_bytes(numbered(50, 60))})
+    monkeypatch.setattr(bucket.server, "signature", "new")
+    with pytest.raises(hfx.HfxError, match="was replaced"):
+        data[25]
 
 
 def test_passing_failures_of_the_hub_are_retried(hub):
     store = opened(hub)
-    hub.server.faults += [Fault("/resolve/", 429, "GET"), Fault("/_lfs/", 503, "GET", times=2)]
+    hub.server.faults += [Fault("/resolve/", 429, "HEAD"), Fault("/_lfs/", 503, "GET", times=2)]
     assert store.read_range(NAME, 5, 50) == DATA[5:50]
 
 

@@ -8,11 +8,14 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from datasets import Dataset
+from huggingface_hub import HfApi
 
 import hfx
+from hfx.stores.s3 import S3Store
 from tests.support import servers, writers
 from tests.support.checks import assert_no_leftovers, jsonl, numbered, span, splits, stream
 from tests.support.crashes import killed_after, stores_a_shard
@@ -98,6 +101,41 @@ def test_an_append_lands_after_one_that_began_later_and_widened_the_features(pla
         "score": [None, 0.5, None],
     }
     assert_no_leftovers(place)
+
+
+def test_two_users_of_one_machine_both_append(s3, tmp_path, monkeypatch):
+    def as_another_user():
+        with monkeypatch.context() as theirs:
+            theirs.setattr("hfx.stores.base.HF_HOME", tmp_path / "their-home")
+            hfx.save(numbered(1, 2), s3.url, append=True)
+
+    hfx.save(numbered(0, 1), s3.url)
+    _race(numbered(2, 2500), lambda rows: hfx.save(rows, s3.url, append=True), as_another_user)
+    assert s3.rows() == {"train": span(0, 2500)}
+
+
+def test_an_append_whose_reply_is_lost_during_a_compaction_lands_once(remote, tmp_path):
+    """The store takes the card, and another machine compacts before the request is repeated."""
+    hfx.save(numbered(0, 1), remote.url)
+    is_s3, compactions = remote.url.startswith("s3"), []
+    target = (S3Store, "_call") if is_s3 else (HfApi, "create_commit")
+    call = getattr(*target)
+
+    def losing_a_reply(self, *arguments, **named):
+        result = call(self, *arguments, **named)
+        if compactions or (is_s3 and arguments != ("put_object", "README.md")):
+            return result
+        compactions.append(True)
+        with mock.patch("hfx.stores.base.HF_HOME", tmp_path / "their-home"):
+            hfx.compact(remote.url)
+        if is_s3:
+            return call(self, *arguments, **named)  # As botocore repeats it.
+        raise TimeoutError
+
+    with mock.patch.object(*target, losing_a_reply):
+        hfx.save(numbered(1, 2), remote.url, append=True)
+    assert (remote.rows(), len(remote.shards())) == ({"train": [0, 1]}, 1)
+    assert_no_leftovers(remote)
 
 
 def test_an_append_that_no_longer_fits_is_refused(remote):

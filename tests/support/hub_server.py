@@ -8,7 +8,7 @@ the host ``datasets-server.127.0.0.1``.
 
 The behaviour is inferred from what the clients send and expect; it has not been compared
 with the live Hub. ``hub_buckets`` adds buckets and Xet. Not modelled: discussions, tags, models,
-edits to .gitattributes, quotas, and YAML validation (every card passes).
+edits to .gitattributes, quotas, and YAML validation (only size counts).
 
 Test controls, which the real Hub does not have:
 
@@ -48,6 +48,7 @@ BLOCK = 1 << 20
 PULL_REQUESTS = "refs/pr/"
 LFS_SUFFIXES = (".parquet", ".arrow", ".bin", ".gz", ".zip", ".tar", ".png", ".jpg", ".wav")
 LFS_THRESHOLD = 10_000_000
+LARGEST_CARD = 1_000_000  # The real limit is not published. This size fails in datasets#7392.
 GITATTRIBUTES = "".join(f"*{s} filter=lfs diff=lfs merge=lfs -text\n" for s in LFS_SUFFIXES)
 
 Json = dict[str, Any]
@@ -111,6 +112,7 @@ class Fault:
     skip: int = 0
     after: bool = False
     headers: dict[str, str] = field(default_factory=dict)
+    message: str = "Injected fault"
     page: str | None = None  # a proxy's HTML, in place of the Hub's JSON
 
 
@@ -370,6 +372,8 @@ def whoami(call: Call) -> Reply:
 
 @route("POST", "/api/validate-yaml")
 def validate_yaml(call: Call) -> Reply:
+    if len(call.json["content"]) > LARGEST_CARD:
+        return Reply(413, b"<html>Payload Too Large</html>")
     return json_reply({"errors": [], "warnings": []})
 
 
@@ -756,7 +760,7 @@ class Handler(BaseHTTPRequestHandler):
                 if fault is None or fault.after:
                     reply = dispatch("GET" if self.command == "HEAD" else self.command, call)
                 if fault is not None:
-                    reply = json_reply({"error": "Injected fault"}, fault.status, fault.headers)
+                    reply = json_reply({"error": fault.message}, fault.status, fault.headers)
                     if fault.page:
                         reply = Reply(fault.status, fault.page.encode(), fault.headers)
                 if not is_control:

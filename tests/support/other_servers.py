@@ -254,9 +254,8 @@ class _Azure(_Replies, BaseHTTPRequestHandler):
             if name.startswith(prefix) and slash and delimiter:
                 entries[first] = f"<BlobPrefix><Name>{escape(prefix + first)}/</Name></BlobPrefix>"
             elif name.startswith(prefix):
-                about = (
-                    f"<Etag>{self.etag(name)}</Etag><Content-Length>{len(data)}</Content-Length>"
-                )
+                tag = self.etag(name).strip('"')  # Azure quotes it only in headers.
+                about = f"<Etag>{tag}</Etag><Content-Length>{len(data)}</Content-Length>"
                 about = f"<Properties>{about}<BlobType>BlockBlob</BlobType></Properties>"
                 entries[name] = f"<Blob><Name>{escape(name)}</Name>{about}</Blob>"
         blobs = f"<Blobs>{''.join(entries.values())}</Blobs><NextMarker/>"
