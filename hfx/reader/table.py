@@ -21,9 +21,10 @@ from datasets.table import InMemoryTable, MemoryMappedTable, cast_array_to_featu
 from hfx.common.errors import HfxError, explained
 from hfx.common.progress import log
 from hfx.common.text import counted, fingerprint
+from hfx.data.cast import cast_array
 from hfx.data.compat import spec_of
-from hfx.data.reshape import Integers, items_of
-from hfx.data.spec import MEDIA, Spec, has_media, is_struct, kind
+from hfx.data.reshape import Integers, is_list_type, items_of
+from hfx.data.spec import MEDIA, Spec, has_media, is_list, is_struct, kind
 from hfx.reader import ahead, compat
 from hfx.reader.gather import Rows
 from hfx.reader.stored import StoredSplit
@@ -318,7 +319,7 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
         for member in schema:
             stored, steps = self._columns[place := self._place(member.name)]
             if member.type != self._schema.field(place).type:
-                steps += (partial(_cast, features[member.name]),)
+                steps += (_caster(self._schema.field(place).type, member, features[member.name]),)
             columns.append(Derivation(stored, steps))
         cast = self._with(schema, columns)
         if sum(len(each.steps) for each in columns) > sum(len(c.steps) for c in self._columns):
@@ -469,6 +470,20 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
         finally:
             with suppress(OSError):
                 unfinished.unlink()
+
+
+def _caster(own: pa.DataType, member: pa.Field, feature: Any) -> Callable[[Any], Any]:
+    """Where structs become Json, `datasets` would encode the Json within them twice."""
+    inner = spec = spec_of({"": feature})[""]
+    while is_list(inner) and is_list_type(own):
+        own, inner = own.value_type, inner["feature"]
+    is_json = kind(inner) == "Json" and pa.types.is_nested(own)
+    return partial(_to_json, spec, member) if is_json else partial(_cast, feature)
+
+
+def _to_json(spec: Spec, member: pa.Field, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    chunks = [cast_array(each, spec, member.type, member.name) for each in column.chunks]
+    return pa.chunked_array(chunks, member.type)
 
 
 def _cast(feature: Any, column: pa.ChunkedArray) -> pa.ChunkedArray:

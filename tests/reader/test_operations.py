@@ -319,6 +319,16 @@ def test_chats_with_and_without_tool_calls_mix_without_a_copy(tmp_path, cache):
     assert (plain[0]["messages"], cached_columns(cache)) == (rows[0], set())
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="This release has no Json.")
+def test_json_within_a_value_that_is_cast_to_json_is_encoded_once(out):
+    chat = [{"content": "hi", "p": 0.1234567890123}, {"content": [{"text": "hi"}], "p": 0.5}]
+    hfx.save([{"chat": chat, "turn": turn} for turn in chat], out)
+    opened = hfx.load_from_disk(out)
+    assert opened.features["chat"].feature["content"] == datasets.Json()
+    assert opened.cast_column("chat", datasets.List(datasets.Json()))[0]["chat"] == chat
+    assert opened.cast_column("turn", datasets.Json())[:]["turn"] == chat
+
+
 def test_adding_in_a_loop_nests_no_deeper(folder, cache):
     grown = hfx.load_from_disk(folder / "export", columns=["id"])
     for number in range(12, 40):
