@@ -11,7 +11,6 @@ from hfx.common.text import counted, listed, size
 from hfx.format import names
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key, label
-from hfx.format.patterns import are_parquet
 from hfx.format.snapshot import Snapshot, version_of_export
 from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.export import Outcome
@@ -190,9 +189,6 @@ def _type_notes(states: Sequence[SplitState]) -> Iterator[str]:
 
 
 def _hidden_by(snapshot: Snapshot, splits: Sequence[SplitRecord]) -> Iterator[str]:
-    loose = [path for paths in snapshot.loose.values() for path in paths]
-    if not are_parquet(loose):
-        yield f"These files stay, but load_dataset no longer reads them: {listed(loose)}."
     if any(split.card_config == names.DEFAULT_CONFIG and split.patterns for split in splits):
         for name, entry in snapshot.configs.items():
             if entry.get("default") and name != names.DEFAULT_CONFIG:

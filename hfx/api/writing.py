@@ -71,18 +71,16 @@ def _with_plain_meaning(source: Source, there: Mapping[Key, bool]) -> Source:
 
     `there` tells for each split of the destination whether it opens in a dict.
     """
-    if not source.is_unnamed:
-        return source
-    new = source.splits[0]
-    others = [key for key in there if key[0] == new.config and key != new.key]
-    if others and (new.append or new.key in there):
-        raise HfxError(
-            f"The rows could be meant for the split {new.name!r} or for "
-            f"{listed(repr(name) for _, name in others)}. Say which: split={new.name!r} (--split), "
-            "or another name."
-        )
-    if len(others) == 1 and not there[others[0]]:  # One dataset over another gives one dataset.
-        return replace(source, whole_configs=source.whole_configs | {new.config})
+    for new in source.splits if source.is_unnamed else ():
+        others = [key for key in there if key[0] == new.config and key != new.key]
+        if others and (new.append or new.key in there):
+            raise HfxError(
+                f"The rows could be meant for the split {new.name!r} or for "
+                f"{listed(repr(name) for _, name in others)}. Say which: split={new.name!r} "
+                "(--split), or another name."
+            )
+        if len(others) == 1 and not there[others[0]]:  # One dataset over another gives one.
+            source = replace(source, whole_configs=source.whole_configs | {new.config})
     return source
 
 
@@ -100,11 +98,6 @@ def _with_saved_directory(
     new: Source, saved: SavedDirectory, snapshot: Snapshot, options: Options
 ) -> Source:
     """The splits of `new` replace the saved ones of their names, or are appended to them."""
-    if {file.address for file in saved.files} & {file.address for file in new.inputs}:
-        raise HfxError(
-            f"Writing to {snapshot.store} would remove the source. Choose another destination, or "
-            "migrate in place."
-        )
     config = names.DEFAULT_CONFIG
     written = {split.name: split for split in new.splits if split.config == config}
     is_only = new.is_unnamed and config in new.whole_configs
@@ -129,7 +122,13 @@ def _with_saved_directory(
         retired_splits=gone,
         notes=notes,
     )
-    return retiring(joined, saved, snapshot, options.dry_run)
+    joined = retiring(joined, saved, snapshot, options.dry_run)
+    if {file.address for file in saved.files} & {file.address for file in new.inputs}:
+        raise HfxError(
+            f"Writing to {snapshot.store} would remove the source. Choose another destination, or "
+            "migrate in place."
+        )
+    return joined
 
 
 def retiring(

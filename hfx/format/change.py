@@ -37,7 +37,7 @@ def change_for(
     ended = [other.id for other in others.ended_by(splits, intent.scope, resumed)]
     over = {*ended, *(snapshot.manifest.ended if snapshot.manifest else ())} & set(others.ids)
     inherited = [removal for group in cleanup.pending(snapshot) for removal in group]
-    replaced, _ = cleanup.replaced_files(snapshot, splits, commit.protected)
+    replaced = cleanup.replaced_files(snapshot, splits, commit.protected)
     own = [split for split in splits if not split.foreign]
     manifest = Manifest(commit.id, own, inherited + replaced, list(commit.retired), sorted(over))
 

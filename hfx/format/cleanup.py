@@ -14,20 +14,17 @@ Removals = list[list[Removal]]
 
 def replaced_files(
     snapshot: Snapshot, splits: Iterable[SplitRecord], protected: Collection[str]
-) -> tuple[list[Removal], list[str]]:
-    """The files that no split needs any more: those to remove, and those that are not ours to."""
+) -> list[Removal]:
+    """The files that no split needs any more, without those that are not ours to remove."""
     needed = {file.path for split in splits for file in split.files}
     removed: dict[str, Removal] = {}
-    left: dict[str, None] = {}
     for split in snapshot.splits:
         for path in {file.path for file in split.files} & snapshot.files.keys() - needed:
             if path not in protected and _is_removable(snapshot, split, path):
                 removed[path] = Removal(path, snapshot.files[path].stamp)
-            else:
-                left[path] = None
     if snapshot.manifest_path and snapshot.manifest:
         removed[snapshot.manifest_path] = Removal(snapshot.manifest_path)
-    return sorted(removed.values()), sorted(left)
+    return sorted(removed.values())
 
 
 def left_of_source(snapshot: Snapshot, manifest: Manifest) -> list[Removal]:

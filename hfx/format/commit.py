@@ -17,7 +17,6 @@ from hfx.common.errors import (
     SupersededError,
 )
 from hfx.common.progress import log
-from hfx.common.text import listed
 from hfx.common.threads import map_io
 from hfx.format import cleanup, inputs, names
 from hfx.format.card_edits import draft_card, guard_card
@@ -179,11 +178,6 @@ class Transaction:
         layout, spared = Layout(snapshot, commit), self._spared(self._evidence)
         change = change_for(snapshot, commit, layout, self._intent, resumed, spared, uploads)
         committed = Committed(layout.splits, layout.warnings, unacknowledged=self._evidence)
-        if left := cleanup.replaced_files(snapshot, layout.splits, commit.protected)[1]:
-            committed.warnings.append(
-                f"load_dataset no longer reads these files, and they stay in {self._store}: "
-                f"{listed(left)}."
-            )
         if self._evidence and (keeper := keeper_of_evidence(self._store)) is not self._store:
             record = {names.intent_of(self._id): self._intent.dump()}
             failed = [names.intent_of(each) for each in resumed if not is_committed(snapshot, each)]

@@ -29,8 +29,6 @@ class InputFiles:
     files: Sequence[File]
     # For a format that may be compressed: the digest of a file's inflated bytes, up to a limit.
     digest: Callable[[File, int | None], str] | None = None
-    # Two pictures with the same bytes are still two rows, as each has its own name and label.
-    is_media: bool = False
     # Also true of the members of a local zip file.
     is_local: bool = False
 
@@ -101,16 +99,30 @@ def not_among(inputs: Sequence[InputFiles], split: SplitRecord) -> list[InputRec
     """The split's inputs that are neither in the place of one of these, nor have its content."""
     places = {place for each in inputs for place in each.places}
     elsewhere = [record for record in split.details.inputs if record.place not in places]
-    moved = {record for records in _records_of(inputs, elsewhere) for record in records}
+    records = split.details.inputs if elsewhere else []
+    moved = set(_one_each(inputs, _records_of(inputs, records)).values())
     return [record for record in elsewhere if record not in moved]
 
 
 def known_among(inputs: Sequence[InputFiles], split: SplitRecord) -> set[str]:
     """The names of the inputs whose rows the split has. One that has changed is an error."""
-    records = split.details.inputs
     if inputs:
         _require_contents(split)
-    pairs = list(zip(inputs, _records_of(inputs, records), strict=True))
+    known = _known(inputs, split.details.inputs, split)
+    new = [each for each in inputs if each.name not in known]
+    if former := _known(new, split.details.former_inputs, split):
+        raise HfxError(
+            f"Split {split.name!r} was saved over after the rows of {listed(sorted(former), 3)} "
+            "went into it, so it may still hold them, and nothing was appended. Name only the new "
+            "files, or convert all files again with overwrite=True (--overwrite) and no append."
+        )
+    return known
+
+
+def _known(
+    inputs: Sequence[InputFiles], records: Sequence[InputRecord], split: SplitRecord
+) -> set[str]:
+    pairs = list(zip(inputs, alike := _records_of(inputs, records), strict=True))
     found = {record for _, own in pairs for record in own}
     by_place = {record.place: record for record in records}
     # Where files have moved and kept their names, the others of the corpus have moved too.
@@ -130,7 +142,32 @@ def known_among(inputs: Sequence[InputFiles], split: SplitRecord) -> set[str]:
                     "nothing was appended. Convert all files again without append, or put the new "
                     "rows into a file of their own."
                 )
-    return {each.name for each, own in pairs if own}
+    return set(_one_each(inputs, alike))
+
+
+def _one_each(
+    inputs: Sequence[InputFiles], alike: Sequence[Sequence[InputRecord]]
+) -> dict[str, InputRecord]:
+    """By name, the record that an input is. Two files with the same bytes are still two files."""
+    pairs = list(zip(inputs, alike, strict=True))
+    found = {each.name: r for each, own in pairs for r in own if r.place == each.place}
+    taken = set(found.values())
+    for each, own in (pair for pair in pairs if pair[0].name not in found):
+        free = (r for r in own if not r.bytes or not (r in taken or _lies_beside(r, each)))
+        if record := next(free, None):
+            found[each.name] = record
+            taken.add(record)
+    return found
+
+
+def _lies_beside(record: InputRecord, each: InputFiles) -> bool:
+    """Whether the record's own file is still there, so that `each` is not that file renamed."""
+    file, base = each.files[0], posixpath.basename(record.name)
+    address = posixpath.join(posixpath.dirname(each.address), base)
+    if fingerprint(address) != record.place or _packing(base) != _packing(each.name):
+        return False
+    info = file.folder.info(posixpath.join(posixpath.dirname(file.name), base))
+    return bool(info and fingerprint([info.version or info.stamp]) == record.version)
 
 
 def copies_among(inputs: Sequence[InputFiles], known: set[str]) -> set[str]:
@@ -168,7 +205,6 @@ def _records_of(
     by_content = defaultdict(list)
     for record in records:
         by_content[record.content].append(record)
-    places = {each.place for each in inputs}
     sizes, starts = {record.bytes for record in records}, {record.start for record in records}
     # Older records have no start. That of a plain file still has the digest of its content.
     has_old_plain = any(not (record.start or _compression(record.name)) for record in records)
@@ -186,7 +222,6 @@ def _records_of(
             for content in contents
             for record in by_content.get(content, ())
             if _in_one_partition(record.name, each.name)
-            if not (each.is_media and record.place in places and record.place != each.place)
         ]
 
     return map_io(own, inputs)

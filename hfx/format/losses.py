@@ -3,6 +3,7 @@
 A new rule is one more function here that `losses` calls.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,14 +15,15 @@ from hfx.common.text import counted, listed
 from hfx.data.spec import Spec, is_list, is_struct, join
 from hfx.format import cleanup, inputs
 from hfx.format.manifest import SplitRecord
-from hfx.format.names import label
+from hfx.format.names import DEFAULT_CONFIG, STATE, exports_in, label
 from hfx.format.operations import Commit, Replace
+from hfx.format.patterns import are_parquet, suffix_of
 from hfx.format.snapshot import Snapshot
 
 _APPEND = "To add the new rows instead, pass append=True (--append)."
 _BESIDE = "To write beside it instead, save one dataset at a time and name its split (--split)."
 _MIGRATE = "To keep those rows, run `hfx migrate` on it, and then append or choose another split."
-_ELSEWHERE = "To keep both, save to another path."
+_ELSEWHERE = "To keep both, write to another path."
 
 
 class Loss(NamedTuple):
@@ -35,7 +37,7 @@ def losses(snapshot: Snapshot, commit: Commit) -> list[Loss]:
     """As far as is known: ask before the rows are written, and again when they are."""
     replacements = [each for each in commit.operations if isinstance(each, Replace)]
     by_key = {operation.key: operation for operation in replacements}
-    found = list(_saved_directory(snapshot, commit))
+    found = [*_saved_directory(snapshot, commit), *_hidden_from_stock(snapshot, commit)]
     for old in commit.dropped(snapshot):
         if (new := by_key.get(old.key)) is None:
             found.append(Loss(f"{_named(snapshot, old)}, which the call does not name", _BESIDE))
@@ -44,6 +46,7 @@ def losses(snapshot: Snapshot, commit: Commit) -> list[Loss]:
         elif old.shards:
             found += _files_of_others(snapshot, commit, old)
             found += _not_converted_again(snapshot, old, new)
+            found += _not_migrated_again(snapshot, old, new)
             found += _of_its_own_source(snapshot, old, replacements)
     return found
 
@@ -70,11 +73,37 @@ def _files_of_others(snapshot: Snapshot, commit: Commit, old: SplitRecord) -> It
     """A repository's history keeps them."""
     others = [shard.path for shard in old.shards if not shard.xxh3]
     if others and not snapshot.store.has_history:
-        dropped = {split.key for split in commit.dropped(snapshot)}
-        staying = [split for split in snapshot.splits if split.key not in dropped]
-        removals, _ = cleanup.replaced_files(snapshot, staying, commit.protected)
+        removals = cleanup.replaced_files(snapshot, _staying(snapshot, commit), commit.protected)
         if paths := sorted({removal.path for removal in removals}.intersection(others)):
             yield Loss(f"{listed(paths, 4)}, which hfx did not write", _APPEND)
+
+
+def _hidden_from_stock(snapshot: Snapshot, commit: Commit) -> Iterator[Loss]:
+    """Files that stay, but that `load_dataset` reads now and the new card will not name."""
+    staying = _staying(snapshot, commit)
+    loaded = {shard.path: split.key for split in snapshot.splits for shard in split.shards}
+    loose = {path: (DEFAULT_CONFIG, name) for name, own in snapshot.loose.items() for path in own}
+    if not are_parquet(loose):  # Stock reads one format. Files of others are companions.
+        suffixes = Counter(map(suffix_of, sorted(loose.keys() & commit.protected) or loose))
+        most = max(suffixes.values())
+        loaded = {path: key for path, key in loose.items() if suffixes[suffix_of(path)] == most}
+    others = {shard.path for split in staying for shard in split.shards}.union(commit.protected)
+    others |= {each.path for each in cleanup.replaced_files(snapshot, staying, commit.protected)}
+    # A repository may have a named split replaced, and the data may be read from those files.
+    replacements = [new for new in commit.operations if isinstance(new, Replace)]
+    meant = {new.key for new in replacements if new.is_edit or snapshot.store.has_history}
+    # A dataset in a subfolder is loaded by its own path.
+    inner = [f"{folder}/" for folder in exports_in(snapshot.files)]
+    inner += [path.removesuffix(STATE) for path in snapshot.files if path.endswith(f"/{STATE}")]
+    hidden = [path for path, key in loaded.items() if not (key in meant or path in others)]
+    if paths := listed((path for path in hidden if not path.startswith(tuple(inner))), 4):
+        yield Loss(f"the rows that load_dataset reads from {paths} (the files stay)", _ELSEWHERE)
+
+
+def _not_migrated_again(snapshot: Snapshot, old: SplitRecord, new: Replace) -> Iterator[Loss]:
+    if new.details.is_migrated and not (new.converts or old.foreign or old.details.is_migrated):
+        what = f"rows that were converted, saved, appended or edited in {_named(snapshot, old)}"
+        yield Loss(what, "To keep both, migrate to another path (--to).")
 
 
 def _not_converted_again(snapshot: Snapshot, old: SplitRecord, new: Replace) -> Iterator[Loss]:
@@ -133,6 +162,11 @@ def _lacking(old: Spec, new: Spec, path: str = "") -> Iterator[str]:
                 yield from _lacking(spec, new[name], join(path, name))
             else:
                 yield join(path, name)
+
+
+def _staying(snapshot: Snapshot, commit: Commit) -> list[SplitRecord]:
+    dropped = {split.key for split in commit.dropped(snapshot)}
+    return [split for split in snapshot.splits if split.key not in dropped]
 
 
 def _named(snapshot: Snapshot, split: SplitRecord) -> str:

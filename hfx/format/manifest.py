@@ -77,6 +77,10 @@ class Details:
     inputs: list[InputRecord] = field(default_factory=list)
     # Whether its rows are those of its inputs, with none saved, appended or edited since.
     is_converted: bool = False
+    # The same, of a `save_to_disk` directory.
+    is_migrated: bool = False
+    # The inputs, without their names, of rows that were saved over. The new rows may hold theirs.
+    former_inputs: list[InputRecord] = field(default_factory=list)
     # The `encoding`, `csv_options` and `field` that its inputs were read with.
     read_options: dict[str, Any] = field(default_factory=dict)
     # The fields whose strings are JSON text.
@@ -99,6 +103,7 @@ class Details:
             group_bytes=self.group_bytes or new.group_bytes,
             inputs=self.inputs + new.inputs,
             is_converted=self.is_converted and new.is_converted,
+            is_migrated=False,
             read_options=self.read_options | new.read_options,
             json_text=list(dict.fromkeys(self.json_text + new.json_text)),
             episode_lengths=self.episode_lengths + new.episode_lengths,
@@ -112,8 +117,15 @@ class Details:
             read_options=old.read_options,
             json_text=old.json_text,
             is_converted=keeps_rows and old.is_converted,
+            is_migrated=keeps_rows and old.is_migrated,
+            former_inputs=old.former_inputs,
             episode_lengths=old.episode_lengths if keeps_rows else self.episode_lengths,
         )
+
+    def saved_over(self, old: "Details") -> "Details":
+        """The details of other data that takes the place of `old`."""
+        inputs = [replace(each, name="") for each in old.inputs if each.bytes]
+        return replace(self, former_inputs=old.former_inputs + inputs)
 
 
 @dataclass(frozen=True)
@@ -293,6 +305,7 @@ def _details(content: Mapping[str, Any]) -> Details:
         content,
         settings=from_json(Settings, settings) if (settings := content.get("settings")) else None,
         inputs=[from_json(InputRecord, each) for each in content.get("inputs", ())],
+        former_inputs=[from_json(InputRecord, each) for each in content.get("former_inputs", ())],
     )
 
 
@@ -304,6 +317,10 @@ def _upgraded(split: SplitRecord, topics: Mapping[str, Any]) -> SplitRecord:
         details,
         inputs=details.inputs or list(map(InputRecord, named)),
         is_converted=not details.saved and all(shard.sources for shard in split.shards),
+        is_migrated=bool(named)
+        and all(name.endswith(".arrow") for name in named)
+        and all(shard.sources for shard in split.shards)
+        and not details.inputs,
     )
     lineage = token_of(split.shards[0].path) if split.shards else split.export
     version = version_of(split.shards)

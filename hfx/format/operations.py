@@ -181,9 +181,11 @@ class Layout:
             return record
         if new.keeps_rows:
             record = replace(record, lineage=old.lineage, version=old.version)
-        if new.is_edit and not new.converts:
-            record = replace(record, details=new.details.edited_from(old.details, new.keeps_rows))
-        return record
+        if new.converts:
+            return record
+        if new.is_edit:
+            return replace(record, details=new.details.edited_from(old.details, new.keeps_rows))
+        return replace(record, details=new.details.saved_over(old.details))
 
     def _appended(self, old: SplitRecord, new: Operation) -> SplitRecord:
         features = self._make_room(new, old, "the rows that it is appended to")

@@ -170,7 +170,7 @@ class Source:
     splits: Sequence[Split] = ()
     # Configs whose other splits go away.
     whole_configs: frozenset[str] = frozenset()
-    # Whether its one split has a name that the caller did not choose.
+    # Whether its splits have a name that the caller did not choose.
     is_unnamed: bool = False
     # Description, license, citation and homepage, by config.
     about: dict[str, dict[str, str]] = field(default_factory=dict)

@@ -43,8 +43,6 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _SPLIT_ORDER = ("train", "validation", "test")
-# The key of a file whose name tells no split.
-_UNTOLD = DEFAULT_CONFIG, ""
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -91,7 +89,10 @@ def _of_files(found: Found, request: Request) -> Source:
         if rest := [e for e in group if e.name not in known[key] and e.name not in copies]:
             new[key] = rest
     source = _read(entry, new, replace(request, found=[*inputs, *found.metadata]), unread)
-    splits = [replace(s, inputs=[files[e.name] for e in new.get(s.key, ())]) for s in source.splits]
+    splits = [  # A format that leaves files out names those that it takes.
+        replace(s, inputs=[files[each.name] for each in s.inputs or new.get(s.key, ())])
+        for s in source.splits
+    ]
     read = [file for each in (*inputs, *found.metadata) for file in each.files]
     notes = list(source.notes)
     if skipped := [*found.skipped, *(each.name for each in found.inputs if each.name not in files)]:
@@ -130,7 +131,7 @@ def _read(entry: Format, groups: Groups, request: Request, unread: Sequence[Inpu
 def _files_of(each: Input, entry: Format) -> InputFiles:
     digest = content_of if COMPRESSED in (entry.suffix or "") else None
     is_local = outermost(each.files[0]).folder.is_local
-    return InputFiles(each.name, each.address, each.files, digest, entry.is_media, is_local)
+    return InputFiles(each.name, each.address, each.files, digest, is_local)
 
 
 def _known(inputs: Sequence[InputFiles], key: Key, request: Request) -> set[str]:
@@ -185,8 +186,9 @@ def _grouped(found: Found, request: Request) -> tuple[Groups, list[Input], bool]
     groups = defaultdict(list)
     for each, (config, split) in pairs:
         each = replace(each, partitions=partitions[each.name], label=labels.get(each.name, ""))
-        groups[request.config or config, request.split or split or DEFAULT_SPLIT].append(each)
-    is_unnamed = {key for _, key in pairs} == {_UNTOLD} and not request.split
+        key = request.config or config, request.split or split or DEFAULT_SPLIT
+        groups[key].append(replace(each, key=key))
+    is_unnamed = not (request.split or any(split for _, (_, split) in pairs))
     return {key: groups[key] for key in sorted(groups, key=_order)}, unread, is_unnamed
 
 
@@ -218,6 +220,7 @@ def _labels(pairs: Sequence[tuple[Input, Key]], request: Request) -> dict[str, s
 
 
 def _keys(found: Found, request: Request) -> Sequence[Key | None]:
+    """The split is empty where nothing tells it."""
     inputs = found.inputs
     entries = [FORMATS[name or ""] for name in {each.format for each in inputs}]
     if request.pattern:
@@ -225,7 +228,7 @@ def _keys(found: Found, request: Request) -> Sequence[Key | None]:
     if all(each.key for each in inputs):
         return [each.key for each in inputs]
     if len(inputs) > 1 and len(entries) == 1 and (config_of := entries[0].config_of):
-        return [(config_of(each), DEFAULT_SPLIT) for each in inputs]
+        return [(config_of(each), "") for each in inputs]
     keys_of = _of_media if any(entry.is_media for entry in entries) else _by_convention
     return keys_of([each.name for each in inputs], posixpath.basename(found.root), request.split)
 
@@ -275,14 +278,14 @@ def _by_pattern(pattern: str, paths: Sequence[str]) -> list[Key | None]:
             wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
             expression += wildcards.get(piece) or re.escape(piece)
     matcher = re.compile(f"(?:.*/)?{expression}")
-    return [_key(match) if (match := matcher.fullmatch(path)) else None for path in paths]
+    return [_key(match, "") if (match := matcher.fullmatch(path)) else None for path in paths]
 
 
 def _by_convention(paths: Sequence[str], folder: str, split: str | None) -> list[Key]:
     """Read the names of C4, mC4 and OSCAR, or else words such as train and test."""
     known = [next(filter(None, (corpus.fullmatch(p) for corpus in _CORPORA)), None) for p in paths]
     if all(known):
-        return [_key(match) for match in known if match]
+        return [_key(match, DEFAULT_SPLIT) for match in known if match]
     if any(known):
         raise _unclear([path for path, match in zip(paths, known, strict=True) if not match])
     if split:
@@ -379,9 +382,9 @@ def _split_word(path: str) -> str:
     return words.pop() if words else ""
 
 
-def _key(match: re.Match[str]) -> Key:
+def _key(match: re.Match[str], split: str) -> Key:
     found = match.groupdict()
-    return found.get("config") or DEFAULT_CONFIG, found.get("split") or DEFAULT_SPLIT
+    return found.get("config") or DEFAULT_CONFIG, found.get("split") or split
 
 
 def _unclear(paths: Sequence[str]) -> HfxError:

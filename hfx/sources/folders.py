@@ -23,6 +23,7 @@ from hfx.data.compat import FOLDER_BUILDERS, folder_rows, with_media
 from hfx.data.infer import widest
 from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import MEDIA, Spec, kind, transform, value, walk
+from hfx.format.inputs import InputFiles
 from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
 from hfx.sources.arrow import held_part
 from hfx.sources.base import Part, ReadContext, Source, Split
@@ -161,10 +162,10 @@ def _source(groups: Groups, request: Request, builder: str) -> Source:
     keys = {each.name: key for key, inputs in groups.items() for each in inputs}
     media = {each.name: each for each in request.found if each.format == builder}
     metadata = [each for each in request.found if each.format != builder]
-    warnings: list[str] = []
+    stray: set[str] = set()
     if metadata:
         listings = list(_by_metadata(builder, metadata, media, request))
-        unlisted = _unlisted(listings, groups, warnings)
+        unlisted, stray = _unlisted(listings, media)
         listings += _by_folders(builder, unlisted, has_labels=False)
     else:
         listings = list(_by_folders(builder, list(media.values()), has_labels=True))
@@ -175,26 +176,26 @@ def _source(groups: Groups, request: Request, builder: str) -> Source:
     for listing in listings:
         for key, part in _parts(listing, schema, keys):
             parts[key].append(part)
-    if "label" not in schema.spec and not metadata:
-        warnings += [*_lost_labels(groups)][:1]
-    splits = [Split(*key, each, schema, inferred=types) for key, each in parts.items()]
-    return Source(splits, warnings=warnings)
+    if not ("label" in schema.spec or metadata or request.columns):
+        _refuse_lost_labels(groups, next(iter(schema.spec)))
+    splits = []
+    for key, inputs in groups.items():
+        # A file that is left out is not recorded, so that an append takes it once it is named.
+        if taken := [InputFiles(e.name, e.address, e.files) for e in inputs if e.name not in stray]:
+            splits.append(Split(*key, parts[key], schema, inputs=taken, inferred=types))
+    count, names = counted(len(stray), "file"), listed(sorted(stray))
+    warning = f"Left out {count} that no metadata names, as stock does: {names}."
+    return Source(splits, warnings=[warning] if stray else [])
 
 
-def _unlisted(listings: Sequence[_MediaRows], groups: Groups, warnings: list[str]) -> list[Input]:
-    """The files of the splits that have no metadata at all, as a test set may."""
+def _unlisted(
+    listings: Sequence[_MediaRows], media: Mapping[str, Input]
+) -> tuple[list[Input], set[str]]:
+    """The files of splits without any metadata, as a test set may be, and the names of the rest."""
     named = {name for listing in listings for row in listing.files for name in row}
-    whole, stray = [], []
-    for inputs in groups.values():
-        others = [each for each in inputs if each.name not in named]
-        if len(others) == len(inputs):
-            whole += others
-        else:
-            stray += [each.name for each in others]
-    if stray:
-        count = counted(len(stray), "file")
-        warnings.append(f"Left out {count} that no metadata names, as stock does: {listed(stray)}.")
-    return whole
+    described = {media[name].key for name in named}
+    whole = [each for each in media.values() if each.key not in described]
+    return whole, media.keys() - named - {each.name for each in whole}
 
 
 def _with_partitions(rows: _MediaRows, media: Mapping[str, Input]) -> _MediaRows:
@@ -221,13 +222,14 @@ def _parts(
         yield key, held_part(table.take(chosen), schema, listing.media)
 
 
-def _lost_labels(groups: Groups) -> Iterator[str]:
+def _refuse_lost_labels(groups: Groups, column: str) -> None:
     for inputs in groups.values():
         folders = dict.fromkeys(each.label or "." for each in inputs)
         if len(folders) > 1:
-            yield (
+            raise HfxError(
                 f"The folders {listed(folders)} give no labels. For that, at least two with "
-                "different names must lie at one depth, and none at another."
+                "different names must lie at one depth, and none at another. Move them, add a "
+                f"metadata.csv, or go without labels: columns=[{column!r}] (--columns {column})."
             )
 
 

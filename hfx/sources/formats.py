@@ -70,8 +70,9 @@ class Input:
     partitions: Mapping[str, pa.Scalar] = field(default_factory=dict)
     # Of a medium, the folders in that name that can be its class.
     label: str = ""
-    # For a shard of an export: the split and the features that its card gives.
+    # Its split, once that is known.
     key: Key | None = None
+    # For a shard of an export, those that its card gives.
     features: Spec | None = None
 
     @property

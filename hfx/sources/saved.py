@@ -179,6 +179,7 @@ class SavedSplit:
         schema, state = self.described()
         parts = parts_of(self.data, self.indices, schema) if self.data else []
         details = (state if name == self.name else replace(state, split=name)).details
+        details = replace(details, is_migrated=True)
         return Split(config, name, parts, schema, details=details), state.info
 
     def described(self) -> tuple[Schema, SavedState]:

@@ -47,12 +47,12 @@ def test_touched_and_moved_files_are_still_known(raw, out, tmp_path):
         hfx.convert(moved, out, append=True)
 
 
-def test_files_of_one_name_in_other_folders_are_told_apart_by_content(raw, out):
+def test_files_of_one_name_in_other_folders_are_told_apart(raw, out):
     folder = raw(**{"day1/log": 0, "day2/log": 1, "day3/log": 0})
     hfx.convert(folder / "day1", out)
     hfx.convert(folder / "day2", out, append=True)
     hfx.convert(folder, out, append=True)
-    assert ids(out) == {"train": [0, 1]}
+    assert ids(out) == {"train": [0, 1, 0]}
 
 
 def test_an_export_that_knows_only_the_names_of_its_files_is_converted_once_more(raw, out):

@@ -63,6 +63,56 @@ def test_files_that_an_append_adopted_are_still_another_tools(out):
     assert "train.parquet" in refused(out, hfx.save, numbered(9, 10), out)
 
 
+CSV_CARD = b"---\nconfigs:\n- config_name: default\n  data_files: mine.csv\n---\n"
+LOADED = {
+    "train.csv": {"train.csv": b"id\n1\n"},
+    "test.jsonl": {"test.jsonl": lines(1)},
+    "mine.parquet": {"mine.parquet": parquet_bytes(numbered(1, 2))},
+    "mine.csv": {"mine.csv": b"id\n1\n", "README.md": CSV_CARD},
+}
+
+
+@pytest.mark.parametrize("name", LOADED)
+def test_files_that_stock_loads_are_not_hidden_from_it(out, name):
+    written(out, LOADED[name])
+    for dry_run in (False, True):
+        assert f"reads from {name}" in refused(out, hfx.save, numbered(5, 6), out, dry_run=dry_run)
+    assert name in str(hfx.save(numbered(5, 6), out, overwrite=True))
+    assert (ids(out), contents(out)[name]) == ({"train": [5]}, LOADED[name][name])
+
+
+def test_an_append_does_not_hide_them_either(out):
+    written(out, LOADED["train.csv"])
+    assert "train.csv" in refused(out, hfx.save, numbered(5, 6), out, append=True)
+
+
+def test_a_repository_takes_a_named_split_in_place_of_its_csv(hub):
+    hub.write({"train.csv": b"id\n1\n"})
+    with pytest.raises(hfx.HfxError, match=r"train\.csv.*overwrite"):
+        hfx.save(numbered(5, 6), hub.url, split="test")
+    hfx.save(numbered(5, 6), hub.url, split="train")
+    assert hub.rows() == {"train": [5]}
+
+
+@pytest.mark.parametrize("name", ["train.csv", "mine.parquet"])
+def test_a_folder_takes_the_conversion_of_its_own_files(out, name):
+    written(out / "raw", LOADED[name] | {"stats.json": b"{}"})
+    hfx.convert(out / "raw", out)
+    assert ids(out) == {"train": [1]}
+
+
+def test_converting_some_files_in_place_does_not_hide_the_others(out):
+    written(out / "raw", {"a.jsonl": lines(1), "b.jsonl": lines(2)})
+    assert "reads from raw/b.jsonl" in refused(out, hfx.convert, out / "raw/a.jsonl", out)
+
+
+@pytest.mark.parametrize("write", [hfx.save, Dataset.save_to_disk])
+def test_a_dataset_in_a_subfolder_is_not_hidden(out, write):
+    write(numbered(0, 2), out / "sample")
+    hfx.save(numbered(5, 6), out)
+    assert (ids(out), len(hfx.load_from_disk(out / "sample"))) == ({"train": [5]}, 2)
+
+
 def test_a_split_that_the_call_does_not_name_stays(place):
     hfx.save(splits(train=(0, 2), test=(2, 3)), place.url)
     before = place.contents()
@@ -152,6 +202,22 @@ def test_converting_again_does_not_drop_what_came_since(tmp_path, out, since):
     SINCE[since](out)
     hfx.compact(out, compression="gzip")
     assert "saved, appended or edited" in refused(out, hfx.convert, folder, out)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("since", SINCE)
+def test_migrating_again_does_not_drop_what_came_since(tmp_path, out, since, in_place):
+    paths = [out] if in_place else [tmp_path / "saved", out]
+    for number in (1, 2):
+        Dataset.from_dict({"id": [number]}).save_to_disk(paths[0])
+        hfx.migrate(*paths)
+        hfx.compact(out, compression="gzip")
+    SINCE[since](out)
+    hfx.compact(out, compression="snappy")
+    Dataset.from_dict({"id": [3]}).save_to_disk(paths[0])
+    assert "saved, appended or edited" in refused(out, hfx.migrate, *paths)
+    hfx.migrate(*paths, overwrite=True)
+    assert ids(out) == {"train": [3]}
 
 
 def test_rejected_lines_stay_on_this_machine_and_follow_no_call(place, tmp_path):

@@ -145,7 +145,7 @@ def test_a_column_of_nulls_fits_any_type(out):
 def test_saving_over_the_export_it_came_from(local, streaming):
     hfx.save(numbered(0, 2000), local.url, num_shards=4)
     loaded = local.load(streaming=streaming).filter(lambda row: row["id"] % 2)
-    hfx.save(loaded, local.url)
+    hfx.save(loaded, local.url, overwrite=True)
     assert local.rows() == {"train": list(range(1, 2000, 2))}
     assert_no_leftovers(local)
 
@@ -328,17 +328,8 @@ def test_parquet_without_a_card_stays_loadable_and_only_a_splits_own_files_go(lo
 
     other = local.fresh()
     other.write({"results/scores.parquet": shard})
-    with pytest.warns(UserWarning, match="scores.parquet"):
-        hfx.save(numbered(0, 2), other.url)
+    hfx.save(numbered(0, 2), other.url, overwrite=True)
     assert_no_leftovers(other, ["results/scores.parquet"])
-
-
-def test_loose_csv_stays_with_a_warning(local):
-    local.write({"table.csv": b"id\n9\n"})
-    with pytest.warns(UserWarning, match="table.csv"):
-        hfx.save(numbered(0, 2), local.url)
-    assert local.rows() == {"train": [0, 1]}
-    assert_no_leftovers(local, ["table.csv"])
 
 
 def test_committed_shards_that_lost_their_card_are_never_deleted(local):
@@ -346,8 +337,7 @@ def test_committed_shards_that_lost_their_card_are_never_deleted(local):
         hfx.save(numbered(0, 4), local.url, num_shards=2)
     orphans = local.shards()
     Path(local.url, "README.md").unlink()
-    with pytest.warns(UserWarning, match="they stay"):
-        hfx.save(numbered(7, 9), local.url)
+    hfx.save(numbered(7, 9), local.url, overwrite=True)
     assert local.rows() == {"train": [7, 8]}
     assert set(orphans) < local.names()
 

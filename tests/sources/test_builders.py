@@ -92,8 +92,18 @@ def test_the_folders_that_a_pattern_takes_are_no_classes(tmp_path):
 
 def test_folders_that_give_no_labels(tmp_path):
     assert converted(tmp_path / "flat", pictures("test.png", "b.png")).shape == (2, 1)
-    with pytest.warns(UserWarning, match="a, b/c give no labels"):
-        assert converted(tmp_path / "uneven", pictures("a/1.png", "b/c/2.png")).shape == (2, 1)
+    with pytest.raises(hfx.HfxError, match=r"a, b/c give no labels.*--columns image"):
+        converted(tmp_path / "uneven", pictures("a/1.png", "b/c/2.png"))
+    assert converted(tmp_path / "uneven", {}, columns=["image"]).shape == (2, 1)
+
+
+def test_a_file_that_was_left_out_is_appended_once_the_metadata_names_it(tmp_path):
+    table = b"file_name,n\na.png,1\n"
+    for files in (pictures("a.png", "b.png") | {"metadata.csv": table}, pictures("c.png")):
+        with pytest.warns(UserWarning, match="Left out"):
+            assert converted(tmp_path, files, append=True)["n"].to_pylist() == [1]
+    files = {"metadata.csv": table + b"b.png,2\nc.png,3\n"}
+    assert converted(tmp_path, files, append=True)["n"].to_pylist() == [1, 2, 3]
 
 
 def test_metadata_is_read_exactly(tmp_path, out):

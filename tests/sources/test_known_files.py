@@ -13,7 +13,7 @@ from hfx.format.snapshot import Snapshot
 from hfx.sources import files
 from hfx.sources.formats import Request
 from hfx.stores import open_store
-from tests.support.checks import ids, jsonl, png
+from tests.support.checks import contents, ids, jsonl, png
 from tests.support.inputs import archive, converted, written
 
 PACKERS = {"gz": gzip.compress, "xz": lzma.compress}
@@ -86,6 +86,50 @@ def test_a_file_beside_its_compressed_copy_is_read_once(logs, out):
     written(source, {"c.jsonl": packed("c", 4), "c.jsonl.xz": packed("c.xz", 4)})
     hfx.convert(source, out, append=True)
     assert ids(out) == {"train": [1, 2, 3, 4]}
+
+
+@pytest.mark.parametrize("then", ["", "tue.jsonl"], ids=["the folder", "the file"])
+def test_two_files_with_the_same_bytes_are_two_files_in_an_append_too(logs, out, then):
+    hfx.convert(source := logs({"mon.jsonl": [1]}), out)
+    written(source, {"tue.jsonl": packed("tue", 1)})
+    for _ in range(2):
+        hfx.convert(source / then, out, append=True)
+    assert ids(out) == {"train": [1, 1]}
+    hfx.convert(logs({"a.jsonl": [1], "b.jsonl": [1], "c.jsonl": [1]}), out, append=True)
+    assert ids(out) == {"train": [1, 1, 1]}
+
+
+def test_a_file_that_is_gone_is_not_taken_for_its_twin(logs, out):
+    hfx.convert(logs({"mon.jsonl": [1], "tue.jsonl": [1]}), out)
+    with pytest.raises(hfx.HfxError, match=r"came from tue\.jsonl"):
+        hfx.convert(logs({"mon.jsonl": [1]}), out)
+
+
+def test_files_whose_rows_were_saved_over_are_not_appended_again(logs, out):
+    hfx.convert(source := logs({"secret.jsonl": [1, 2]}), out)
+    for column in ("a", "b"):
+        hfx.save(hfx.load_from_disk(out, split="train").to_pandas().assign(**{column: 0}), out)
+    assert not any(b"secret" in data for data in contents(out).values())
+    written(source, {"new.jsonl": packed("new", 3)})
+    with pytest.raises(hfx.HfxError, match=r"saved over after the rows of secret\.jsonl"):
+        hfx.convert(source, out, append=True)
+    with pytest.warns(UserWarning, match="now null"):
+        hfx.convert(source / "new.jsonl", out, append=True)
+    assert ids(out) == {"train": [1, 2, 3]}
+    hfx.convert(source, out, overwrite=True)
+    hfx.convert(source, out, append=True)
+    assert ids(out) == {"train": [3, 1, 2]}
+
+
+@pytest.mark.parametrize("pattern", [None, "*.jsonl", "{config}/*"])
+def test_an_append_of_files_does_not_guess_its_split(logs, out, pattern):
+    hfx.convert(logs({"train.jsonl": [1], "test.jsonl": [2]}), out)
+    logs({"more.jsonl": [3]}, "new/default")
+    source = logs({"more.jsonl": [4]}, "new/a").parent
+    with pytest.raises(hfx.HfxError, match=r"could be meant for.*--split"):
+        hfx.convert(source, out, pattern=pattern, append=True)
+    hfx.convert(source / "default", out, pattern=pattern, append=True, split="test")
+    assert ids(out) == {"train": [1], "test": [2, 3]}
 
 
 def test_a_file_is_inflated_only_where_it_is_in_doubt(logs, out, monkeypatch):

@@ -256,8 +256,7 @@ def test_a_saved_folder_inside_a_repository(hub, tmp_path):
     hub.upload(tmp_path / "upload")
     with pytest.raises(hfx.HfxError, match="only at the top"):
         hfx.migrate(f"{hub.url}/inner")
-    with pytest.warns(UserWarning, match="These files stay"):
-        hfx.migrate(f"{hub.url}/inner", hub.url)
+    hfx.migrate(f"{hub.url}/inner", hub.url)
     assert hub.rows() == {"train": span(0, 3)}
 
 
