@@ -259,7 +259,8 @@ class Pages(NamedTuple):
         first_rows = np.append(index.first_rows, rows)
         if offsets[0] < chunk.start or np.any(np.diff(offsets) != index.sizes):
             return None
-        if first_rows[0] or np.any(np.diff(first_rows) <= 0):
+        # pyarrow may put an empty page before a last list. In other files, a row may span pages.
+        if first_rows[0] or np.any(np.diff(first_rows) < (0 if is_sealed else 1)):
             return None
         sums = data[:-INDEX_SUM_BYTES][-_HEADER_SUM_BYTES * len(offsets) :] if is_sealed else b""
         return cls(chunk, array("q", offsets.tobytes()), array("q", first_rows.tobytes()), sums)

@@ -82,6 +82,19 @@ def test_every_bit_of_a_page_header_is_covered(out, compression):
                 read()
 
 
+def test_a_chunk_with_an_empty_page_is_covered_too(out, monkeypatch):
+    """pyarrow writes one where a page of lists is full just before the last row."""
+    monkeypatch.setattr(encode, "_SMALLEST", 64)
+    hfx.save(Dataset(table := TABLES["nested"], fingerprint="x"), out)
+    (shard,), opened = shards(out), hfx.load_from_disk(out).data
+    assert all(opened.read(range(n, 40)).equals(table[n:]) for n in (0, 38, 39))
+    start = pq.read_metadata(shard).row_group(0).column(0).data_page_offset
+    shard.write_bytes(flipped(shard.read_bytes(), start + 14, 2))
+    for read in lambda: opened.read(range(40)), lambda: read_as_convert_does(shard):
+        with pytest.raises(hfx.HfxError, match="header of a page"):
+            read()
+
+
 def test_convert_gives_no_damage_a_new_checksum(out, tmp_path):
     table, other = pa.table({"x": np.arange(5000) + 10**9}), tmp_path / "other.parquet"
     pq.write_table(table, other, write_page_checksum=True, compression="none", use_dictionary=False)
