@@ -11,7 +11,7 @@ import pytest
 import hfx
 from hfx.stores import local as disk
 from hfx.stores.local import LocalStore
-from tests.support.checks import assert_no_leftovers, jsonl, numbered, span, splits, stream
+from tests.support.checks import assert_no_leftovers, jsonl, numbered, shards, span, splits, stream
 from tests.support.crashes import killed_after, stores_a_shard
 
 fcntl = pytest.importorskip("fcntl")
@@ -126,13 +126,15 @@ def test_private_files_give_private_files(tmp_path, mode):
     ] * 3
 
 
-def test_a_private_source_does_not_close_a_shared_export(tmp_path, out):
+def test_a_private_source_closes_only_the_new_files_of_a_shared_export(tmp_path, out):
     hfx.save(numbered(0, 1), out)
     before = open_bits(out)
+    shared = [out / "README.md", *shards(out)]
     (lines := tmp_path / "a.jsonl").write_bytes(jsonl(numbered(1, 2)))
     lines.chmod(0o600)
     hfx.convert(lines, out, append=True)
-    assert open_bits(out) == before != {0}
+    assert {path.stat().st_mode & 0o077 for path in shared} == before != {0}
+    assert [path.stat().st_mode & 0o077 for path in shards(out) if path not in shared] == [0]
 
 
 def test_a_failed_write_leaves_no_empty_folder(out):
