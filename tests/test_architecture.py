@@ -85,6 +85,15 @@ def test_private_attributes_of_dependencies_stay_in_compat():
     assert {name: used for name, used in found.items() if used and "compat" not in name} == {}
 
 
+def test_only_the_clean_up_chooses_what_a_commit_removes():
+    def builds_one(node):
+        is_call = isinstance(node, ast.Call)
+        return is_call and "Removal" in map(ast.unparse, [node.func, *node.args[:1]])
+
+    found = {name for name, path in MODULES.items() if any(map(builds_one, ast.walk(parsed(path))))}
+    assert found == {"format.cleanup", "format.manifest", "stores.repository"}
+
+
 def test_no_test_module_imports_another():
     tests = list(Path(__file__).parent.rglob("*.py"))
     assert len(tests) > 50

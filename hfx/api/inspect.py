@@ -223,7 +223,7 @@ def _of_files(found: Found, source: Source, snapshot: Snapshot, quoted: str) -> 
         replace(split, parts=[p.whole if isinstance(p, InputPart) else p for p in split.parts])
         for split in source.splits
     ]
-    kind, own_problems, doubt, own_notes = entry.describe(own, formats, snapshot)
+    kind, own_problems, caveat, own_notes = entry.describe(own, formats, snapshot)
     builder, notes = entry.stock_builder, [*source.notes, *source.warnings, *own_notes]
     problems = list(_file_problems(builder, source.splits, snapshot)) if builder else []
     problems += own_problems
@@ -233,8 +233,8 @@ def _of_files(found: Found, source: Source, snapshot: Snapshot, quoted: str) -> 
     for bad in map(json.loads, bad_lines[:1]):
         problems.append(f"{bad['file']}, line {bad['line']}: {bad['error']}.")
         command += " --encoding ENCODING" if bad["error"] == NOT_UTF8 else " --on-error skip"
-    if problems or doubt:
-        reads, detail = (False, " ".join(problems)) if problems else (None, doubt or "")
+    if problems or caveat:
+        reads, detail = (False, " ".join(problems)) if problems else (None, caveat or "")
     else:
         reads, detail, command = True, "It finds these splits and features.", "none needed"
     return Report(snapshot.store.url, kind, splits, reads, detail, command, notes)

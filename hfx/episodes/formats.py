@@ -284,7 +284,7 @@ def _warnings(form: RowForm) -> Iterator[str]:
         if column.is_promoted:
             yield f"The array {name!r} has several dtypes, and is stored as {column.dtype}."
     for name, attribute in form.attributes.items():
-        if attribute.spec != attribute.recipe:
+        if attribute.spec != attribute.inferred:
             yield f"No one type holds the attribute {name!r}, so it is stored as JSON text."
 
 

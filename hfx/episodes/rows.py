@@ -126,7 +126,7 @@ class AttributeColumn:
 
     name: str
     # JSON_TEXT where no one type holds the values.
-    recipe: Spec
+    inferred: Spec
     # Whether the values have one numpy dtype, which the column keeps.
     is_native: bool
 
@@ -144,7 +144,7 @@ class AttributeColumn:
 
     @property
     def spec(self) -> Spec:
-        return with_text_as_strings(self.recipe)
+        return with_text_as_strings(self.inferred)
 
     def to_arrow(self, given: Any, target: pa.DataType) -> pa.Array:
         if self.is_native and given is not None:
@@ -152,7 +152,7 @@ class AttributeColumn:
             dtype = "binary" if isinstance(given, bytes) else dtype_name(array.dtype)
             return Column(self.name, dtype, (), False, False, False).to_arrow(array, target)
         row, schema = {self.name: as_json(given, self.name)}, Schema({self.name: self.spec})
-        return build_table([row], {self.name: self.recipe}, schema).column(0).chunk(0)
+        return build_table([row], {self.name: self.inferred}, schema).column(0).chunk(0)
 
 
 def as_json(given: Any, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Decide which files may be removed. Everything that hfx deletes is chosen here."""
+"""Decide which files may be removed. All that a commit removes is chosen here."""
 
 import posixpath
 import re
@@ -62,6 +62,10 @@ def of_exports(snapshot: Snapshot, ended: Sequence[str], needed: Collection[str]
         if path not in needed and path not in intents and names.writer_of(path) in ended
     ]
     return [files, *([Removal(path)] for path in intents if path not in needed)]
+
+
+def intents(export_ids: Iterable[str]) -> Removals:
+    return [[Removal(names.intent_of(export_id)) for export_id in export_ids]]
 
 
 def uncommitted_shards(snapshot: Snapshot, export_id: str) -> list[Removal]:

@@ -180,8 +180,8 @@ class Transaction:
         committed = Committed(layout.splits, layout.warnings, unacknowledged=self._evidence)
         if self._evidence and (keeper := keeper_of_evidence(self._store)) is not self._store:
             record = {names.intent_of(self._id): self._intent.dump()}
-            failed = [names.intent_of(each) for each in resumed if not is_committed(snapshot, each)]
-            keeper.commit(Change("Note", record, removals=[list(map(Removal, failed))]))
+            failed = [each for each in resumed if not is_committed(snapshot, each)]
+            keeper.commit(Change("Note", record, removals=cleanup.intents(failed)))
         try:
             self._store.commit(change)
         except ConflictError:

@@ -1,4 +1,4 @@
-"""The source of `hfx.convert`: files, sorted into configs and splits by their names."""
+"""Which split each file of `find.py` goes to, and the `Source` that they make for `convert`."""
 
 import os
 import posixpath

@@ -1,4 +1,4 @@
-"""Turn paths, folders and globs into the inputs that are the data, each with its format."""
+"""Which files a call reads: expand paths, globs and zip files, and pass over companions."""
 
 import json
 import os

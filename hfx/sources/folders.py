@@ -237,11 +237,11 @@ def _entry(builder: str, media: str) -> Format:
     suffixes = {
         suffix.lower() for suffix, its in compat.BUILDER_BY_SUFFIX.items() if its == builder
     }
-    doubt = "It guesses the types of metadata from its first rows, and splits from any name."
+    caveat = "It guesses the types of metadata from its first rows, and splits from any name."
     return Format(
         builder,
         partial(_source, builder=builder),
-        lambda *_: Description(f"{media} folder", doubt=doubt),
+        lambda *_: Description(f"{media} folder", caveat=caveat),
         suffix=f"({'|'.join(map(re.escape, sorted(suffixes)))})",
         has_partitions=True,
         is_media=True,

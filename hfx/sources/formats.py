@@ -1,4 +1,4 @@
-"""What a format says about itself in the registry, and what it is handed."""
+"""The types that a format is written with: `Format`, and the `Request` and `Input` that it gets."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -104,7 +104,7 @@ class Description(NamedTuple):
     kind: str
     # Why stock `load_dataset` misreads them, or else why it might.
     problems: Sequence[str] = ()
-    doubt: str | None = None
+    caveat: str | None = None
     notes: Sequence[str] = ()
 
 

@@ -1,4 +1,4 @@
-"""The formats that `convert` and `inspect` take. A new format is one entry here."""
+"""The list of all formats, and which of them a file has. A new format is one entry here."""
 
 import posixpath
 import re

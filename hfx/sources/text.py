@@ -72,7 +72,7 @@ def _source(groups: Groups, request: Request) -> Source:
 
 
 def _describe(*_: object) -> Description:
-    return Description("text", doubt="It gives the same rows, but keeps a byte order mark.")
+    return Description("text", caveat="It gives the same rows, but keeps a byte order mark.")
 
 
 TEXT = Format(

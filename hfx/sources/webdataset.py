@@ -159,7 +159,7 @@ WEBDATASET = Format(
     _source,
     lambda *_: Description(
         "WebDataset",
-        doubt="It takes the features from five samples, and an archive that is cut for whole.",
+        caveat="It takes the features from five samples, and an archive that is cut for whole.",
         notes=["The features come from the first rows. convert takes them from all rows."],
     ),
     aliases=("tar",),

@@ -100,8 +100,8 @@ class CsvPart(LinesPart):
                 f"The last row of {self.file} seems to hold totals. To leave it out, "
                 f"{option('skipfooter', 1)}. To keep it, skipfooter=0."
             )
-        if types and (doubt := types.doubt(self.header, self.options)):
-            raise HfxError(f"In {self.file}, {doubt}.")
+        if types and (ambiguity := types.ambiguity(self.header, self.options)):
+            raise HfxError(f"In {self.file}, {ambiguity}.")
 
     def _cut(self, text: Text, find: Callable[[memoryview], Quotes]) -> Iterator[Block]:
         found: Quotes | None = None

@@ -117,7 +117,7 @@ class CsvTypes(InferredTypes):
         columns = [_typed(cells[each.name], each.type, options) for each in fields]
         return pa.Table.from_arrays(columns, schema=fields) if columns else cells.select([])
 
-    def doubt(self, header: Header, options: CsvOptions) -> str | None:
+    def ambiguity(self, header: Header, options: CsvOptions) -> str | None:
         """Why the numbers of a file that was read to its end may be meant otherwise."""
         if options.decimal == "." or (options.has_decimal_commas and options.thousands):
             return None

@@ -175,7 +175,7 @@ JSON = Format(
     _source,
     lambda *_: Description(
         "JSON Lines corpus",
-        doubt="It can fail on late keys, and it alters dates and mixed values.",
+        caveat="It can fail on late keys, and it alters dates and mixed values.",
         notes=["The features come from the first rows. convert takes them from all rows."],
     ),
     aliases=_LINES,
