@@ -81,7 +81,7 @@ def _files_of_others(snapshot: Snapshot, commit: Commit, old: SplitRecord) -> It
 def _hidden_from_stock(snapshot: Snapshot, commit: Commit) -> Iterator[Loss]:
     """Files that stay, but that `load_dataset` reads now and the new card will not name."""
     staying = _staying(snapshot, commit)
-    loaded = {shard.path: split.key for split in snapshot.splits for shard in split.shards}
+    loaded = {shard.path: s.key for s in snapshot.splits if s.foreign for shard in s.shards}
     loose = {path: (DEFAULT_CONFIG, name) for name, own in snapshot.loose.items() for path in own}
     if not are_parquet(loose):  # Stock reads one format. Files of others are companions.
         suffixes = Counter(map(suffix_of, sorted(loose.keys() & commit.protected) or loose))
