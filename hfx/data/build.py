@@ -29,8 +29,8 @@ from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import (
     JSON_TEXT,
     MEDIA,
-    ConflictError,
     Spec,
+    TypeConflictError,
     describe,
     is_array,
     is_list,
@@ -110,13 +110,13 @@ class TableBuilder:
         def fault(last: int) -> Exception | None:
             try:
                 step(rows[: last + 1])
-            except (ConflictError, MisfitError) as error:
+            except (TypeConflictError, MisfitError) as error:
                 return error
             return None
 
         try:
             return step(rows)
-        except (ConflictError, MisfitError):
+        except (TypeConflictError, MisfitError):
             row = bisect_left(range(len(rows)), True, key=lambda last: bool(fault(last)))
         cure = "Change the value, or give features that hold it."
         raise HfxError(f"In row {self.rows + row:,}, {fault(row)}. {cure}")

@@ -31,8 +31,8 @@ from hfx.data.spec import (
     JSON,
     JSON_TEXT,
     NULL,
-    ConflictError,
     Spec,
+    TypeConflictError,
     describe,
     is_plain_json,
     join,
@@ -96,7 +96,7 @@ class InferredTypes(ABC):
 
     @abstractmethod
     def merge(self, other: Any) -> "InferredTypes":
-        """The types of both sets of rows. Raises ConflictError if there are none."""
+        """The types of both sets of rows. Raises TypeConflictError if there are none."""
 
     def ordered_after(self, guess: Any) -> "InferredTypes":
         """With what was found since `guess` in an order that does not depend on timing."""
@@ -145,7 +145,7 @@ class RowTypes(InferredTypes):
         return RowTypes, tuple(getattr(self, each.name) for each in fields(self))
 
     def after(self, rows: Sequence[Row]) -> "RowTypes":
-        """Widened for these rows too. Raises ConflictError if no types hold them."""
+        """Widened for these rows too. Raises TypeConflictError if no types hold them."""
         return self._with(Field.of(rows), self.declared, self.varied)
 
     def merge(self, other: "RowTypes") -> "RowTypes":
@@ -211,7 +211,7 @@ class RowTypes(InferredTypes):
         for path, own in walk(self.spec) if self.is_stream else ():
             new = nodes.get(path, own)
             if own not in (NULL, new) and (own == JSON or new == JSON_TEXT):
-                raise ConflictError(
+                raise TypeConflictError(
                     f"column {path!r} has to become {describe(new)}, which the rows before cannot, "
                     "since they are read only once (a list is read twice)"
                 )
@@ -225,7 +225,7 @@ def widest(
     for file, spec in specs:
         try:
             types = types.merge(RowTypes(declared=spec))
-        except ConflictError as conflict:
+        except TypeConflictError as conflict:
             raise HfxError(f"In {file}, {conflict} as in the files before it. {cure}.") from None
     return types
 
@@ -399,7 +399,7 @@ def _specs_of(values: Sequence[Any], path: str | None) -> Iterable[Spec]:
         return [spec_of(as_arrow(run, type(first)).type) for run in runs.values() or [values]]
     except (*REFUSALS, HfxError) as error:
         shown = reprlib.repr(first)
-        raise ConflictError(f"column {path!r} holds {shown}, which no feature keeps") from error
+        raise TypeConflictError(f"column {path!r} holds {shown}, which no feature keeps") from error
 
 
 def _columns(objects: Iterable[Row], path: str | None) -> dict[str, list[Any]]:
@@ -409,7 +409,7 @@ def _columns(objects: Iterable[Row], path: str | None) -> dict[str, list[Any]]:
             columns[name].append(given)
     for name in (name for name in columns if not isinstance(name, str)):
         where = "the row" if path is None else f"column {path!r}"
-        raise ConflictError(f"{where} has the key {name!r:.60}, which is not a string")
+        raise TypeConflictError(f"{where} has the key {name!r:.60}, which is not a string")
     return columns
 
 
@@ -465,7 +465,7 @@ class _Choice:
 
     def _json(self, seen: Field, path: str, reason: str) -> Spec:
         if NOT_JSON in seen.facts:
-            raise ConflictError(f"column {path!r} {reason}, and JSON cannot hold them all")
+            raise TypeConflictError(f"column {path!r} {reason}, and JSON cannot hold them all")
         self._kept.append(path)
         if ANY_HUGE in seen.facts:
             cause = "Json cannot decode such large numbers"
@@ -493,7 +493,7 @@ def _obstacle(seen: Field) -> str | None:
     known, kinds = seen.facts, seen.facts & set(_KINDS.values())
     try:
         is_mixed = len(kinds & {"list", "object"}) + (_scalar(seen) != NULL) > 1
-    except ConflictError:
+    except TypeConflictError:
         is_mixed = True
     if is_mixed:
         return f"mixes {' and '.join(sorted({*kinds, *map(describe, seen.others)}))} values"

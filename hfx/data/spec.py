@@ -14,7 +14,7 @@ MEDIA = {"Audio", "BioSequence", "BioStructure", "Image", "Mesh", "Nifti", "Pdf"
 _JSON_DTYPES = re.compile(r"null|bool|(large_)?string|float(32|64)|u?int\d+")
 
 
-class ConflictError(Exception):
+class TypeConflictError(Exception):
     """No one type holds the values of a field. Its message is a clause that names the field."""
 
 

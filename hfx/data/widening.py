@@ -25,8 +25,8 @@ from hfx.data.spec import (
     JSON,
     JSON_TEXT,
     NULL,
-    ConflictError,
     Spec,
+    TypeConflictError,
     describe,
     is_array,
     is_list,
@@ -56,7 +56,7 @@ def is_message(keys: Container[str]) -> bool:
 
 
 def widen(earlier: Spec, later: Spec, path: str = "", in_chat: bool = False) -> Spec:
-    """The type that holds both, with new fields last. Raises ConflictError if there is none."""
+    """The type that holds both, with new fields last. Raises TypeConflictError if there is none."""
     if earlier == later or later == NULL:
         return earlier
     if earlier == NULL:
@@ -135,8 +135,8 @@ def varied_fields(narrow: Spec, wide: Spec) -> frozenset[str]:
     )
 
 
-def _conflict(path: str, earlier: Spec, later: Spec) -> ConflictError:
-    return ConflictError(f"column {path!r} is {describe(later)}, not {describe(earlier)}")
+def _conflict(path: str, earlier: Spec, later: Spec) -> TypeConflictError:
+    return TypeConflictError(f"column {path!r} is {describe(later)}, not {describe(earlier)}")
 
 
 def _fits_json(spec: Spec) -> bool:
@@ -164,7 +164,7 @@ def _struct(one: Spec, other: Spec, path: str, in_chat: bool) -> Spec:
             )
             for name in one | other
         }
-    except ConflictError:
+    except TypeConflictError:
         if can_be_json:
             return JSON
         raise

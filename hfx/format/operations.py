@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hfx.common.errors import HfxError, SupersededError
 from hfx.common.text import listed
 from hfx.data.reshape import Integers
-from hfx.data.spec import ConflictError, Spec
+from hfx.data.spec import Spec, TypeConflictError
 from hfx.data.widening import Widening, misfit, widen_stored
 from hfx.format import names
 from hfx.format.card import Card
@@ -270,7 +270,7 @@ class Layout:
         texts = (peer.details.json_text, new.details.json_text) if is_append else ()
         try:
             wide = widen_stored(kept, own, *texts)
-        except ConflictError as conflict:
+        except TypeConflictError as conflict:
             reason = str(conflict)
         else:
             if not (reason := misfit(own, kept) or ""):

@@ -14,7 +14,7 @@ from typing import Any
 from hfx.common.errors import HfxError
 from hfx.data.infer import InferredTypes, is_outgrown
 from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError, Spec
+from hfx.data.spec import Spec, TypeConflictError
 from hfx.data.widening import Widening, widen
 from hfx.format.operations import Append, Commit, Layout, Operation, Replace, Rewrite
 from hfx.format.snapshot import Snapshot
@@ -157,7 +157,7 @@ def with_shared_types(states: Sequence[SplitState]) -> list[SplitState]:
         by_config.setdefault(state.split.config, []).append(state)
     shared = {}
     for config, members in by_config.items():
-        with suppress(ConflictError):
+        with suppress(TypeConflictError):
             types, guess = _merged(each.types for each in members), members[0].guess
             shared[config] = types.ordered_after(guess) if guess else types
     return [replace(s, types=s.types and shared.get(s.split.config, s.types)) for s in states]
@@ -192,7 +192,7 @@ def _shared(splits: Sequence[Split]) -> Sequence[Split]:
     specs = [split.schema.spec for split in splits if split.schema]
     try:
         wide = reduce(widen, specs)
-    except ConflictError:
+    except TypeConflictError:
         return []
     widened = []
     for split, own in zip(splits, specs, strict=True):

@@ -18,7 +18,7 @@ from hfx.data.build import TableBuilder
 from hfx.data.cast import cast_table, with_json_parsed
 from hfx.data.infer import REFUSALS, RowTypes
 from hfx.data.schema import Schema, metadata_of, schema_of
-from hfx.data.spec import MEDIA, ConflictError, kind
+from hfx.data.spec import MEDIA, TypeConflictError, kind
 from hfx.format import names
 from hfx.reader.state import SavedState
 from hfx.reader.stored import Rows
@@ -247,7 +247,7 @@ class StreamPart(Part):
                 else:
                     table = with_json_parsed(table, builder.schema)
                 typed = cast_table(_with_media_cast(table, builder.schema), builder.schema, own)
-            except ConflictError as conflict:
+            except TypeConflictError as conflict:
                 raise HfxError(
                     f"In row {row:,} of the stream, {conflict} as before. Make the values one "
                     "type, or give the stream features=."

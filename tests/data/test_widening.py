@@ -12,7 +12,7 @@ import hfx
 from hfx import HfxError
 from hfx.data.cast import cast_table
 from hfx.data.schema import Schema, schema_of, spec_of
-from hfx.data.spec import ConflictError, list_of, value
+from hfx.data.spec import TypeConflictError, list_of, value
 from hfx.data.widening import widen
 from tests.support.features import HAS_JSON
 
@@ -80,7 +80,7 @@ def test_arrays_widen_in_their_first_dimension():
     ids=str,
 )
 def test_a_conflict_names_its_column(one, other):
-    with pytest.raises(ConflictError, match=r"'a\.b'"):
+    with pytest.raises(TypeConflictError, match=r"'a\.b'"):
         widen({"a": {"b": one}}, {"a": {"b": other}})
 
 
