@@ -17,7 +17,7 @@ from hfx.common.text import fingerprint, listed
 from hfx.data import compat
 from hfx.data.infer import widest
 from hfx.reader.stream import Stream
-from hfx.reader.stream.blocks import Member, Source
+from hfx.reader.stream.blocks import Chain, Member
 from hfx.reader.stream.compat import as_iterable_dataset, fingerprint_of
 from hfx.reader.stream.order import Mix
 from hfx.sources.columns import column_names, require_columns
@@ -84,10 +84,10 @@ def stream(
     members = list(map(_member, opened))
     weights = None if probabilities is None else _shares(probabilities, members)
     if weights is None:
-        shares = {Source(members, features.arrow_schema): 1.0}
+        shares = {Chain(members, features.arrow_schema): 1.0}
     else:
         pairs = zip(members, weights, strict=True)
-        shares = {Source([each], features.arrow_schema): share for each, share in pairs if share}
+        shares = {Chain([each], features.arrow_schema): share for each, share in pairs if share}
     mix = Mix(tuple(map(len, shares)), tuple(shares.values()), lanes, seed)
     if drop_last and mix.length < lanes:
         raise HfxError(

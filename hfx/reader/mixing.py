@@ -15,10 +15,10 @@ from hfx.reader import compat
 from hfx.reader.ahead import numbers_in
 from hfx.reader.gather import HeldRows, Rows, gathered
 from hfx.reader.stored import StoredSplit
-from hfx.reader.table import LazyTable, Source
+from hfx.reader.table import LazyTable, RowSource
 
 
-class _Mix(Source):
+class _Mix(RowSource):
     """Rows that come from other lazy tables."""
 
     def __init__(self, members: Sequence[LazyTable]) -> None:
@@ -174,7 +174,7 @@ class _Ordered(_Mix):
         return HeldRows(self._order.to_batches(), self._order.schema)
 
 
-class _Unpacked(Source):
+class _Unpacked(RowSource):
     """A table of `datasets`' own, in memory or mapped."""
 
     def __init__(self, table: Any) -> None:

@@ -38,7 +38,7 @@ _STEP_BYTES = 128 << 10
 REMOTE_PATH = re.compile(r"((zip|tar)://((?!::).)*::)*(https?|hf|s3|gs)://((?!::).)*", re.DOTALL)
 
 
-class Source(ABC):
+class RowSource(ABC):
     """What a lazy table shows a part of: a split, or a mix of tables."""
 
     # Whether rows with neighbouring numbers lie apart.
@@ -81,7 +81,7 @@ class Source(ABC):
         return str(Hasher.hash([self, list(map(os.path.getmtime, self.mapped_files))]))
 
 
-class SplitSource(Source):
+class SplitSource(RowSource):
     """All rows of a split."""
 
     def __init__(self, split: StoredSplit) -> None:
@@ -127,7 +127,7 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
 
     def __init__(
         self,
-        source: Source,
+        source: RowSource,
         span: range,
         schema: pa.Schema,
         columns: Sequence[Derivation],
@@ -143,7 +143,7 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
         self._ahead = ahead.ReadAhead()
 
     @classmethod
-    def of(cls, source: Source, schema: pa.Schema) -> "LazyTable":
+    def of(cls, source: RowSource, schema: pa.Schema) -> "LazyTable":
         return cls(source, range(len(source)), schema, list(map(Derivation, schema)), len(schema))
 
     def __reduce__(self) -> tuple[Any, ...]:

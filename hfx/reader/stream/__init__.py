@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.common.text import fingerprint
-from hfx.reader.stream.blocks import BlockReader, Source
+from hfx.reader.stream.blocks import BlockReader, Chain
 from hfx.reader.stream.order import Epoch, Mix, Window
 
 _BLOCK_BYTES = 1_000_000
@@ -28,7 +28,7 @@ _FIRST_BATCH_ROWS = 32
 class Stream:
     """All that decides the rows of every epoch. Workers count the rows of their own lanes."""
 
-    sources: Sequence[Source]
+    sources: Sequence[Chain]
     # Equal only for equal rows and features.
     fingerprint: str
     mix: Mix
@@ -98,7 +98,7 @@ class Stream:
         return source.nbytes <= (_SMALL_SOURCE_BYTES if repeats else _BLOCK_BYTES)
 
 
-def _row_bytes(source: Source) -> float:
+def _row_bytes(source: Chain) -> float:
     return max(1, source.nbytes / max(1, len(source)))
 
 

@@ -51,7 +51,7 @@ class Member:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Chain:
     """Datasets as one run of rows, in the stream's features."""
 
     members: Sequence[Member]
@@ -99,7 +99,7 @@ class _Shuffled:
 class BlockReader:
     """Reads the windows of one worker. It holds a block for each lane, and some that come next."""
 
-    def __init__(self, sources: Sequence[Source], kept_whole: Iterable[int]) -> None:
+    def __init__(self, sources: Sequence[Chain], kept_whole: Iterable[int]) -> None:
         self._sources = sources
         self._whole: dict[int, pa.RecordBatch | None] = dict.fromkeys(kept_whole)
         is_local = all(split.store.is_local for each in sources for split in each.splits)
