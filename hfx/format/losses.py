@@ -17,7 +17,7 @@ from hfx.format import cleanup, inputs
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import DEFAULT_CONFIG, STATE, exports_in, label
 from hfx.format.operations import Commit, Replace
-from hfx.format.patterns import are_parquet, suffix_of
+from hfx.format.patterns import are_parquet, builder_of, suffix_of
 from hfx.format.snapshot import Snapshot
 
 _APPEND = "To add the new rows instead, pass append=True (--append)."
@@ -86,6 +86,8 @@ def _hidden_from_stock(snapshot: Snapshot, commit: Commit) -> Iterator[Loss]:
     if not are_parquet(loose):  # Stock reads one format. Files of others are companions.
         suffixes = Counter(map(suffix_of, sorted(loose.keys() & commit.protected) or loose))
         most = max(suffixes.values())
+        if most == 1:
+            loose = {p: key for p, key in loose.items() if not _is_note(snapshot, p, key[1])}
         loaded = {path: key for path, key in loose.items() if suffixes[suffix_of(path)] == most}
     others = {shard.path for split in staying for shard in split.shards}.union(commit.protected)
     others |= {each.path for each in cleanup.replaced_files(snapshot, staying, commit.protected)}
@@ -98,6 +100,12 @@ def _hidden_from_stock(snapshot: Snapshot, commit: Commit) -> Iterator[Loss]:
     hidden = [path for path, key in loaded.items() if not (key in meant or path in others)]
     if paths := listed((path for path in hidden if not path.startswith(tuple(inner))), 4):
         yield Loss(f"the rows that load_dataset reads from {paths} (the files stay)", _ELSEWHERE)
+
+
+def _is_note(snapshot: Snapshot, path: str, split: str) -> bool:
+    """Stock loads a lone `notes.txt` or `plot.png` too, but nobody means that as a dataset."""
+    is_small = snapshot.files[path].size < 1 << 20
+    return is_small and builder_of(path) in ("text", "imagefolder") and split not in path
 
 
 def _not_migrated_again(snapshot: Snapshot, old: SplitRecord, new: Replace) -> Iterator[Loss]:

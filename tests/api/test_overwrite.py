@@ -66,6 +66,8 @@ def test_files_that_an_append_adopted_are_still_another_tools(out):
 CSV_CARD = b"---\nconfigs:\n- config_name: default\n  data_files: mine.csv\n---\n"
 LOADED = {
     "train.csv": {"train.csv": b"id\n1\n"},
+    "train.txt": {"train.txt": b"a\n"},
+    "a.txt": {"a.txt": b"a\n", "b.txt": b"b\n"},
     "test.jsonl": {"test.jsonl": lines(1)},
     "mine.parquet": {"mine.parquet": parquet_bytes(numbered(1, 2))},
     "mine.csv": {"mine.csv": b"id\n1\n", "README.md": CSV_CARD},
