@@ -16,6 +16,7 @@ __all__ = [
     "inspect",
     "load",
     "load_from_disk",
+    "map",
     "migrate",
     "save",
     "stream",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from hfx.api.inspect import inspect
     from hfx.api.load import load
     from hfx.api.load_from_disk import load_from_disk
+    from hfx.api.map import map
     from hfx.api.migrate import migrate
     from hfx.api.save import save
     from hfx.api.stream import stream

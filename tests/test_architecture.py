@@ -121,7 +121,7 @@ def test_every_class_says_what_it_is():
 
 
 def test_the_public_surface():
-    functions = "compact convert files inspect load load_from_disk migrate save stream verify"
+    functions = "compact convert files inspect load load_from_disk map migrate save stream verify"
     assert hfx.__all__ == ["Export", "HfxError", *functions.split()]
     assert hfx.__version__ == metadata.version("hfx")
 

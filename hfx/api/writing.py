@@ -22,8 +22,13 @@ from hfx.stores.base import File, Removal, Store
 KEPT_FOLDER = ".save_to_disk"
 
 
-def write(source: Source | Callable[[Snapshot], Source], store: Store, options: Options) -> Export:
-    """A source that depends on the destination is made anew whenever the call starts again."""
+def write(
+    source: Source | Callable[[Snapshot], Source], store: Store, options: Options, depth: int = 3
+) -> Export:
+    """A source that depends on the destination is made anew whenever the call starts again.
+
+    The user's own code lies `depth` calls up.
+    """
     if isinstance(source, Source):  # Refuse before a repository is created.
         export.require_storable(source)
 
@@ -42,7 +47,7 @@ def write(source: Source | Callable[[Snapshot], Source], store: Store, options: 
 
     result, appends = with_destination(store, options.dry_run, to)
     for warning in result.warnings:
-        warnings.warn(printable(warning), UserWarning, stacklevel=3)
+        warnings.warn(printable(warning), UserWarning, stacklevel=depth)
     acknowledge(store, appends)
     return result
 

@@ -25,7 +25,7 @@ from hfx.data.cast import cast_array, cast_table
 from hfx.data.infer import REFUSALS, Media, Row, RowTypes, as_arrow, is_image, joined
 from hfx.data.json_text import Number
 from hfx.data.reshape import conform
-from hfx.data.schema import Schema, spec_of
+from hfx.data.schema import Schema, arrow_type_of, spec_of
 from hfx.data.spec import (
     JSON_TEXT,
     MEDIA,
@@ -127,6 +127,16 @@ def build_table(rows: list[Row], spec: Spec, schema: Schema) -> pa.Table:
     return _Builder().table(rows, spec, schema)
 
 
+def plain_values(values: Iterable[Any]) -> list[Any]:
+    """Copies that are made of dicts, lists, flat arrays and scalars."""
+    return list(map(_Batch().plain, values))
+
+
+def build_column(values: list[Any], name: str, spec: Spec, like_datasets: bool) -> pa.Array:
+    """Of plain values. Raises MisfitError."""
+    return _Builder(like_datasets).array(values, spec, arrow_type_of(spec), name)
+
+
 def without_columns(rows: int) -> pa.Table:
     return pa.table({"rows": pa.nulls(rows)}).select([])
 
@@ -220,7 +230,7 @@ class _Builder:
         structs = self._structs(rows, spec, pa.struct(schema.arrow), "")
         return pa.Table.from_arrays(structs.flatten(), schema=schema.arrow)
 
-    def _array(self, values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:
+    def array(self, values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:
         try:
             return self._convert(values, spec, target, path)
         except _MISFITS as error:
@@ -280,7 +290,7 @@ class _Builder:
             children = []
             for name, member in zip(spec, target, strict=True):
                 column = [given.get(name) if given else None for given in values]
-                children.append(self._array(column, spec[name], member.type, join(path, name)))
+                children.append(self.array(column, spec[name], member.type, join(path, name)))
         return pa.StructArray.from_arrays(children, fields=list(target), mask=_nulls(values))
 
     def _sparse_fields(
@@ -296,7 +306,7 @@ class _Builder:
                 yield absent(member.type)
                 continue
             present = [values[row][name] for row in own]
-            array = self._array(present, spec[name], member.type, join(path, name))
+            array = self.array(present, spec[name], member.type, join(path, name))
             yield array if len(own) == len(values) else _spread(array, own, len(values))
 
     def _lists(self, values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:
@@ -307,7 +317,7 @@ class _Builder:
         if len(dtypes) == 1 and dtypes.pop() is not None and kind(item) == "Value":
             items = conform(pa.array(np.concatenate(present)), target.value_type)
         else:
-            items = self._array(joined(present), item, target.value_type, f"{path}[]")
+            items = self.array(joined(present), item, target.value_type, f"{path}[]")
         offsets = np.cumsum([0, *(0 if given is None else len(given) for given in values)])
         return conform(pa.LargeListArray.from_arrays(offsets, items, mask=_nulls(values)), target)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -30,6 +31,7 @@ from hfx.data.spec import (
     value,
     walk,
     width_of,
+    with_text_as_strings,
 )
 
 # pyarrow's dataset scanner, which stock `load_dataset` reads with, adds columns of these names.
@@ -96,6 +98,9 @@ class Schema:
         """The schema of the Parquet files."""
         return Schema(self.stored_spec).arrow.with_metadata(metadata_of(self.stored_spec))
 
+    def only(self, names: Iterable[str]) -> "Schema":
+        return Schema({name: self.spec[name] for name in names})
+
     def require_storable(self) -> None:
         """Refuse what Parquet cannot hold or stock `load_dataset` cannot read."""
         if not self.spec:
@@ -114,6 +119,10 @@ class Schema:
 def _arrow_schema(schema: Schema) -> pa.Schema:
     """Equal schemas are made again and again, and `datasets` is slow with thousands of columns."""
     return pa.schema(schema.features.type)
+
+
+def arrow_type_of(spec: Spec) -> pa.DataType:
+    return Schema({"column": with_text_as_strings(spec)}).arrow.field(0).type
 
 
 def _stored(spec: Spec) -> Spec:

@@ -139,6 +139,8 @@ def _of_its_own_source(
         yield Loss(f"{rows - kept:,} of the {counted(rows, 'row')} of {where}", _ELSEWHERE)
     features = old.details.own_features or snapshot.features_of(old)
     gone = {path for new in readers if new.features for path in _lacking(features, new.features)}
+    unwritten = (read for new in readers if new.features is None for read in new.reads)
+    gone |= {name for read in unwritten for name in read.removed if name in features}
     if gone:
         columns = listed(map(repr, sorted(gone)))
         yield Loss(f"the column{'s' * (len(gone) > 1)} {columns} of {where}", _ELSEWHERE)

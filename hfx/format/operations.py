@@ -29,6 +29,8 @@ class RowsRead(NamedTuple):
     numbers: range | Integers | None = None
     # The rows that the split had when it was opened, if that is known.
     opened_with: int | None = None
+    # The columns that are known to go, before the new features are.
+    removed: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

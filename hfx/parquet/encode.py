@@ -4,7 +4,7 @@ No codec looks across pages, so pages are as small as they can be at a small cos
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ from hfx.common.options import Codec
 from hfx.data.batches import in_turn, is_bytes_type, is_huge, offsets_of
 from hfx.data.reshape import conform, conform_table, is_list_type, items_of, storage_of
 from hfx.data.schema import Schema
-from hfx.data.spec import MEDIA, Spec, is_array, is_list, is_struct, kind
+from hfx.data.spec import MEDIA, Spec, has_media, is_array, is_list, is_struct, kind
 from hfx.parquet import thrift
 from hfx.parquet.integers import integer_pages
-from hfx.parquet.join import RowGroup
+from hfx.parquet.join import Chunk, RowGroup
 from hfx.parquet.pages import DATA_PAGE, PLAIN, RLE, Page, crc32
 from hfx.parquet.thrift import I32, STRUCT, Struct
 
@@ -53,7 +53,12 @@ _LONG_VALUE = 256  # Bytes. Nobody filters by the range of longer values.
 _SPARE_ROOM = 1 << 20
 _SMALL_CHUNK = 32 << 10
 
+# Parquet's numbers for them.
+_CODECS = {"none": 0, "snappy": 1, "gzip": 2, "brotli": 4, "zstd": 6, "lz4": 7}
+
 Allocate = Callable[[int], pa.Buffer]
+# For some columns, the chunks of their leaves.
+Copies = Mapping[str, Sequence[Chunk]]
 
 
 class _Leaf(NamedTuple):
@@ -75,26 +80,42 @@ class Encoder:
     content_defined: bool = False
 
     def encode(
-        self, table: pa.Table, schema: Schema, allocate: Allocate = pa.allocate_buffer
+        self,
+        table: pa.Table,
+        schema: Schema,
+        allocate: Allocate = pa.allocate_buffer,
+        copies: Copies | None = None,
     ) -> RowGroup:
+        """The columns that have `copies` hold nulls in the table."""
         with in_turn(table.nbytes, len(table)):
             if self.codec.name != "zstd" or (self.codec.level or 1) <= _HIGHEST_USUAL_LEVEL:
-                return self._encode(table, schema, allocate)
+                return self._encode(table, schema, allocate, copies or {})
+            assert not copies
             if table.nbytes <= _LARGEST_WINDOW * len(table):
-                group = self._encode(table, schema, allocate)
+                group = self._encode(table, schema, allocate, {})
                 if all(chunk.largest_page() <= _LARGEST_WINDOW for chunk in group.chunks):
                     return group
             usual = replace(self, codec=Codec("zstd", _HIGHEST_USUAL_LEVEL))
-            return usual._encode(table, schema, allocate)
+            return usual._encode(table, schema, allocate, {})
 
-    def _encode(self, table: pa.Table, schema: Schema, allocate: Allocate) -> RowGroup:
+    def could_have_written(self, spec: Spec, codecs: set[int], content_defined: bool) -> bool:
+        """Whether a stored column will do as it is. No file tells its level of compression."""
+        own = {_CODECS[self.codec.name], *([_CODECS["none"]] if has_media(spec) else [])}
+        is_usual = self.codec == Codec.of(self.codec.name, None)
+        return is_usual and codecs <= own and content_defined == self.content_defined
+
+    def _encode(
+        self, table: pa.Table, schema: Schema, allocate: Allocate, copies: Copies
+    ) -> RowGroup:
         schema.require_storable()
         stored = conform_table(table, schema.stored)
         if stored.nbytes < _SMALL_CHUNK * stored.column(0).num_chunks:
             stored = stored.combine_chunks()
         codec, columns, refills = self._integer_codec(), [], {}
         leaves: list[_Leaf] = []
+        copied: dict[int, Chunk] = {}
         for (name, spec), column in zip(schema.stored_spec.items(), stored.columns, strict=True):
+            copied.update(enumerate(copies.get(name, ()), len(leaves)))
             # Frames gain far more from sharing a page than from being deduplicated.
             is_cut_by_size = not self.content_defined or is_array(spec)
             if codec is not None and is_cut_by_size and (pages := integer_pages(column, codec)):
@@ -108,7 +129,7 @@ class Encoder:
         rest = pa.Table.from_arrays(columns, schema=schema.stored)
         settings = self._settings(leaves)
         settings |= self._page_settings(rest, leaves, settings)
-        return RowGroup(_as_file(rest, settings, allocate), refills)
+        return RowGroup(_as_file(rest, settings, allocate), refills, copied)
 
     def _integer_codec(self) -> pa.Codec | None:
         """Integer pages leave it to zstd to squeeze out unused bits, and are cut by size alone."""

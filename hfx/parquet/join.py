@@ -22,18 +22,19 @@ from hfx.parquet.pages import (
     RLE_DICTIONARY,
     OffsetIndex,
     Page,
+    Pages,
+    checked_page,
     header_sum,
     moved,
     page_offsets,
     raw_size_of,
     with_checksums,
 )
-from hfx.parquet.read import SEAL_BYTES, TAIL_BYTES, digest_of, sealed
+from hfx.parquet.read import META_DEPTH, SEAL_BYTES, TAIL_BYTES, digest_of, sealed
 from hfx.parquet.thrift import I32, I64, LIST, STRUCT, Struct
 
 _OFFSET_GROWTH = 6  # The most bytes that a varint gains when its row group moves within a file.
 _SMALL_PAGE = 256 << 10
-_META_DEPTH = 4  # File, row group, chunk, its metadata. Nothing further down holds an offset.
 
 Bytes: TypeAlias = "bytes | pa.Buffer"
 
@@ -61,6 +62,28 @@ class Chunk:
         if thrift.CHUNK_COLUMN_INDEX in struct:
             chunk.column_index = index(thrift.CHUNK_COLUMN_INDEX)
         return chunk
+
+    @classmethod
+    def copied(cls, struct: Struct, pages: Pages, data: bytes) -> "Chunk":
+        """Of a sealed shard. Its column index has no checksum, and so stays behind."""
+        start, offsets, view = pages.chunk.start, pages.offsets, memoryview(data)
+        pages.check_headers(data, start, pages.chunk.stop)
+        for low, high in pairwise(sorted({start, *offsets})):
+            checked_page(view[low - start : high - start])
+        places = zip(pairwise(offsets), pages.first_rows, strict=False)
+        index = OffsetIndex.of((low, high - low, row) for (low, high), row in places)
+        own = {
+            thrift.CHUNK_OFFSET: struct[thrift.CHUNK_OFFSET],
+            thrift.CHUNK_META: (STRUCT, dict(struct[thrift.CHUNK_META][1])),
+        }
+        return cls(own, [data], index.dump(), header_sums=pages.header_sums)
+
+    def in_place_of(self, other: "Chunk") -> "Chunk":
+        """Its column may have another name now."""
+        self._meta[thrift.META_PATH] = other._meta[thrift.META_PATH]
+        for field in (thrift.CHUNK_OFFSET_INDEX, thrift.CHUNK_OFFSET_INDEX + 1):
+            self.struct[field] = other.struct[field]
+        return self
 
     @property
     def start(self) -> int:
@@ -121,11 +144,13 @@ class Chunk:
 
 
 class RowGroup:
-    """The one row group of `file`, with other pages for the columns that `refills` numbers."""
+    """The one row group of `file`, with other pages or whole chunks for the numbered leaves."""
 
-    def __init__(self, file: pa.Buffer, refills: Mapping[int, Sequence[Page]]) -> None:
+    def __init__(
+        self, file: pa.Buffer, refills: Mapping[int, Sequence[Page]], copies: Mapping[int, Chunk]
+    ) -> None:
         footer_size = int.from_bytes(bytes(file[-8:-4]), "little")
-        self.footer = thrift.load(bytes(file[-8 - footer_size : -8]), _META_DEPTH)
+        self.footer = thrift.load(bytes(file[-8 - footer_size : -8]), META_DEPTH)
         self.rows: int = self.footer[thrift.FILE_ROWS][1]
         (self.meta,) = thrift.items(self.footer, thrift.FILE_GROUPS)
         self.footer[thrift.FILE_GROUPS] = LIST, (STRUCT, [])
@@ -135,6 +160,9 @@ class RowGroup:
         ]
         for number, pages in refills.items():
             self.chunks[number].refill(pages)
+        for number, chunk in copies.items():
+            self.chunks[number] = chunk.in_place_of(self.chunks[number])
+        self.meta[thrift.GROUP_CHUNKS] = LIST, (STRUCT, [chunk.struct for chunk in self.chunks])
         self.page_bytes = sum(chunk.size for chunk in self.chunks)
         self.meta[thrift.GROUP_SIZE] = I64, self.page_bytes
         self.meta[thrift.GROUP_RAW_SIZE] = I64, sum(chunk.raw_size for chunk in self.chunks)

@@ -19,6 +19,7 @@ import xxhash
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
+from hfx.data.schema import Schema, schema_of
 from hfx.parquet import thrift
 from hfx.parquet.flat_decoder import FlatDecoder
 from hfx.parquet.integer_decoder import IntegerDecoder, take
@@ -29,6 +30,7 @@ from hfx.stores.base import File
 TAIL_BYTES = 8  # The length of the footer, and the magic bytes.
 _SEAL_MARK = b"\x89hfx\r\n\x1a\x01"
 SEAL_BYTES = 8 + len(_SEAL_MARK)
+META_DEPTH = 4  # File, row group, chunk, its metadata. Nothing further down holds an offset.
 _FIRST_GUESS = 16 << 10  # Of a footer's size.
 READ_BUFFER = 4 << 20
 _FIRST_BATCH_ROWS = 64
@@ -141,6 +143,21 @@ class Footer:
         return self._parsed[1]
 
     @cached_property
+    def chunk_structs(self) -> list[list[Struct]]:
+        """The same as they are written."""
+        groups = thrift.items(thrift.load(self.data, META_DEPTH), thrift.FILE_GROUPS)
+        return [thrift.items(group, thrift.GROUP_CHUNKS) for group in groups]
+
+    @cached_property
+    def schema(self) -> Schema:
+        """The features in which its rows are stored."""
+        return schema_of(self._arrow)
+
+    @property
+    def _arrow(self) -> pa.Schema:
+        return pq.ParquetFile(pa.BufferReader(b""), metadata=self.metadata).schema_arrow
+
+    @cached_property
     def sizes(self) -> dict[str, int]:
         """For each column, the bytes of its values before compression."""
         return {
@@ -172,7 +189,7 @@ class Footer:
 
     @cached_property
     def _parsed(self) -> tuple[dict[str, Column], list[list[ChunkPlace]]]:
-        schema = pq.ParquetFile(pa.BufferReader(b""), metadata=self.metadata).schema_arrow
+        schema = self._arrow
         try:
             footer = thrift.load(self.data)
             elements = thrift.dump({thrift.FILE_SCHEMA: footer[thrift.FILE_SCHEMA]})

@@ -128,20 +128,27 @@ def first_attempt(planned: Sequence[SplitState], destination: Destination) -> At
     for state in fitted(with_shared_types(planned), destination):
         split = state.split
         must_count = split.settings.num_shards and split.rows is None
-        must_scan = (must_count or (state.types and not state.types.spec)) and not split.is_stream
+        must_scan = must_count or (state.types and not state.types.spec)
+        must_scan = must_scan and not split.is_read_once
         state = _with_tasks(state, state.tasks, Mode.SCAN if must_scan else Mode.WRITE)
         states.append(replace(state, guess=state.types))
     return Attempt(states)
 
 
 def next_attempt(last: Attempt, results: Iterable[TaskResult], destination: Destination) -> Attempt:
-    """`results` are those of `last.tasks`. A pending stream is to be read from its own shards."""
+    """`results` are those of `last.tasks`. What is read once and pending must be reopened."""
     returned, states = iter(results), []
     for state in last.states:
         if state.is_pending:
             state = replace(state, results=[next(returned) for _ in state.tasks])
             seen = [result.types for result in state.results if result.types]
-            state = replace(state, types=state.types and _merged([state.types, *seen]))
+            try:
+                state = replace(state, types=state.types and _merged([state.types, *seen]))
+            except ConflictError as conflict:
+                raise HfxError(
+                    f"In split {state.split.name!r}, {conflict} as in the rows before. Make the "
+                    "values one type, or give features=."
+                ) from None
         states.append(state)
     states, number = fitted(with_shared_types(states), destination), last.number + 1
     attempt = Attempt([_next(state, at, number, destination) for at, state in enumerate(states)])
@@ -206,7 +213,7 @@ def _shared(splits: Sequence[Split]) -> Sequence[Split]:
 
 
 def _fits(split: Split, wide: Spec) -> bool:
-    if split.is_stream:  # It cannot be looked at first.
+    if split.is_read_once:  # It cannot be looked at first.
         return False
     try:
         deque(RowReader(split.parts, ReadContext(Schema(wide))), maxlen=0)
@@ -233,8 +240,9 @@ def _next(state: SplitState, place: int, number: int, destination: Destination) 
 
 
 def _is_done(state: SplitState, shard_count: int | None) -> bool:
-    if state.split.is_stream and shard_count:
-        return not state.rows
+    # An edit in place leaves its shards as they were cut.
+    if shard_count and state.rows and state.split.is_read_once and not state.split.old_shards:
+        return False
     if len(state.written) < len(state.results):
         return False
     return state.rows == 0 or not (

@@ -117,8 +117,9 @@ class _Export:
         encoder = Encoder(options.codec, content_defined=store.deduplicates)
         rejects = Path(HF_HOME, "hfx", "rejects", fingerprint(store.address))
         rejects_folder = rejects if options.on_error == "skip" else None
+        verifies = options.verify or bool(source.retired)
         self._export = ExportContext(
-            names.new_id(), store, encoder, rejects_folder, runner.is_remote
+            names.new_id(), store, encoder, rejects_folder, runner.is_remote, verifies
         )
         self._writer = SplitWriter(source, snapshot, self._export, runner)
         # What is known of the commit so far.
@@ -161,19 +162,18 @@ class _Export:
         with self._undone_on_failure(journal), closing(spill_for(export)) as spill:
             self._require_shared_destination()
             writer.states = shuffle.merged(writer.states, spill, self._runner)
-            verifies = self._options.verify or bool(self._source.retired)
-            states = writer.write(journal, verifies)
+            states = writer.write(journal)
             operations = [writer.finished(at, each, journal) for at, each in enumerate(states)]
             self._commit, self._is_written = replace(self._commit, operations=operations), True
             if self._is_stored_in(self._snapshot):
                 outcome = self._withdrawn(states, _UNCHANGED)
-            elif not verifies and (at_once := self._committed_at_once(states, journal)):
+            elif not export.verifies and (at_once := self._committed_at_once(states, journal)):
                 outcome = at_once
             else:
                 lost = self._losses()
                 begin()
                 journal.publish()
-                if verifies:
+                if export.verifies:
                     writer.verify(states)
                 outcome = self._committed(states, journal, rerun)._replace(losses=lost)
         journal.clear(self._transaction.ended, consulted=True)
@@ -284,15 +284,19 @@ def _with_details(source: Source, snapshot: Snapshot, options: Options, runner: 
     """Inputs are hashed before they are read, so one that changes meanwhile counts as changed."""
     files = [each for split in source.splits for each in split.inputs]
     records = map(InputFiles.listed, files) if options.dry_run else iter(runner.run(_record, files))
-    stored = {split.key: split.details for split in snapshot.splits}
+    stored = {split.key: split for split in snapshot.splits}
 
     def described(split: Split) -> Split:
         sizes, group_bytes = (options.size_cap, options.shards_for(split.name)), split.group_bytes
+        old_shards = {}
         if any(read.key == split.key for read in split.origin.reads(snapshot)) and not split.append:
-            old = stored[split.key]  # An edit in place keeps the split's sizes.
+            old = stored[split.key].details  # An edit in place keeps the split's sizes.
             group_bytes = old.group_bytes or group_bytes
             if old.settings and not (any(sizes) or options.one_to_one):
                 sizes = old.settings.max_shard_size, old.settings.num_shards
+            before = old.settings and (old.settings.max_shard_size, old.settings.num_shards)
+            if sizes == before and not split.is_stream:
+                old_shards = {shard.path: shard for shard in stored[split.key].shards}
         details = replace(
             split.details,
             settings=Settings(options.codec.name, options.codec.level, *sizes, options.one_to_one),
@@ -301,7 +305,7 @@ def _with_details(source: Source, snapshot: Snapshot, options: Options, runner: 
             inputs=split.details.inputs + [next(records) for _ in split.inputs],
             is_converted=bool(split.inputs),
         )
-        return replace(split, group_bytes=group_bytes, details=details)
+        return replace(split, group_bytes=group_bytes, details=details, old_shards=old_shards)
 
     return replace(source, splits=list(map(described, source.splits)))
 

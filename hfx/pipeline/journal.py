@@ -72,7 +72,8 @@ class Journal:
         self._write(key, _DONE, {"types": types.to_json()})
 
     def note_shard(self, task: Task, index: int, shard: UploadedFile) -> None:
-        self._write(task.key, str(index), _dump(shard))
+        if not task.is_computed:  # No shard but a task's last tells where its input ends.
+            self._write(task.key, str(index), _dump(shard))
         self.add(shard)
 
     def note_written(self, task: Task, written: Written) -> None:
@@ -83,7 +84,8 @@ class Journal:
             "rows": written.rows,
             "types": written.types and written.types.to_json(),
         }
-        self._write(task.key, _DONE, note)
+        if task.is_provable or not task.is_computed:
+            self._write(task.key, _DONE, note)
         for file in written.shards:
             self.add(file)
 
@@ -130,7 +132,7 @@ class Journal:
         numbered = (notes[name] for name in takewhile(notes.__contains__, map(str, count())))
         noted = [self._load(note) for note in (done["shards"] if done else numbered)]
         shards = list(takewhile(self._is_intact, noted))
-        task = replace(task, earlier_shards=shards)
+        task = task if task.is_computed else replace(task, earlier_shards=shards)
         if not done or len(shards) < len(noted):
             return task
         # Otherwise it reads the rows again, and so meets the bad lines.

@@ -3,8 +3,9 @@
 import math
 import posixpath
 import re
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import groupby, pairwise
@@ -24,6 +25,7 @@ from hfx.format.names import CARD, Key, ShardNames, harmless_stem
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.tasks import ExportContext, Task
+from hfx.reader.groups import runs_by_shard
 from hfx.sources.base import Part, ReadContext, Split
 from hfx.sources.lines import COMPRESSED
 from hfx.sources.rows import RowRanges, RowReader
@@ -136,7 +138,9 @@ def plan(
     dry_run: bool = False,
 ) -> list["Plan"]:
     planners = [Planner(split, export, dry_run) for split in splits]
-    samples = iter(runner.run(_take_sample, [probe for each in planners for probe in each.probes]))
+    probes = [probe for each in planners for probe in each.probes]
+    here = any(probe.part.is_computed for probe in probes) and not runner.is_remote
+    samples = iter(runner.run(_take_sample, probes, here=here))
     plans = []
     for planner, own in zip(planners, names, strict=True):
         plans.append(new := planner.plan([next(samples) for _ in planner.probes], own))
@@ -176,6 +180,7 @@ class Planner:
             self._edges = _evenly(rows, min(count, rows))
             stretches = [self._ranges.between(*pair) for pair in pairwise(self._edges)]
         self._weights = np.array([sum(part.weight for part in each) for each in stretches], float)
+        count = count if dry_run or not split.is_computed else 0
         places = np.linspace(0, len(stretches) - 1, min(count, len(stretches)))
         self._sampled = places.round().astype(int).tolist()
         bare = Split(*split.key, (), split.schema, split.types)  # It travels to the workers.
@@ -221,7 +226,7 @@ class Planner:
             return []
         if split.is_stream:
             return [replace(blank, parts=split.parts)]
-        if settings.one_to_one:
+        if settings.one_to_one or split.is_computed:
             runs = [[part] for part in split.parts if part.rows != 0]
         elif split.rows is None:
             runs = _grouped(split.parts, encoded, self._task_count(total))
@@ -231,16 +236,20 @@ class Planner:
         else:
             shares = np.linspace(0, total, self._task_count(total) + 1)[1:-1]
             cuts = np.interp(shares, np.cumsum([0, *encoded]), self._edges).round().astype(int)
-            edges = sorted({0, *cuts.tolist(), split.rows})
+            edges = sorted({0, *self._snapped(cuts.tolist()), split.rows})
             runs = [self._ranges.between(*pair) for pair in pairwise(edges)]
         scale = raw.sum() / max(1, self._weights.sum())
         per_folder = blank.names.per_folder
         if per_folder and settings.max_shard_size and len(runs) > 1:
             per_folder //= _SHARDS_PER_TASK
+        old = split.old_shards
         return [
             replace(
                 blank,
                 parts=parts,
+                old_shards={path: old[path] for path in _shard_names(parts) if path in old}
+                if old
+                else {},
                 size=int(scale * sum(part.weight for part in parts)),
                 names=replace(
                     blank.names,
@@ -251,6 +260,15 @@ class Planner:
             )
             for index, parts in enumerate(runs)
         ]
+
+    def _snapped(self, cuts: list[int]) -> Iterator[int]:
+        """A cut through what could be copied or kept moves to the nearer end of that."""
+        groups = self._ranges.groups if cuts else []
+        units = list(runs_by_shard(groups)) if self.split.old_shards else [g.rows for g in groups]
+        for cut in cuts:
+            place = bisect_right(units, cut, key=lambda unit: unit.stop)
+            unit = units[place] if place < len(units) and cut in units[place] else range(cut, cut)
+            yield unit.start if cut - unit.start <= unit.stop - cut else unit.stop
 
     def _task_count(self, total: float) -> int:
         """Depends on the data and the options alone, never on the number of cores."""
@@ -326,6 +344,10 @@ def _grouped(parts: Sequence[Part], sizes: Floats, count: int) -> list[list[Part
     owners = np.minimum(middles * count // max(1, sizes.sum()), count - 1)
     pairs = groupby(zip(owners, parts, strict=True), key=lambda pair: pair[0])
     return [[part for _, part in run] for _, run in pairs]
+
+
+def _shard_names(parts: Sequence[Part]) -> set[str]:
+    return {group.shard.file.name for part in parts for group in part.groups}
 
 
 def _stem(name: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -152,7 +152,14 @@ def run_pass(
     done: Callable[[Task, Result], None] = lambda task, result: None,
     reports: Callable[[Task], dict[str, Any]] = lambda task: {},
 ) -> list[Result]:
-    """Run tasks under one progress bar. Streams run on this thread, to which they may be bound."""
+    """Run tasks under one progress bar.
+
+    Streams and functions run on this thread, to which they may be bound, and in order.
+    """
+
+    def is_here(task: Task) -> bool:
+        return task.is_stream or (task.is_computed and not runner.is_remote)
+
     if not tasks:
         return []
     has_stream = any(task.is_stream for task in tasks)
@@ -166,9 +173,9 @@ def run_pass(
         run = partial(runner.run, reports=lambda task: {"advance": advance, **reports(task)})
         results = {}
         for here in (False, True):
-            some = (prepared(task) for task in tasks if task.is_stream == here)
+            some = (prepared(task) for task in tasks if is_here(task) == here)
             results[here] = iter(run(step, some, done=ended, here=here))
-    return [next(results[task.is_stream]) for task in tasks]
+    return [next(results[is_here(task)]) for task in tasks]
 
 
 def task_reader(
@@ -176,9 +183,10 @@ def task_reader(
 ) -> RowReader:
     weight = sum(part.weight for part in task.parts)
     scale, skip = task.size / weight if weight else 1, task.export.skip_bad_lines
+    context = ReadContext(task.schema, task.types, worker.pool, skip_bad_lines=skip)
     return RowReader(
         task.parts,
-        ReadContext(task.schema, task.types, worker.pool, skip_bad_lines=skip, is_second=is_second),
+        replace(context, is_second=is_second, may_copy=task.may_copy and not is_second),
         lambda read: worker.advance(int(read * scale)),
         reject,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from threading import Event
 from typing import Any
@@ -20,6 +20,7 @@ from hfx.format.manifest import StoredFile
 from hfx.parquet.join import Bytes, JoinedFile, RowGroup
 from hfx.pipeline.runner import Worker
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
+from hfx.reader.shard import ReplacedError
 from hfx.sources.base import Attachment
 from hfx.sources.rows import RowReader, Rows
 
@@ -92,7 +93,7 @@ def store_attachment(
 
 
 def renamed(export: ExportContext, old: UploadedFile, name: str) -> UploadedFile:
-    """An earlier run's file under this run's name. That run may be alive, and keeps its own."""
+    """An earlier run's file under this run's name. That run keeps its own."""
     _require_wanted(export)
     draft = export.draft_of(name)
     receipt = export.store.copy(export.file(old).name, old.receipt, draft)
@@ -120,7 +121,7 @@ class _OpenShard:
 
     def add(self, rows: Rows, group: RowGroup) -> None:
         self.file.add(group)
-        self._arrow_bytes += rows.table.nbytes
+        self._arrow_bytes += rows.nbytes
         if self._digest:
             self._digest.update(rows.table)
 
@@ -148,16 +149,23 @@ class ShardSeries:
         self._count = self._rows = self.reused = 0
 
     def reuse(self, old: UploadedFile) -> None:
-        self._record(
-            renamed(self._task.export, old, self._task.names.shard(self._count)), last=False
-        )
-        self._count, self._rows = self._count + 1, self._rows + (old.file.rows or 0)
+        self._add_whole(old)
         self.reused += 1
 
-    def encode(self, rows: Rows) -> RowGroup:
+    def keep(self, old: UploadedFile) -> None:
+        """A shard of the destination stays, under a new name that puts it in its place."""
+        self._seal()
+        self._wait()
+        self._add_whole(old)
+
+    def encoded(self, rows: Rows) -> tuple[Rows, RowGroup]:
         """Any thread may call this."""
         self._worker.pool.check()
-        return self._task.export.encoder.encode(rows.table, rows.schema, self._worker.buffers.lend)
+        copies = None
+        with suppress(ReplacedError):  # Decoding follows a compaction.
+            copies = rows.unread.group.chunks() if rows.unread else None
+        rows, encoder = rows if copies else rows.decoded(), self._task.export.encoder
+        return rows, encoder.encode(rows.table, rows.schema, self._worker.buffers.lend, copies)
 
     def add(self, rows: Rows, group: RowGroup) -> None:
         if self._open and self._open.schema != rows.schema:
@@ -169,7 +177,7 @@ class ShardSeries:
         elif self._task.cuts:
             self._add_by_count(rows)
         else:
-            self._add_by_size(rows, group.size)
+            self._add_by_size(rows.decoded(), group.size)
 
     def finish(self) -> list[UploadedFile]:
         self._seal(last=True)
@@ -181,12 +189,17 @@ class ShardSeries:
         if self._open:
             self._open.close()
 
+    def _add_whole(self, old: UploadedFile) -> None:
+        name = self._task.names.shard(self._count)
+        self._record(renamed(self._task.export, old, name), last=False)
+        self._count, self._rows = self._count + 1, self._rows + (old.file.rows or 0)
+
     def _add_by_count(self, rows: Rows) -> None:
         while rows.length:
             if self._is_full():
                 self._seal()
             head, rows = rows.cut(self._rows_wanted())
-            self._place(head, self.encode(head))
+            self._place(*self.encoded(head))
 
     def _add_by_size(self, rows: Rows, encoded_size: int) -> None:
         """Spread rows over shards, learning from each attempt how well they compress."""
@@ -199,7 +212,7 @@ class ShardSeries:
             reach = np.searchsorted(ends, ends[start] + 0.97 * room / density, side="right") - 1
             stop = max(start + 1, min(int(reach), limit))
             head = Rows(rows.schema, rows.table[start:stop])
-            group = self.encode(head)
+            _, group = self.encoded(head)
             density, frame = group.size / (ends[stop] - ends[start]), group.frame_size
             if self._fits(group) or (head.length == 1 and not self._open):
                 self._require_room_for_a_row(head, group)

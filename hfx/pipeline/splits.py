@@ -58,7 +58,7 @@ class SplitWriter:
         pairs = zip(self.states, plans, strict=True)
         return plans, [replace(state, tasks=each.tasks, types=each.types) for state, each in pairs]
 
-    def write(self, journal: Journal, verifies: bool) -> Sequence[SplitState]:
+    def write(self, journal: Journal) -> Sequence[SplitState]:
         keys = self._inputs_keys()
         planned = [
             replace(s, types=s.types and journal.earlier_types(keys[s.split.config], s.types))
@@ -72,9 +72,9 @@ class SplitWriter:
             again = {s.split.config: s for s in attempt.states if s.is_pending}
             for config, state in again.items():
                 log.info("Writing %r again, now that more of its rows are known.", config)
-                if state.types and not state.split.is_stream:
+                if state.types and not state.split.is_read_once:
                     journal.note_types(keys[config], state.types)
-            attempt = self._with_streams_reopened(attempt, journal, verifies)
+            attempt = self._with_shards_as_source(attempt, journal)
         states, inputs = attempt.states, self._source.inputs
         if inputs and all(s.types and not (s.rows or s.skipped) for s in states):
             raise HfxError(f"{inputs[0]} is empty: the source holds no records.")
@@ -116,7 +116,7 @@ class SplitWriter:
         outgrown: set[str] = set()
 
         def prepared(task: Task) -> Task:
-            if task.mode is not Mode.SCAN and task.split[0] in outgrown and not task.is_stream:
+            if task.mode is not Mode.SCAN and task.split[0] in outgrown and not task.is_read_once:
                 return replace(task, mode=Mode.SKIP if task.mode is Mode.WRITE else Mode.SCAN)
             return task if task.mode is Mode.SCAN else journal.resumed(task)
 
@@ -125,7 +125,7 @@ class SplitWriter:
                 if result.rejects:
                     write.keep_rejects(task, BytesIO(result.rejects))
                 journal.note_written(task, result)
-            if is_outgrown(task.types, result.types) and not task.is_stream:
+            if is_outgrown(task.types, result.types) and not task.is_read_once:
                 outgrown.add(task.split[0])
 
         def reports(task: Task) -> dict[str, Any]:
@@ -134,14 +134,14 @@ class SplitWriter:
 
         return run_pass(write.write, tasks, title, self._runner, prepared, done, reports)
 
-    def _with_streams_reopened(self, attempt: Attempt, journal: Journal, verifies: bool) -> Attempt:
-        """A stream cannot be read twice, so its first shards become its source."""
+    def _with_shards_as_source(self, attempt: Attempt, journal: Journal) -> Attempt:
+        """Rows that are read only once are written again from their first shards."""
         states = list(attempt.states)
         for at, state in enumerate(states):
-            if not (state.is_pending and state.split.is_stream):
+            if not (state.is_pending and state.split.is_read_once):
                 continue
             journal.publish()
-            if verifies:
+            if self._export.verifies:
                 self.verify([state])
             parts = [ParquetPart(self._export.file(each), "", {}) for each in state.shards]
             split = replace(state.split, parts=parts, schema=state.schema, types=None)

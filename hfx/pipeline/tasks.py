@@ -28,6 +28,8 @@ class ExportContext:
     rejects_folder: Path | None
     # Whether a task may outlive the call that started it.
     detached: bool
+    # Whether shards are read back before the commit.
+    verifies: bool = False
 
     @property
     def skip_bad_lines(self) -> bool:
@@ -120,20 +122,38 @@ class Task:
     # What an earlier run has left of it: all, or its first shards.
     earlier: Written | None = field(default=None, repr=False)
     earlier_shards: Sequence[UploadedFile] = field(default=(), repr=False)
+    # By path, the destination's shards that it may keep.
+    old_shards: Mapping[str, StoredFile] = field(default_factory=dict, repr=False)
 
     @property
     def is_stream(self) -> bool:
         return any(part.is_stream for part in self.parts)
 
     @property
+    def is_computed(self) -> bool:
+        return any(part.is_computed for part in self.parts)
+
+    @property
+    def is_read_once(self) -> bool:
+        return self.is_stream or self.is_computed
+
+    @property
     def is_provable(self) -> bool:
         """Whether its key alone proves that an earlier run had the same rows."""
         return all(part.identity for part in self.parts)
 
-    @property
+    @cached_property
     def needs_digests(self) -> bool:
         """Whether to hash rows on the way: a stream's are gone then, and a remote's far away."""
-        return self.is_stream or not (self.is_provable or self.export.store.is_local)
+        if self.is_read_once:
+            return self.is_stream or self.export.verifies
+        is_near = self.is_provable or self.export.store.is_local
+        return not (is_near or any(part.groups for part in self.parts))
+
+    @property
+    def may_copy(self) -> bool:
+        """Rows that are to be hashed or counted off must be decoded."""
+        return not (self.needs_digests or self.earlier_shards or self.cuts)
 
     @property
     def rejects_path(self) -> Path:
@@ -147,5 +167,5 @@ class Task:
         """Equal for tasks of different runs that would write the same shards."""
         inputs = [part.identity or (self.names.task, part.rows) for part in self.parts]
         types = self.schema.key, (self.types.spec or None) if self.types else None
-        how = self.max_shard_bytes, self.cuts, repr(self.export.encoder)
+        how = self.max_shard_bytes, self.cuts, repr(self.export.encoder), self.needs_digests
         return fingerprint(self.split, inputs, types, how)

@@ -83,8 +83,8 @@ def _compare(task: Task, worker: Worker) -> None:
     """Compare the shards in `task.earlier_shards` with the task's rows, value by value."""
     export = task.export
     with worker.pool.core():
-        if task.is_stream:
-            for shard in task.earlier_shards:  # The stream is gone, but it was hashed on the way.
+        if task.is_read_once:
+            for shard in task.earlier_shards:  # The rows are gone, but were hashed on the way.
                 if digest_of(export, shard, worker) != shard.digest:
                     raise _mismatch(export, shard, "its values differ")
                 worker.advance(shard.file.arrow_bytes)

@@ -14,6 +14,8 @@ from hfx.common.errors import explained
 from hfx.data.batches import is_huge
 from hfx.data.compare import Digest
 from hfx.data.infer import is_outgrown
+from hfx.parquet.join import RowGroup
+from hfx.pipeline.copying import with_copyable_unread, with_kept_shards
 from hfx.pipeline.runner import Worker, task_reader
 from hfx.pipeline.shards import ShardSeries, renamed
 from hfx.pipeline.tasks import Mode, Outgrown, Scanned, Task, TaskResult, UploadedFile, Written
@@ -85,20 +87,25 @@ def _fill(series: ShardSeries, reader: RowReader, task: Task, worker: Worker) ->
 
     def fitting() -> Iterator[Rows]:
         for rows in reader:
-            if not task.is_stream and (
+            if not task.is_read_once and (
                 worker.is_outgrown() or is_outgrown(task.types, reader.types)
             ):
                 raise _OutgrownError
-            yield rows
+            yield with_copyable_unread(rows, task)
             del rows
+
+    def prepared(each: Rows | UploadedFile) -> tuple[Rows, RowGroup] | UploadedFile:
+        return each if isinstance(each, UploadedFile) else series.encoded(each)
 
     try:
         group_bytes = max(task.group_bytes, _SMALLEST_CHUNK * (task.schema.width - _NARROW))
         fresh = _after_reused(row_groups(fitting(), group_bytes), task, worker, series)
-        encoded = worker.pool.map(lambda rows: (rows, series.encode(rows)), fresh, _is_huge_row)
-        for rows, group in encoded:
-            series.add(rows, group)
-            del rows, group  # Or they stay in memory while the next are read.
+        for each in worker.pool.map(prepared, with_kept_shards(fresh, task), _is_huge_row):
+            if isinstance(each, UploadedFile):
+                series.keep(each)
+            else:
+                series.add(*each)
+            del each  # Or it stays in memory while the next rows are read.
     except _OutgrownError:
         return False
     except KeyboardInterrupt:  # Only a stream, on the calling thread, gets this.
@@ -107,8 +114,8 @@ def _fill(series: ShardSeries, reader: RowReader, task: Task, worker: Worker) ->
     return True
 
 
-def _is_huge_row(rows: Rows) -> bool:
-    return rows.length == 1 and is_huge(rows.table.nbytes)
+def _is_huge_row(rows: Rows | UploadedFile) -> bool:
+    return isinstance(rows, Rows) and rows.length == 1 and is_huge(rows.table.nbytes)
 
 
 def _reuse_all(task: Task, earlier: Written, worker: Worker) -> Written:

@@ -14,6 +14,7 @@ from hfx.data.reshape import Integers, conform_table
 from hfx.reader import compat
 from hfx.reader.ahead import numbers_in
 from hfx.reader.gather import HeldRows, Rows, gathered
+from hfx.reader.groups import StoredGroup
 from hfx.reader.stored import StoredSplit
 from hfx.reader.table import LazyTable, RowSource
 
@@ -107,6 +108,14 @@ class _Stacked(_Mix):
                 found[is_own] = member.addresses(rows[is_own] - start, starts)
         return found
 
+    def groups(self, rows: range, names: Sequence[str]) -> list[StoredGroup]:
+        found = []
+        for number, (start, stop) in enumerate(pairwise(self._starts)):
+            own = range(max(start, rows.start) - start, min(stop, rows.stop) - start)
+            if own and (member := self._columns(number, names)) is not None:
+                found += [group.moved(start) for group in member.groups(own)]
+        return found
+
 
 class _Joined(_Mix):
     """Tables side by side."""
@@ -128,8 +137,16 @@ class _Joined(_Mix):
         return None if others else first.origin_of(rows)
 
     def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
-        largest = max(self.members, key=lambda member: member.nbytes if member.splits else -1)
-        return largest.addresses(rows, starts)
+        return self.members[self._largest].addresses(rows, starts)
+
+    def groups(self, rows: range, names: Sequence[str]) -> list[StoredGroup]:
+        member = self._columns(self._largest, names)
+        return [] if member is None else member.groups(rows)
+
+    @cached_property
+    def _largest(self) -> int:
+        """The number of the member that has the most in stores."""
+        return int(np.argmax([member.nbytes if member.splits else -1 for member in self.members]))
 
 
 class _Ordered(_Mix):
@@ -201,7 +218,7 @@ class _Unpacked(RowSource):
         return self._held[names].take(rows)
 
 
-def _as_lazy(table: Any) -> LazyTable:
+def as_lazy(table: Any) -> LazyTable:
     if isinstance(table, LazyTable):
         return table
     own = InMemoryTable(table) if isinstance(table, pa.Table) else table
@@ -212,7 +229,7 @@ def _members(kind: type[_Mix], tables: Iterable[Any]) -> list[LazyTable]:
     """A mix of the same kind gives its own, so that adding in a loop nests no deeper."""
     return [
         member
-        for table in map(_as_lazy, tables)
+        for table in map(as_lazy, tables)
         for member in (
             table.source.members if isinstance(table.source, kind) and table.is_whole else [table]
         )
@@ -244,7 +261,7 @@ def _with_order_inside(dataset: Dataset) -> Dataset:
     def ordered(table: Any, order: Any) -> Any:
         if not len(order):
             return InMemoryTable(pa.Table.from_batches([], table.schema))
-        return LazyTable.of(_Ordered([_as_lazy(table)], order), table.schema)
+        return LazyTable.of(_Ordered([as_lazy(table)], order), table.schema)
 
     return compat.without_indices(dataset, ordered)
 

@@ -28,6 +28,7 @@ from hfx.parquet.read import damaged
 from hfx.reader.ahead import RUN_BYTES, runs
 from hfx.reader.gather import HeldRows
 from hfx.reader.gather import Rows as Rows
+from hfx.reader.groups import StoredGroup
 from hfx.reader.rows import ColumnFilter, ShardRows
 from hfx.reader.shard import ROWS, ReplacedError, Shard
 from hfx.stores.base import File, Store
@@ -122,6 +123,16 @@ class StoredSplit:
         self, span: range, is_wanted: ColumnFilter
     ) -> dict[str, "list[PageRows] | pa.Array"]:
         return self._following(lambda rows: rows.integer_pages(span, is_wanted))
+
+    def groups(self, rows: range, names: Sequence[str]) -> list[StoredGroup]:
+        """The row groups that lie wholly within these rows, where hfx has sealed them."""
+        found, stop = [], rows.start
+        for footer, (shard, index, inside) in self._following(lambda own: list(own.locate(rows))):
+            place = range(stop, stop := stop + len(inside))
+            if shard.digest and len(place) == footer.starts[index + 1] - footer.starts[index]:
+                own = {name: name for name in names if name in footer.columns}
+                found.append(StoredGroup(shard, index, place, own))
+        return found
 
     def note_reading(self) -> None:
         if (splits := _splits_read.get()) is not None:

@@ -7,6 +7,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from hfx.data.reshape import Integers, is_list_type, items_of
 from hfx.data.spec import MEDIA, Spec, has_media, is_list, is_struct, kind
 from hfx.reader import ahead, compat
 from hfx.reader.gather import Rows
+from hfx.reader.groups import StoredGroup
 from hfx.reader.stored import StoredSplit
 from hfx.stores.base import Locks, Store
 
@@ -76,6 +78,10 @@ class RowSource(ABC):
         """Where rows are stored, counted from the start of their split. Zero if in no split."""
         return np.zeros_like(rows)
 
+    def groups(self, rows: range, names: Sequence[str]) -> list[StoredGroup]:
+        """The stored row groups that lie wholly within these rows."""
+        return []
+
     @cached_property
     def fingerprint(self) -> str:
         return str(Hasher.hash([self, list(map(os.path.getmtime, self.mapped_files))]))
@@ -108,6 +114,9 @@ class SplitSource(RowSource):
 
     def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
         return rows + starts[self._split]
+
+    def groups(self, rows: range, names: Sequence[str]) -> list[StoredGroup]:
+        return self._split.groups(rows, names)
 
 
 class Derivation(NamedTuple):
@@ -224,6 +233,21 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
     def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
         """Numbers that ascend as the rows are stored, given one for the start of each split."""
         return self.source.addresses(np.asarray(self._in_source(rows)), starts)
+
+    def groups(self, rows: range) -> list[StoredGroup]:
+        """The stored row groups that lie wholly within these rows, and show any column as it is."""
+        columns = zip(self._names, self._columns, strict=True)
+        plain = {name: each.stored.name for name, each in columns if not each.steps}
+        found = []
+        for group in self.source.groups(self._span[rows.start : rows.stop], list(plain.values())):
+            if names := {n: group.names[own] for n, own in plain.items() if own in group.names}:
+                found.append(replace(group.moved(-self._span.start), names=names))
+        return found
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal only for equal rows."""
+        return str(Hasher.hash([self.source.fingerprint, self._span, self._schema, self._columns]))
 
     # Reading
 

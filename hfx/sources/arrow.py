@@ -81,7 +81,7 @@ class TablePart(Part):
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "weight": self.weight}
         if not self.files:  # Send these rows, not the whole table.
-            own = _Packed([batch.table for batch in self._batches(ReadContext(self.schema))])
+            own = Packed([batch.table for batch in self._batches(ReadContext(self.schema))])
             state |= {"table": SharedTable(own, ()), "chosen": range(len(self.chosen))}
         return state
 
@@ -137,7 +137,7 @@ def require_valid(batch: pa.RecordBatch, file: File) -> None:
             raise HfxError(f"{file} is damaged. Restore it from a copy. ({error})") from error
 
 
-class _Packed:
+class Packed:
     """Tables as the bytes of a stream, which unlike a pickle hold only a slice's own rows."""
 
     def __init__(self, tables: list[pa.Table]) -> None:

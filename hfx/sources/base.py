@@ -12,10 +12,11 @@ from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.format.card import Card
 from hfx.format.inputs import InputFiles
-from hfx.format.manifest import Details, Settings, SplitRecord
+from hfx.format.manifest import Details, Settings, SplitRecord, StoredFile
 from hfx.format.names import Key
 from hfx.format.operations import Operation, RowsRead
 from hfx.format.snapshot import Snapshot
+from hfx.reader.groups import StoredGroup
 from hfx.stores.base import File, Removal, Store
 
 ROW_GROUP_BYTES = 32 << 20
@@ -37,6 +38,18 @@ class ReadContext:
     columns: Sequence[str] | None = None
     # A folder besides the source's own in which rows may name media.
     media_root: Store | None = None
+    # Whether a batch may leave columns `unread`.
+    may_copy: bool = False
+
+
+class Unread(NamedTuple):
+    """The columns of a stored row group that nothing has changed, and that may be copied."""
+
+    group: StoredGroup
+    # Decodes the named ones after all, and gives them the features that they have in a schema.
+    read: Callable[[Sequence[str], Schema], pa.Table]
+    # About what they would take in memory.
+    nbytes: int
 
 
 class Batch(NamedTuple):
@@ -51,6 +64,8 @@ class Batch(NamedTuple):
     rejects: Sequence[bytes] = ()
     # With the last batch of a compressed file: the checksum of all that it inflated to.
     content: str = ""
+    # The columns for which the table has only nulls.
+    unread: Unread | None = None
 
 
 class Part(ABC):
@@ -70,6 +85,13 @@ class Part(ABC):
     identity: str | None = None
     # Whether it can be read only once, and only by the calling thread.
     is_stream: bool = False
+    # Whether a user's function makes its rows. It is read once, as a task of its own.
+    is_computed: bool = False
+
+    @property
+    def groups(self) -> Sequence[StoredGroup]:
+        """Those that it may leave unread."""
+        return ()
 
     @abstractmethod
     def batches(self, context: ReadContext) -> Iterator[Batch]: ...
@@ -141,6 +163,8 @@ class Split:
     origin: Origin = field(default_factory=Origin)
     # What was found out of its types on the way to `schema`, before any task runs.
     inferred: InferredTypes | None = None
+    # By path, the destination's shards that may stay if their rows do.
+    old_shards: Mapping[str, StoredFile] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:
@@ -154,6 +178,14 @@ class Split:
     @property
     def is_stream(self) -> bool:
         return any(part.is_stream for part in self.parts)
+
+    @property
+    def is_computed(self) -> bool:
+        return any(part.is_computed for part in self.parts)
+
+    @property
+    def is_read_once(self) -> bool:
+        return self.is_stream or self.is_computed
 
     def attachments_for(self, snapshot: Snapshot, new: Operation) -> list[Attachment]:
         return [*self.attachments, *self.origin.attachments(snapshot, new)]

@@ -36,11 +36,11 @@ def column_names(given: str | Iterable[str] | None) -> Columns | None:
     return tuple(dict.fromkeys(names))
 
 
-def require_columns(wanted: Sequence[str], there: Iterable[str]) -> None:
+def require_columns(wanted: Sequence[str], there: Iterable[str], whose: str = "The source") -> None:
     known = dict.fromkeys(there)
     if missing := [repr(name) for name in wanted if name not in known]:
         others = f" It has {listed(map(repr, known), 20)}." if known else ""
-        raise HfxError(f"The source has no column {listed(missing)}.{others}")
+        raise HfxError(f"{whose} has no column {listed(missing)}.{others}")
 
 
 def kept(spec: Spec, columns: Sequence[str] | None) -> Spec:

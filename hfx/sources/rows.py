@@ -15,7 +15,8 @@ from hfx.data.batches import row_sizes
 from hfx.data.cast import cast_table
 from hfx.data.infer import is_outgrown
 from hfx.data.schema import Schema
-from hfx.sources.base import Batch, Part, ReadContext
+from hfx.reader.groups import StoredGroup
+from hfx.sources.base import Batch, Part, ReadContext, Unread
 
 _MAX_GROUP_ROWS = 1 << 20
 
@@ -25,13 +26,33 @@ class Rows(NamedTuple):
 
     schema: Schema
     table: pa.Table
+    # Only where the reader `may_copy`: the columns for which the table has only nulls.
+    unread: Unread | None = None
 
     @property
     def length(self) -> int:
         return int(self.table.num_rows)
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.table.nbytes) + (self.unread.nbytes if self.unread else 0)
+
+    def decoded(self, names: Sequence[str] | None = None) -> "Rows":
+        """With these unread columns in the table. By default, all."""
+        if not self.unread or names == []:
+            return self
+        group, read, nbytes = self.unread
+        found = read(list(group.names) if names is None else names, self.schema)
+        columns = dict(zip(self.table.column_names, self.table.columns, strict=True))
+        columns |= zip(found.column_names, found.columns, strict=True)
+        table = pa.Table.from_arrays(list(columns.values()), schema=self.schema.arrow)
+        left = [name for name in group.names if name not in found.column_names]
+        unread = Unread(group.only(left), read, max(0, nbytes - found.nbytes)) if left else None
+        return Rows(self.schema, table, unread)
+
     def cut(self, count: int) -> tuple["Rows", "Rows"]:
-        return Rows(self.schema, self.table[:count]), Rows(self.schema, self.table[count:])
+        table = self.decoded().table
+        return Rows(self.schema, table[:count]), Rows(self.schema, table[count:])
 
 
 class RowReader:
@@ -52,26 +73,26 @@ class RowReader:
         self.contents: dict[str, str] = {}
         self._context, self._advance, self._reject = context, advance, reject
         self._origins: list[tuple[str, int, int]] = []
-        self._tables = self._read(parts)
+        self._runs = self._read(parts)
 
     def __iter__(self) -> Iterator[Rows]:
-        for table in self._tables:
-            yield Rows(self.schema, table)
-            del table
+        for rows in self._runs:
+            yield rows
+            del rows
 
     def drain(self) -> None:
         """Read what is left, only to count it and learn its types."""
-        deque(self._tables, maxlen=0)
+        deque(self._runs, maxlen=0)
 
     def sample(self) -> Rows | None:
         """About one batch from the start."""
         held, size = [], 0
-        for table in self._tables:
-            held.append(Rows(self.schema, table))
-            size += table.nbytes
+        for rows in self._runs:
+            held.append(rows)
+            size += rows.nbytes
             if size >= self._context.batch_bytes // 2 or (self.types and size):
                 break
-        self._tables.close()  # Or its file stays open until the garbage is collected.
+        self._runs.close()  # Or its file stays open until the garbage is collected.
         return _joined(held) if held else None
 
     def origins(self, start: int, stop: int) -> list[str]:
@@ -79,7 +100,7 @@ class RowReader:
         names = (name for name, low, high in self._origins if name and low < stop and start < high)
         return list(dict.fromkeys(names))
 
-    def _read(self, parts: Sequence[Part]) -> Generator[pa.Table, None, None]:
+    def _read(self, parts: Sequence[Part]) -> Generator[Rows, None, None]:
         for part in parts:
             start = self.rows
             self._origins.append(("", start, start))
@@ -91,7 +112,7 @@ class RowReader:
                 if batch.table.num_rows:
                     self.rows += batch.table.num_rows
                     self._origins[-1] = (part.name, start, self.rows)
-                    yield self._cast(batch.table, part)
+                    yield Rows(self.schema, self._cast(batch.table, part), batch.unread)
                 del batch  # Or it stays in memory while the next is read.
 
     def _cast(self, table: pa.Table, part: Part) -> pa.Table:
@@ -135,10 +156,14 @@ class Cursor:
 
 
 def row_groups(tables: Iterable[Rows], budget: int) -> Iterator[Rows]:
-    """Runs of at most `budget` bytes. A larger row is a run of its own."""
+    """Runs of at most `budget` bytes. A larger row is a run of its own, as is a stored group."""
     held: list[Rows] = []
     size = count = 0
     for rows in tables:
+        if rows.unread:
+            yield from [_joined(held), rows] if held else [rows]
+            held, size, count = [], 0, 0
+            continue
         whole = rows.table.nbytes
         if size + whole <= budget and count + rows.length <= _MAX_GROUP_ROWS:
             held.append(rows)
@@ -167,6 +192,11 @@ class RowRanges:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         self._starts = [0, *accumulate(part.rows or 0 for part in parts)]
+
+    @property
+    def groups(self) -> list[StoredGroup]:
+        pairs = zip(self._parts, self._starts, strict=False)
+        return [group.moved(start) for part, start in pairs for group in part.groups]
 
     def between(self, start: int, stop: int) -> list[Part]:
         first = bisect_right(self._starts, start) - 1

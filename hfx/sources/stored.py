@@ -10,19 +10,36 @@ from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
 
 from hfx.data import compat
+from hfx.data.build import without_columns
+from hfx.data.cast import cast_table
 from hfx.data.schema import Schema
+from hfx.data.spec import has_media
 from hfx.format.manifest import SplitRecord
 from hfx.format.operations import Operation, Replace, RowsRead
 from hfx.format.snapshot import Snapshot
+from hfx.reader.groups import StoredGroup
 from hfx.reader.origins import OpenedSplit, origins_of
 from hfx.reader.stored import Rows, StoredSplit
 from hfx.reader.table import LazyTable
 from hfx.sources import metadata
-from hfx.sources.base import Attachment, Batch, Origin, Part, ReadContext, Source, Split
+from hfx.sources.base import (
+    ROW_GROUP_BYTES,
+    Attachment,
+    Batch,
+    Origin,
+    Part,
+    ReadContext,
+    Source,
+    Split,
+    Unread,
+)
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
+
+_SMALL_GROUP = 256 << 10
 
 
 def with_metadata_of(split: Split, snapshot: Snapshot, record: SplitRecord) -> Split:
@@ -59,14 +76,66 @@ class LazyPart(Part):
     def slice(self, start: int, stop: int) -> "LazyPart":
         return replace(self, chosen=self.chosen[start:stop])
 
+    @cached_property
+    def groups(self) -> list[StoredGroup]:
+        table, chosen = self.table, self.chosen
+        if isinstance(chosen, range):
+            return [group.moved(-chosen.start) for group in table.groups(chosen)] if chosen else []
+        if not len(chosen) or np.any((steps := np.diff(chosen)) <= 0):
+            return []
+        edges = np.concatenate([[0], np.flatnonzero(steps > 1) + 1, [len(chosen)]])
+        # A filter may leave millions of runs, of which only the longest can hold a group.
+        most = sum(len(split.files) for split in table.splits) + table.nbytes // _SMALL_GROUP
+        found = []
+        for run in np.sort(np.argsort(-np.diff(edges), kind="stable")[:most]).tolist():
+            place, stop = edges[run : run + 2].tolist()
+            rows = range(first := int(chosen[place]), first + stop - place)
+            found += [group.moved(place - first) for group in table.groups(rows)]
+        return found
+
     def batches(self, context: ReadContext) -> Iterator[Batch]:
+        done = 0
+        for group in self.groups if context.may_copy else ():
+            others = [name for name in self.schema.spec if name not in group.names]
+            if self.may_hold(group.rows, others):
+                yield from self.slice(done, group.rows.start)._decoded(context)
+                weight, done = self.weight_of(group.rows), group.rows.stop
+                yield Batch(self.read(group.rows, others), weight, unread=self.unread(group))
+        yield from self.slice(done, len(self.chosen))._decoded(context)
+
+    def read(self, rows: range, names: Sequence[str]) -> pa.Table:
+        """Media that is given by path stays so."""
+        if not names:
+            return without_columns(len(rows))
+        return self.table.select(names).read(self.chosen[rows.start : rows.stop])
+
+    def unread(self, group: StoredGroup) -> Unread:
+        def read(names: Sequence[str], schema: Schema) -> pa.Table:
+            own, wanted = self.schema.only(names), schema.only(names)
+            batches = [Batch(self.read(group.rows, names), 0)]
+            embedded = MediaFiles().embedded(batches, own, ReadContext(own))
+            return pa.concat_tables(cast_table(each.table, wanted, own) for each in embedded)
+
+        return Unread(group, read, self.bytes_of(group.rows, list(group.names)))
+
+    def may_hold(self, rows: range, names: Sequence[str]) -> bool:
+        """Whether these columns fit into a row group. Media given by path hides its size."""
+        is_known = not any(has_media(self.schema.spec[name]) for name in names)
+        return is_known and self.bytes_of(rows, names) <= ROW_GROUP_BYTES
+
+    def bytes_of(self, rows: range, names: Sequence[str]) -> int:
+        return self.table.select(names).nbytes * len(rows) // len(self.table) if names else 0
+
+    def weight_of(self, rows: range) -> int:
+        return self._weight_of(rows.stop) - self._weight_of(rows.start)
+
+    def _decoded(self, context: ReadContext) -> Iterator[Batch]:
         return MediaFiles().embedded(self._batches(context.batch_bytes), self.schema, context)
 
     def _batches(self, budget: int) -> Iterator[Batch]:
         done = 0
         for table in self.table.runs(self.chosen, budget):
-            yield Batch(table, self._weight_of(done + len(table)) - self._weight_of(done))
-            done += len(table)
+            yield Batch(table, self.weight_of(range(done, done := done + len(table))))
 
     def _weight_of(self, count: int) -> int:
         return max(count, self.table.nbytes * count // len(self.table))
@@ -75,9 +144,14 @@ class LazyPart(Part):
 class DatasetOrigin(Origin):
     """The exports that the data of `hfx.save` is read from."""
 
-    def __init__(self, data: Any, read_meanwhile: Collection[StoredSplit]) -> None:
-        """`read_meanwhile` grows by the splits that a generator reads from."""
-        self._data, self._read_meanwhile = data, read_meanwhile
+    def __init__(
+        self, data: Any, read_meanwhile: Collection[StoredSplit], removed: Sequence[str] = ()
+    ) -> None:
+        """`read_meanwhile` grows by the splits that a generator reads from.
+
+        `removed` are the columns that a function's result is to be without.
+        """
+        self._data, self._read_meanwhile, self._removed = data, read_meanwhile, removed
         is_stream = isinstance(data, datasets.IterableDataset)
         self._datasets = [data] if is_stream or isinstance(data, datasets.Dataset) else []
         self._datasets += compat.datasets_behind(data) if is_stream else ()
@@ -97,16 +171,17 @@ class DatasetOrigin(Origin):
         address = snapshot.store.address
         opened = {each.key: each.rows for each in self._opened if each.address == address}
         return [
-            RowsRead(
-                split.key, self._numbers if split.key in opened else None, opened.get(split.key)
-            )
+            RowsRead(split.key, self._numbers, opened[split.key], self._removed)
+            if split.key in opened
+            else RowsRead(split.key, removed=self._removed)
             for split in snapshot.splits
             if split.key in opened or self._is_loaded_from(snapshot, split)
         ]
 
     def attachments(self, snapshot: Snapshot, new: Operation) -> Sequence[Attachment]:
         """Metadata goes only with rows that are known to come from the files that it describes."""
-        rows: Rows | int | None = new.rows or 0 if self._numbers is None else self._numbers
+        is_known = self._numbers is not None and new.rows == len(self._data)
+        rows: Rows | int | None = self._numbers if is_known else new.rows or 0
         if isinstance(new, Replace) and new.is_edit:
             old = snapshot.member(*new.key)
             files = snapshot.attachments_of(old)

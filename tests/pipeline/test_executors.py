@@ -45,6 +45,34 @@ def client():
 
 
 @pytest.mark.slow
+def test_map_on_a_cluster(client, s3, out):
+    hfx.save(data := numbered(0, 300, 100), s3.url, num_shards=4)
+    batches = {"batched": True, "batch_size": 40}
+
+    def tagged(batch):
+        return {
+            "pid": [os.getpid()] * len(batch["id"]),
+            "first": batch["id"][:1] * len(batch["id"]),
+        }
+
+    def is_kept(batch):
+        return [n != 7 for n in batch["id"]]
+
+    hfx.map(s3.url, tagged, s3.url, filter=is_kept, overwrite=True, executor=client, **batches)
+    result, expected = (
+        s3.load(split="train"),
+        data.filter(is_kept, **batches).map(tagged, **batches),
+    )
+    assert result.remove_columns("pid").to_list() == expected.remove_columns("pid").to_list()
+    assert set(result["pid"]) <= set(client.run(os.getpid).values())
+
+    hfx.map(data, lambda row: {"n": 1 if row["id"] < 299 else 0.5}, out, executor=client)
+    assert list(hfx.load_from_disk(out)["n"]) == [1] * 299 + [0.5]
+    with pytest.raises(hfx.HfxError, match="row 200 of split 'train'"):
+        hfx.map(data, lambda row: {"n": 1 / (row["id"] - 200)}, out, executor=client)
+
+
+@pytest.mark.slow
 def test_s3_to_s3_while_a_worker_is_killed(client, s3, out):
     rows = numbered(0, 6000, 500).to_list()
     rows[-300]["late"] = True

@@ -234,6 +234,21 @@ def test_killed_append_is_applied_once(place):
         assert_no_leftovers(crashed)
 
 
+@pytest.mark.slow
+def test_killed_edit_in_place(place):
+    def prepare(place):
+        hfx.save(numbered(0, 6), place.url, num_shards=2)
+
+    def edit(place):
+        hfx.map(place.url, None, place.url, filter=lambda row: row["id"] < 5, overwrite=True)
+
+    for crashed in every_crash(place, prepare, edit):
+        assert crashed.rows(streaming=True) in ({"train": span(0, 6)}, OLD)
+        edit(crashed)
+        assert crashed.rows(streaming=True) == OLD
+        assert_no_leftovers(crashed)
+
+
 @pytest.mark.parametrize("is_dict", [False, True])
 @pytest.mark.slow
 def test_killed_migration(place, tmp_path, is_dict):

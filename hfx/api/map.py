@@ -1,0 +1,152 @@
+"""`hfx.map`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+from datasets import Dataset, Features
+
+from hfx.api.export import Export
+from hfx.api.load_from_disk import load_from_disk
+from hfx.api.mapping import Job, run
+from hfx.common.errors import HfxError
+from hfx.common.options import Access, DaskClient, Options, PathLike
+from hfx.common.text import listed
+from hfx.data import compat
+from hfx.data.schema import Schema
+from hfx.format.names import DEFAULT_CONFIG
+from hfx.reader.origins import origins_of
+from hfx.sources.base import Split
+from hfx.sources.columns import column_names, require_columns
+from hfx.sources.mapped.calls import Arguments
+from hfx.sources.mapped.transform import Transform
+from hfx.sources.memory import memory_source
+from hfx.stores import open_store
+
+
+def map(
+    data: PathLike | Dataset | Mapping[str, Dataset],
+    function: Callable[..., Any] | None,
+    dest: PathLike,
+    *,
+    filter: Callable[..., Any] | None = None,
+    batched: bool = False,
+    batch_size: int | None = 1000,
+    with_indices: bool = False,
+    input_columns: str | Sequence[str] | None = None,
+    remove_columns: str | Sequence[str] | None = None,
+    fn_kwargs: Mapping[str, Any] | None = None,
+    features: Features | None = None,
+    name: str | None = None,
+    split: str | None = None,
+    config_name: str | None = None,
+    columns: Sequence[str] | None = None,
+    append: bool = False,
+    overwrite: bool = False,
+    verify: bool = False,
+    max_shard_size: int | str | None = None,
+    num_shards: int | Mapping[str, int] | None = None,
+    compression: str | None = "zstd",
+    compression_level: int | None = None,
+    num_proc: int | None = None,
+    executor: Executor | DaskClient | None = None,
+    dry_run: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    token: str | bool | None = None,
+    private: bool | None = None,
+    revision: str | None = None,
+    commit_message: str | None = None,
+    create_pr: bool = False,
+) -> Export:
+    """Filter and map a dataset straight into an export, with no cache on the way.
+
+    The rows are those of `data.filter(filter).map(function)`. `dest` may be where `data` lies.
+    The options that are not named here are those of `hfx.save`.
+
+    Args:
+        data: What `hfx.load_from_disk` opens, or a Dataset, or a dict of those by split.
+        function: As for `Dataset.map`, or None to leave the rows as they are.
+        dest: A local path, an fsspec URL such as "s3://bucket/dir", or "hf://datasets/user/name".
+        filter: As for `Dataset.filter`. It runs first.
+        batched: Call both with batches. The function may then change the number of rows.
+        batch_size: The rows of a batch. None for all.
+        with_indices: Also pass the numbers of the rows.
+        input_columns: Pass only these columns, each as an argument. Only they are decoded.
+        remove_columns: The columns of the input to leave out.
+        fn_kwargs: Keyword arguments for the function.
+        features: Those of the result. By default they come from all its rows.
+        name: The config to read, where `data` is a path.
+        split: The only split to read, where `data` has several. Else the split to write.
+        config_name: The config to write. By default the one that is read.
+        columns: The columns of the result to keep, in this order.
+        num_proc: The number of processes that call the function. By default this one does.
+
+    Raises:
+        HfxError: The call was refused or the function failed. Readers still get the old data.
+    """
+    how = max_shard_size, num_shards, compression, compression_level, num_proc, executor
+    options = Options(*how, dry_run, verify, overwrite)
+    access = Access(storage_options, token, private, revision, commit_message, create_pr)
+    store = open_store(dest, access)
+    opened, config, split = _opened(data, name, split, store.address, access)
+    members = dict(opened) if isinstance(opened, Mapping) else {split: opened}
+    inputs, removed = _names(input_columns), _names(remove_columns) or []
+    _require_callables(function, filter, fn_kwargs)
+    require_columns(removed, (name for each in members.values() for name in each.column_names))
+    source = memory_source(opened, config_name or config, split, append, None)
+    given = None if features is None else Schema(compat.spec_of(features))
+
+    def job_for(split: Split, dataset: Dataset) -> Job:
+        require_columns(inputs or (), dataset.column_names)
+        size = batch_size if batch_size and batch_size > 0 else max(1, len(dataset))
+        format = {"format_type": dataset.format["type"], **dataset.format["format_kwargs"]}
+        arguments = Arguments(size if batched else None, with_indices, inputs, format)
+        assert split.schema
+        steps = filter, function, arguments, fn_kwargs or {}, removed, column_names(columns), given
+        return Job(split, dataset, Transform(split.name, split.schema, *steps))
+
+    jobs = [job_for(*pair) for pair in zip(source.splits, members.values(), strict=True)]
+    return run(jobs, source, store, options)
+
+
+def _opened(
+    data: Any, name: str | None, split: str | None, dest: str, access: Access
+) -> tuple[Any, str, str | None]:
+    """The data, its config, and the split that a single dataset becomes."""
+    config = name or DEFAULT_CONFIG
+    if isinstance(data, str | os.PathLike):
+        # The revision is the destination's.
+        is_in_place = open_store(data, access.for_reading()).address == dest
+        revision = access.revision if is_in_place else None
+        secrets: Any = {"storage_options": access.storage_options, "token": access.token}
+        data = load_from_disk(data, False, name=name, revision=revision, **secrets)
+    if isinstance(data, Mapping) and split is not None:
+        if split not in data:
+            raise HfxError(f"There is no split {split!r}. There are: {listed(data)}.")
+        data = data[split]
+    members = list(data.values()) if isinstance(data, Mapping) else [data]
+    if wrong := [type(each).__name__ for each in members if not isinstance(each, Dataset)]:
+        raise HfxError(
+            f"hfx.map takes a path, a Dataset or a dict of those, not {wrong[0]}. Save other data "
+            "with hfx.save first, or give a stream's own map to hfx.save."
+        )
+    there = [each.key for one in members for each in origins_of(one.info) if each.address == dest]
+    if len({key[0] for key in there}) == 1 and name is None:  # An edit stays in its config.
+        config = there[0][0]
+    return data, config, split
+
+
+def _names(given: str | Sequence[str] | None) -> list[str] | None:
+    return None if given is None else [given] if isinstance(given, str) else list(given)
+
+
+def _require_callables(function: Any, predicate: Any, keywords: Any) -> None:
+    for option, given in (("function", function), ("filter", predicate)):
+        if not (given is None or callable(given)):
+            raise HfxError(
+                f"{option} must be callable or None, not {type(given).__name__}. The order is "
+                "hfx.map(data, function, dest)."
+            )
+    if keywords and function is None:
+        raise HfxError("fn_kwargs are for the function. Bind the filter's with functools.partial.")
