@@ -144,7 +144,7 @@ def next_attempt(last: Attempt, results: Iterable[TaskResult], destination: Dest
             seen = [result.types for result in state.results if result.types]
             try:
                 state = replace(state, types=state.types and _merged([state.types, *seen]))
-            except ConflictError as conflict:
+            except TypeConflictError as conflict:
                 raise HfxError(
                     f"In split {state.split.name!r}, {conflict} as in the rows before. Make the "
                     "values one type, or give features=."

@@ -10,7 +10,8 @@ after opening and choosing the rows, once, in a walk over two windows and then r
 export of ten times the size repeats the shards through hard links, and gets one window.
 
 `--only` names measures. Saving takes longest, so by default only `text` is saved, and not at ten
-times the size: `--only saving larger-saving` does both for all workloads.
+times the size: `--only saving larger-saving` does both for all workloads. Rows in order would
+be copied, which the suite `mapping` measures, so here they are made to be encoded.
 """
 
 import os
@@ -19,6 +20,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -26,6 +28,7 @@ import psutil
 import pyarrow as pa
 
 import hfx
+from hfx.pipeline.tasks import Task
 from tests.benchmarks import workloads
 from tests.benchmarks.measure import anonymous_bytes, megabytes, print_table, ratios, spread, warm
 from tests.benchmarks.reading import apart, repeated, write_lance
@@ -40,7 +43,7 @@ TITLES = {
     "column": "A column of a shuffled dataset as a list, over `load_from_disk`'s",
     "row": "One random row, over Lance's",
     "batches": "Random batches of 32, over Lance's",
-    "saving": "Saving shuffled over saving in order",
+    "saving": "Saving shuffled over encoding the rows in order",
     "larger-saving": "The same at ten times the size, once",
     "mixing": "Bytes in the cache after mixing, apart from row numbers",
     "memory": "Anonymous memory when reading, MB",
@@ -174,7 +177,8 @@ def _random(size, places, is_hfx):
 def _save(places, export, is_shuffled):
     data = hfx.load_from_disk(export)
     data = data.shuffle(0) if is_shuffled else data
-    return _cpu_seconds(lambda: hfx.save(data, places.out))
+    with mock.patch.object(Task, "may_copy", False):
+        return _cpu_seconds(lambda: hfx.save(data, places.out))
 
 
 def _mixing(places):

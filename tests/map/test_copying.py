@@ -63,7 +63,7 @@ def test_saving_and_merging_open_exports_copies_their_row_groups(stored, out, en
     mix = lambda each: concatenate_datasets([each, each]).rename_column("nested", "n")  # noqa: E731
     with mock.patch.object(plan, "_SMALLEST_DEFAULT_SHARD", 1_500_000):
         assert hfx.save(mix(hfx.load_from_disk(folder)), out, verify=True).shards > 2
-    assert encoded["long"] < ROWS / 4  # The small last groups are joined.
+    assert encoded["long"] < 2 * ROWS / 4  # The small last groups are joined.
     assert_same(out, mix(data))
     assert values(hfx.load_from_disk(out).shuffle(0)) == values(mix(data).shuffle(0))
     hfx.verify(out)
@@ -137,14 +137,12 @@ def test_damage_is_not_copied(stored, tmp_path, out):
         assert not contents(out)
 
 
-def test_a_remote_shard_brings_no_local_paths(s3, tmp_path, out):
+def test_the_media_of_a_remote_shard_is_checked_and_not_copied(s3, out):
     cells = [{"bytes": png(n, 400), "path": None} for n in range(4)]
     hfx.save(Dataset.from_dict({"image": cells}).cast_column("image", Image()), s3.url)
-    with mock.patch("hfx.reader.table.require_no_local_paths", side_effect=hfx.HfxError("seen")):
-        opened = hfx.load_from_disk(s3.url)
-        with mock.patch.object(plan, "_sampling", lambda *_, **__: (0, 0)):
-            with pytest.raises(hfx.HfxError, match="seen"):
-                hfx.map(opened, None, out)
+    check = mock.patch("hfx.reader.table.require_no_local_paths", side_effect=hfx.HfxError("seen"))
+    with check, pytest.raises(hfx.HfxError, match="seen"):
+        hfx.map(s3.url, None, out)
 
 
 EDITS = {

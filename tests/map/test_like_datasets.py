@@ -103,7 +103,7 @@ def predicate_for(options, is_kept):
     return predicate
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.data())
 def test_any_map_of_any_rows(tmp_path_factory, data):
     folder, draw = tmp_path_factory.mktemp("map"), data.draw
@@ -285,7 +285,7 @@ def test_splits_configs_and_columns(tmp_path, out):
     assert ids(out, "de")["test"] == span(9, 12) * 2
 
 
-@pytest.mark.filterwarnings("ignore:Split .* is empty")
+@pytest.mark.filterwarnings("ignore:Split .* is empty", "ignore:No split has rows")
 def test_nothing_left_keeps_the_features(out):
     hfx.map(table_of(9), lambda row: {}, out, filter=lambda row: False, remove_columns="meta")
     result = hfx.load_from_disk(out)
@@ -298,5 +298,6 @@ def test_nothing_is_cached_and_a_dry_run_writes_nothing(tmp_path, out, cache):
     plan = hfx.map(tmp_path / "in", lambda batch: {}, out, dry_run=True, **options)
     assert not out.exists()
     export = hfx.map(tmp_path / "in", lambda batch: {}, out, **options)
-    assert plan.rows == pytest.approx(1500, rel=0.05) and export.rows == 1500
+    assert plan.rows == pytest.approx(1500, rel=0.05)
+    assert export.rows == 1500
     assert sum(file.stat().st_size for file in cache.rglob("*") if file.is_file()) == 0

@@ -14,7 +14,7 @@ from hfx.data.compare import first_difference
 from hfx.data.infer import InferredTypes
 from hfx.data.reshape import Integers
 from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError, has_media
+from hfx.data.spec import TypeConflictError, has_media
 from hfx.reader.groups import StoredGroup
 from hfx.reader.table import require_no_local_paths
 from hfx.sources.base import ROW_GROUP_BYTES, Batch, ReadContext
@@ -159,7 +159,7 @@ def as_batches(
     for piece in _cut(pieces, sorted({e for g in groups for e in (g.rows.start, g.rows.stop)})):
         try:
             types = types.merge(piece.types) if types and piece.types else types
-        except ConflictError as conflict:
+        except TypeConflictError as conflict:
             where = named_rows(piece.numbers[0], piece.numbers[-1], piece.transform.split)
             raise misfit(where, conflict) from None
         schema = types.schema if types else context.schema

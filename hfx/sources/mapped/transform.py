@@ -17,7 +17,7 @@ from hfx.data.build import MisfitError
 from hfx.data.infer import REFUSALS
 from hfx.data.reshape import Integers
 from hfx.data.schema import Schema
-from hfx.data.spec import ConflictError
+from hfx.data.spec import TypeConflictError
 from hfx.sources.columns import require_columns
 from hfx.sources.mapped.calls import PASSED, Arguments, Calls, named_rows
 from hfx.sources.mapped.types import MappedTypes, with_feature
@@ -100,7 +100,7 @@ class Transform:
             table = table.take(kept) if self.function else table
         try:
             count, columns, types = self._mapped(table, numbers)
-        except (ConflictError, MisfitError) as error:
+        except (TypeConflictError, MisfitError) as error:
             where = named_rows(rows.start, rows.stop - 1, self.split)
             raise misfit(where, error) from error
         return Result(count, columns, types if count else None, kept, time.monotonic() - began)

@@ -23,8 +23,8 @@ from hfx.data.infer import REFUSALS, Field, InferredTypes, Remark, RowTypes
 from hfx.data.schema import Schema, arrow_type_of
 from hfx.data.spec import (
     NULL,
-    ConflictError,
     Spec,
+    TypeConflictError,
     has_media,
     has_rules,
     is_list,
@@ -69,7 +69,7 @@ class MappedTypes(InferredTypes):
 
     def merge(self, other: "MappedTypes") -> "MappedTypes":
         if self.before != other.before:
-            raise ConflictError("the inputs have other features")
+            raise TypeConflictError("the inputs have other features")
         sets = self.own | other.own, self.misfits | other.misfits
         merged = MappedTypes(self.before, self.of_no_rows, self.rows.merge(other.rows), *sets)
         return self if merged.spec == self.spec and merged == self else merged
