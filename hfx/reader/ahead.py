@@ -103,7 +103,7 @@ class ReadAhead:
         if window is None or not start <= low < high <= start + window.num_rows:
             del window  # Before the next is read.
             ROWS.pop(walk)
-            start, window = low, _next_window(table, order, walk)
+            start, window = low, _next_window(table, order, walk, low, high)
         if high == len(table if order is None else order):
             ROWS.pop(walk)
         return None if window is None else window.slice(low - start, high - low)
@@ -117,8 +117,8 @@ def numbers_in(order: Any, low: int, high: int) -> Rows:
     return numbers
 
 
-def _next_window(table: Readable, order: Any, walk: _Walk) -> pa.Table | None:
-    low, high = walk.low, walk.high
+def _next_window(table: Readable, order: Any, walk: _Walk, low: int, high: int) -> pa.Table | None:
+    """From `low` on. Another thread may have moved the walk since."""
     wanted = min(_WINDOW_ROWS, _GROWTH * (high - walk.first))
     is_dense = order is None and not table.is_scattered
     if not is_dense and wanted * _PAGE_BYTES > len(table) * table.row_bytes / 4:

@@ -187,6 +187,22 @@ def test_orders_are_walked_side_by_side_and_from_threads(out, reads, monkeypatch
         assert list(pool.map(WALKS["loop"], 2 * walks)) == 2 * orders
 
 
+def test_a_request_that_another_overtakes_gets_its_own_rows(out, monkeypatch):
+    monkeypatch.setattr(stored, "_KEPT_BYTES", 0)
+    hfx.save(numbered(0, 100), out)
+    order = np.random.default_rng(0).permutation(100).tolist()
+    shuffled, pop, overtaking = hfx.load_from_disk(out).select(order), caches.ROWS.pop, [2]
+
+    def overtaken(key):
+        if overtaking:
+            assert shuffled[overtaking.pop()]["id"] == order[2]
+        return pop(key)
+
+    monkeypatch.setattr(caches.ROWS, "pop", overtaken)
+    assert [shuffled[0]["id"], shuffled[1]["id"]] == order[:2]
+    assert not overtaking
+
+
 def test_a_window_stays_small_when_rows_keep_growing(out, monkeypatch):
     monkeypatch.setattr(ahead, "_WINDOW_BYTES", 200_000)
     monkeypatch.setattr(ahead, "RUN_BYTES", 10_000)
