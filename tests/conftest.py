@@ -1,4 +1,5 @@
 import atexit
+import gc
 import shutil
 import tempfile
 
@@ -36,6 +37,13 @@ providers._get_local_constants = lambda: providers._local_constants
 def pytest_make_parametrize_id(val, argname):
     """An archive holds the time of day, and every xdist worker must arrive at the same names."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """The collector, and older pyarrow at each CSV read, would walk all imported libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -76,8 +84,9 @@ def azure_server():
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def sftp_server():
+    """Not for the session, as each open connection has threads that poll."""
     with other_servers.sftp() as server:
         yield server
 

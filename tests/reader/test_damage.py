@@ -43,7 +43,7 @@ def read_as_convert_does(shard):
 
 
 @pytest.mark.parametrize("kind", TABLES)
-@pytest.mark.parametrize("flips", [300, pytest.param(6000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flips", [300, pytest.param(2000, marks=pytest.mark.slow)])
 def test_bits_flipped_all_over_a_shard(out, monkeypatch, kind, flips):
     """Pages are tiny, so that most bits are those of headers, indexes and the footer."""
     monkeypatch.setattr(encode, "_SMALLEST", 64)

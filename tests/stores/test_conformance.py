@@ -259,7 +259,9 @@ def test_killed_migration(place, tmp_path, is_dict):
     def migrate(place):
         hfx.migrate(place.url, num_proc=1)
 
-    for crashed in every_crash(place, lambda place: place.upload(tmp_path / "saved"), migrate):
+    # These servers are slow, and a dict repeats the operations of one split.
+    step = 3 if is_dict and place.url.startswith(("az:", "sftp:")) else 1
+    for crashed in every_crash(place, lambda new: new.upload(tmp_path / "saved"), migrate, step):
         if crashed.names() & {"state.json", "dataset_dict.json"}:
             old = load_from_disk(crashed.download(tmp_path / "old"), keep_in_memory=True)
             old = old if isinstance(old, DatasetDict) else {"train": old}

@@ -92,6 +92,7 @@ def test_a_shard_costs_one_resolver_call(hub, monkeypatch, out):
     data = hfx.load_from_disk(hub.url)
     hub.server.requests.clear()
     assert data[[0, 10, 20, 30]]["id"] == [0, 10, 20, 30]
+    assert calls(hub, "/api/") == 0
     assert hfx.save(data, out).rows == 40
     assert calls(hub, "/resolve/") == 4
 

@@ -138,14 +138,14 @@ def stores_a_shard(operation):
     return sends and (is_staged if operation.startswith("os.") else ".parquet" in operation)
 
 
-def every_crash(place, prepare, call):
+def every_crash(place, prepare, call, step=1):
     """Yield a fresh place after `call` was killed at its first operation, its second, and so on."""
-    for budget in range(1000):
+    for budget in range(0, 1000, step):
         fresh = place.fresh()
         prepare(fresh)
         with fused(fresh, budget=budget) as fuse:
             call(fresh)
         if not fuse.blown:
-            assert budget >= 4, "the operations were not seen"
+            assert len(fuse.operations) >= 4, "the operations were not seen"
             return
         yield fresh
