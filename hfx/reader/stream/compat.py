@@ -159,7 +159,7 @@ def _epoch_behind(generator: Any) -> int | None:
     if _NEEDS_SHUFFLING and state == mark.bit_generator.state:
         return 0
     seed = getattr(generator.bit_generator.seed_seq, "entropy", None)
-    if not isinstance(seed, int):
+    if not isinstance(seed, int | np.integer):
         return None
-    epoch = int(mark.integers(0, 1 << 63)) - seed if _NEEDS_SHUFFLING else seed
+    epoch = int(mark.integers(0, 1 << 63)) - int(seed) if _NEEDS_SHUFFLING else int(seed)
     return epoch if 0 <= epoch < 1 << 32 else None
