@@ -63,6 +63,8 @@ def cache(tmp_path_factory, monkeypatch):
     """An empty cache for `datasets`."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", folder)
+    # Once `datasets` has a temporary cache, it asks each new dataset for its cache files.
+    monkeypatch.setattr(datasets.fingerprint, "_TEMP_DIR_FOR_TEMP_CACHE_FILES", None)
     return folder
 
 

@@ -270,7 +270,8 @@ def test_a_replay_buffer_from_a_remote(write, out, s3):
         "zarr": {"": {"about": {"fps": 10}}},
         "safe": {"": {"by": "me"}},
     }.get(name.partition(".")[2][:4], {})
-    assert converted(source, out, rows="step")["id"] == [0, 0, 0, 0, 1, 2, 2, 2, 2]
+    # The remote file was not hashed, so nothing shows that the local one is the same.
+    assert converted(source, out, rows="step", overwrite=True)["id"] == [0, 0, 0, 0, 1, 2, 2, 2, 2]
 
 
 def test_an_ambiguous_layout_lists_its_arrays_and_names_the_option(write, out):

@@ -117,7 +117,11 @@ def test_media_and_tensors_come_as_from_a_dataset(out):
     hfx.save(Dataset.from_list(rows, features), out)
     stream, opened = hfx.stream(out, num_shards=2), hfx.load_from_disk(out)
     assert stream.features == features
-    for each in (stream, stream.filter(lambda row: True), stream.map(lambda row: row)):
+    streams = [stream, stream.map(lambda row: row)]
+    stock = datasets.load_dataset(str(out), split="train", streaming=True).filter(lambda row: True)
+    if not isinstance(next(iter(stock))["image"], dict):  # 3.6 decodes no filtered stream.
+        streams.append(stream.filter(lambda row: True))
+    for each in streams:
         for row in each:
             assert isinstance(row["image"], PIL.Image.Image)
             assert row == opened[row["id"]]
