@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
-from datasets import Dataset, Features
+from datasets import Dataset, DatasetDict, Features
 
 from hfx.api.export import Export
 from hfx.api.load_from_disk import load_from_disk
@@ -16,6 +17,7 @@ from hfx.common.text import listed
 from hfx.data import compat
 from hfx.data.schema import Schema
 from hfx.format.names import DEFAULT_CONFIG
+from hfx.format.snapshot import Snapshot
 from hfx.reader.origins import origins_of
 from hfx.sources.base import Split
 from hfx.sources.columns import column_names, require_columns
@@ -77,7 +79,7 @@ def map(
         fn_kwargs: Keyword arguments for the function.
         features: Those of the result. By default they come from all its rows.
         name: The config to read, where `data` is a path.
-        split: The only split to read, where `data` has several. Else the split to write.
+        split: The only split to read, also sliced. For a Dataset, the split that it becomes.
         config_name: The config to write. By default the one that is read.
         columns: The columns of the result to keep, in this order.
         num_proc: The number of processes that call the function. By default this one does.
@@ -89,12 +91,12 @@ def map(
     options = Options(*how, dry_run, verify, overwrite)
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
     store = open_store(dest, access)
-    opened, config, split = _opened(data, name, split, store.address, access)
+    opened, config, split = _opened(data, name, split, config_name, store.address, access)
     members = dict(opened) if isinstance(opened, Mapping) else {split: opened}
     inputs, removed = _names(input_columns), _names(remove_columns) or []
     _require_callables(function, filter, fn_kwargs)
     require_columns(removed, (name for each in members.values() for name in each.column_names))
-    source = memory_source(opened, config_name or config, split, append, None)
+    source = memory_source(opened, config, split, append, None)
     given = None if features is None else Schema(compat.spec_of(features))
 
     def job_for(split: Split, dataset: Dataset) -> Job:
@@ -111,17 +113,15 @@ def map(
 
 
 def _opened(
-    data: Any, name: str | None, split: str | None, dest: str, access: Access
+    data: Any, name: str | None, split: str | None, config: str | None, dest: str, access: Access
 ) -> tuple[Any, str, str | None]:
-    """The data, its config, and the split that a single dataset becomes."""
-    config = name or DEFAULT_CONFIG
-    if isinstance(data, str | os.PathLike):
+    """The data, the config to write, and the split that a single dataset becomes."""
+    if is_path := isinstance(data, str | os.PathLike):
         # The revision is the destination's.
         is_in_place = open_store(data, access.for_reading()).address == dest
-        revision = access.revision if is_in_place else None
-        secrets: Any = {"storage_options": access.storage_options, "token": access.token}
-        data = load_from_disk(data, False, name=name, revision=revision, **secrets)
-    if isinstance(data, Mapping) and split is not None:
+        reading = replace(access.for_reading(), revision=access.revision if is_in_place else None)
+        data = _from_path(data, name, split, config, reading)
+    elif isinstance(data, Mapping) and split is not None:
         if split not in data:
             raise HfxError(f"There is no split {split!r}. There are: {listed(data)}.")
         data = data[split]
@@ -131,10 +131,38 @@ def _opened(
             f"hfx.map takes a path, a Dataset or a dict of those, not {wrong[0]}. Save other data "
             "with hfx.save first, or give a stream's own map to hfx.save."
         )
-    there = [each.key for one in members for each in origins_of(one.info) if each.address == dest]
-    if len({key[0] for key in there}) == 1 and name is None:  # An edit stays in its config.
-        config = there[0][0]
+    origins = [each for member in members for each in origins_of(member.info)]
+    keys = {each.key for each in origins if is_path or each.address == dest}
+    configs = {key[0] for key in keys}
+    config = config or name or (configs.pop() if len(configs) == 1 else DEFAULT_CONFIG)
+    if isinstance(data, Mapping):
+        return data, config, None
+    # A dataset's own name can mislead, and a slice such as "train[:10]" is no name.
+    is_edit = split is None and any(each.address == dest for each in origins)
+    if is_edit or (is_path and split is not None and len(data)):
+        split = keys.pop()[1] if len(keys) == 1 else None
     return data, config, split
+
+
+def _from_path(
+    path: PathLike, name: str | None, split: str | None, config: str | None, access: Access
+) -> Dataset | DatasetDict:
+    if config and name is None:
+        configs = {each.config for each in Snapshot.read(open_store(path, access)).splits}
+        if config in configs and len(configs) > 1:
+            raise HfxError(
+                f"config_name={config!r} says only which config to write, and the data has one of "
+                f"that name too. Say which to read, with name=: {listed(sorted(configs))}."
+            )
+    return load_from_disk(
+        path,
+        False,
+        access.storage_options,
+        name=name,
+        split=split,
+        revision=access.revision,
+        token=access.token,
+    )
 
 
 def _names(given: str | Sequence[str] | None) -> list[str] | None:

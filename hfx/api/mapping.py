@@ -11,10 +11,12 @@ from datasets import Dataset
 from hfx.api.export import Export
 from hfx.api.writing import write
 from hfx.common.compat import as_executor, slots
+from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.common.progress import progress
 from hfx.data import compat
 from hfx.data.reshape import Integers
+from hfx.format.snapshot import Snapshot
 from hfx.pipeline.runner import Runner, Worker
 from hfx.reader.mixing import as_lazy
 from hfx.reader.origins import origins_of
@@ -42,6 +44,16 @@ class Job:
     def is_in_place(self, store: Store) -> bool:
         places = {(each.address, each.key) for each in origins_of(self.dataset.info)}
         return (store.address, self.split.key) in places and not self.split.append
+
+    def require_all_rows_seen(self, snapshot: Snapshot) -> None:
+        """`overwrite` is meant for the rows that the filter drops, and not for these."""
+        place = snapshot.store.address, self.split.key
+        seen = max(o.rows for o in origins_of(self.dataset.info) if (o.address, o.key) == place)
+        if any(each.key == self.split.key and each.rows > seen for each in snapshot.splits):
+            raise HfxError(
+                f"Rows were added to split {self.split.name!r} of {snapshot.store} after it was "
+                "opened, and would be lost. Nothing was changed. Open it again, and run again."
+            )
 
     def must_filter_first(self, store: Store, options: Options) -> bool:
         """Else each row is read once. Batches, numbers and metadata depend on the rows left."""
@@ -71,7 +83,13 @@ def run(jobs: Sequence[Job], source: Source, store: Store, options: Options) -> 
     jobs = [_filtered(j, options) if j.must_filter_first(store, options) else j for j in jobs]
     with caller_for([job.transform for job in jobs], _processes(options)) as caller:
         splits = [_split(job, store, options, caller) for job in jobs]
-        return write(replace(source, splits=splits, stored_bytes=None), store, options, depth=4)
+
+        def source_for(snapshot: Snapshot) -> Source:
+            for job in filter(lambda job: job.is_in_place(store), jobs):
+                job.require_all_rows_seen(snapshot)
+            return replace(source, splits=splits, stored_bytes=None)
+
+        return write(source_for, store, options, depth=4)
 
 
 def _processes(options: Options) -> int | None:

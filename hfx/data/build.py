@@ -127,9 +127,9 @@ def build_table(rows: list[Row], spec: Spec, schema: Schema) -> pa.Table:
     return _Builder().table(rows, spec, schema)
 
 
-def plain_values(values: Iterable[Any]) -> list[Any]:
-    """Copies that are made of dicts, lists, flat arrays and scalars."""
-    return list(map(_Batch().plain, values))
+def plain_values(values: list[Any]) -> list[Any]:
+    """The same, made of dicts, lists, flat arrays and scalars."""
+    return values if set(map(type, values)) <= {*_SMALL, str} else list(map(_Batch().plain, values))
 
 
 def build_column(values: list[Any], name: str, spec: Spec, like_datasets: bool) -> pa.Array:

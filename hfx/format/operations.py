@@ -287,6 +287,8 @@ class Layout:
             "Convert all files at once, without append"
             if is_converted
             else "Cast them to the same features"
+            if isinstance(new, Append)
+            else "Cast them to the same features, change all splits in one call"
         )
         raise HfxError(
             f"The features of split {new.name!r} do not fit {what}: {reason}. {cure}, or "

@@ -84,6 +84,23 @@ def test_rows_that_a_batched_function_drops_in_place_need_overwrite(out):
     assert ids(out) == {"train": span(0, 20)}
 
 
+def test_overwrite_does_not_cover_rows_that_were_appended_meanwhile(out):
+    hfx.save(numbered(0, 20), out)
+    opened = hfx.load_from_disk(out)
+    hfx.save(numbered(20, 23), out, append=True)
+    with pytest.raises(hfx.HfxError, match="Open it again"):
+        hfx.map(opened, None, out, filter=lambda row: row["id"] != 1, overwrite=True)
+    assert ids(out) == {"train": span(0, 23)}
+
+
+def test_config_name_is_not_taken_for_the_config_to_read(out):
+    hfx.save(numbered(0, 3), out)
+    hfx.save(numbered(3, 9), out, config_name="en")
+    with pytest.raises(hfx.HfxError, match="with name="):
+        hfx.map(out, lambda row: {}, out, config_name="en")
+    assert ids(out, "en") == {"train": span(3, 9)}
+
+
 def resumed(export):
     return any("Resumed" in note for note in export.notes)
 

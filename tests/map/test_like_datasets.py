@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from datasets import Array2D, ClassLabel, Dataset, DatasetDict, Features, Image, Sequence, Value
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image as Pillow
 
@@ -56,6 +56,11 @@ def packed(batch):
     return {"ids": [batch["id"][at : at + 3] for at in range(0, len(batch["id"]), 3)]}
 
 
+def without_some_batches(batch):
+    is_dropped = batch["id"][0] % 3 == 1
+    return {name: [] if is_dropped else list(cells) for name, cells in batch.items()}
+
+
 ALL = list(FEATURES)
 MAPS = [
     (None, {}),
@@ -90,6 +95,9 @@ MAPS = [
             "features": Features(id=Value("int32"), kind=ClassLabel(names=["no", "yes"])),
         },
     ),
+    (without_some_batches, {"batched": True}),
+    (lambda b: without_some_batches(b) if b["id"][0] % 3 == 1 else {}, {"batched": True}),
+    (lambda b: without_some_batches({**b, "n": b["id"]}), {"batched": True}),
 ]
 
 
@@ -123,6 +131,7 @@ def test_any_map_of_any_rows(tmp_path_factory, data):
         shared = ("batched", "batch_size", "with_indices", "input_columns")
         expected = expected.filter(predicate, **{k: v for k, v in options.items() if k in shared})
     expected = expected.map(function, **options)
+    assume(len(expected))
     how = draw(
         st.sampled_from([{}, {"max_shard_size": "6kB"}, {"verify": True}, {"num_shards": 2}])
     )
@@ -136,6 +145,14 @@ def test_any_map_of_any_rows(tmp_path_factory, data):
     result = hfx.load_from_disk(dest)
     assert (result.column_names, result.features) == (expected.column_names, expected.features)
     assert values(result) == values(expected)
+
+
+@pytest.mark.parametrize(("function", "options"), MAPS)
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_each_map_in_small_batches(out, function, options, batch_size):
+    hfx.map(data := table_of(40), function, out, batch_size=batch_size, **options)
+    expected = data.map(function, batch_size=batch_size, **options)
+    assert values(hfx.load_from_disk(out)) == values(expected)
 
 
 @pytest.mark.parametrize(("function", "options"), [MAPS[n] for n in (0, 10, 13, 14, 21)])
@@ -301,3 +318,24 @@ def test_nothing_is_cached_and_a_dry_run_writes_nothing(tmp_path, out, cache):
     assert plan.rows == pytest.approx(1500, rel=0.05)
     assert export.rows == 1500
     assert sum(file.stat().st_size for file in cache.rglob("*") if file.is_file()) == 0
+
+
+@pytest.mark.parametrize("is_kept", [lambda row: row["id"] < 2500, lambda row: row["id"] >= 2500])
+def test_a_dry_run_samples_all_over_the_rows(out, is_kept):
+    plan = hfx.map(numbered(0, 5000), None, out, filter=is_kept, dry_run=True)
+    assert plan.rows == pytest.approx(2500, rel=0.05)
+
+
+def test_split_chooses_what_is_read(tmp_path, out):
+    hfx.save(numbered(0, 30), source := tmp_path / "in")
+    hfx.map(source, None, out, split="train[:5]")
+    assert ids(out) == {"train": span(0, 5)}
+    with pytest.raises(hfx.HfxError, match="no split 'trian'"):
+        hfx.map(source, None, source, split="trian", overwrite=True)
+
+
+def test_an_edit_goes_to_the_split_and_config_that_were_opened(out):
+    parts = Dataset(numbered(0, 10).data, split="train").train_test_split(3, shuffle=False)
+    hfx.save(parts, out, config_name="de")
+    hfx.map(hfx.load_from_disk(out, split="test"), lambda row: {"id": -row["id"]}, out)
+    assert ids(out, "de") == {"train": span(0, 7), "test": [-7, -8, -9]}

@@ -76,7 +76,14 @@ class MappedPart(Part):
         return [g for g in self.input.groups if start <= g.rows.start and g.rows.stop <= stop]
 
     def for_sampling(self) -> "MappedPart":
-        return replace(self, pace=Pace(self.pace.caller, _SAMPLE_ROWS))
+        """Rows from all over it, since a filter may keep only those at one end."""
+        own, pace = self.own, Pace(rows=_SAMPLE_ROWS)
+        if self.transform.arguments.with_indices or len(own) <= _SAMPLE_ROWS:
+            return replace(self, pace=pace)
+        places = np.linspace(own.start, own.stop - 1, _SAMPLE_ROWS).astype(np.int64)
+        chosen = np.array([self.input.chosen[place] for place in places.tolist()])
+        spread = replace(self.input, chosen=chosen)
+        return replace(self, input=spread, own=range(_SAMPLE_ROWS), pace=pace)
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
         groups = self.groups if context.may_copy else []

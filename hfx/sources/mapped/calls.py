@@ -81,6 +81,24 @@ class Calls:
             except Exception as error:
                 raise self._failure(call, error) from error
 
+    def take_values(self, function: Callable[..., Any]) -> bool:
+        """Whether a function gets one row's plain values, which `returned` passes far faster."""
+        how = self._how
+        is_plain = self._is_python and how.batch_size is None and bool(how.input_columns)
+        has_media = any(column.is_media for column in self._columns.values())
+        return is_plain and not (has_media or inspect.iscoroutinefunction(function))
+
+    def returned(self, function: Callable[..., Any], keywords: Mapping[str, Any]) -> list[Any]:
+        rows, found = range(len(self._numbers)), []
+        given = [self._columns[name].values(rows) for name in self._how.input_columns or ()]
+        given += [list(map(int, self._numbers))] if self._how.with_indices else []
+        try:
+            for values in zip(*given, strict=True):
+                found.append(function(*values, **keywords))
+        except Exception as error:
+            raise self._failure(Call(rows[len(found) :][:1], {}), error) from error
+        return found
+
     def mask(self, call: Call, result: Any) -> list[bool]:
         """What a predicate has said of each row."""
         with self._explained(call):
@@ -185,25 +203,25 @@ class _Cells:
     """One column as Python values. Media is decoded only as it is asked for."""
 
     def __init__(self, column: pa.Table, formatter: Any, is_media: bool) -> None:
-        self._column, self._formatter, self._is_media = column, formatter, is_media
+        self._column, self._formatter, self.is_media = column, formatter, is_media
         self._is_flat = not pa.types.is_nested(column.schema.types[0]) and not isinstance(
             column.schema.types[0], pa.BaseExtensionType
         )
 
     def values(self, rows: range) -> list[Any]:
-        if self._is_media:
+        if self.is_media:
             return list(self._formatter.format_column(self._column[rows.start : rows.stop]))
         return self._all[rows.start : rows.stop]
 
     def unless_same(self, given: Any, rows: range, inputs: "_Inputs") -> Any:
         """PASSED for what was only looked at. Encoding a decoded JPEG again would change it."""
-        if not (self._is_flat or self._is_media):
+        if not (self._is_flat or self.is_media):
             return given
         cells, shown = [given] if inputs.is_row else given, inputs.shown[self._name]
         if not (isinstance(cells, list) and len(cells) == len(shown)):
             return given
         same = list(map(operator.is_, cells, shown))
-        if self._is_media and any(same):  # It may have been drawn on.
+        if self.is_media and any(same):  # It may have been drawn on.
             same = list(map(operator.and_, same, map(_are_equal, cells, self.values(rows))))
             if any(same) and not all(same):
                 stored = self._column[rows.start : rows.stop].column(0).to_pylist()
@@ -271,5 +289,5 @@ def _length(name: str, values: Any, call: Call) -> int:
 def _loop(process: int) -> asyncio.AbstractEventLoop:
     """One for all calls, since clients bind to theirs. A notebook's own is busy."""
     loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, name="hfx-async", daemon=True).start()
+    Thread(target=loop.run_forever, name="hfx-io-async", daemon=True).start()
     return loop

@@ -56,7 +56,7 @@ class Piece:
         decoded: pa.Table,
         result: Result,
     ) -> "Piece":
-        passed = [name for name, column in result.columns.items() if column.values is None]
+        passed = [n for n, each in result.columns.items() if each.values is each.sources is None]
         table = without_columns(result.rows)
         piece = cls(
             transform, input, rows, numbers, decoded, result.kept, table, passed, result.types
@@ -69,7 +69,8 @@ class Piece:
                 old = piece._cast(piece._from_input([name]), input.schema)[name]
                 is_new = sources < 0
                 order = np.where(is_new, len(old) + np.cumsum(is_new) - 1, sources)
-                new[name] = pa.chunked_array([*old.chunks, *new[name].chunks]).take(order)
+                fresh = new[name].chunks if name in new else []
+                new[name] = pa.chunked_array([*old.chunks, *fresh]).take(order)
         return replace(piece, table=pa.table(new) if new else table)
 
     @property
@@ -125,6 +126,7 @@ class Piece:
         tables = self._cast(old, self.input.schema), self.table
         columns = {n: each[n] for each in tables for n in each.column_names if n not in left_out}
         table = pa.table(columns) if columns else without_columns(len(self.table))
+        assert len(table) == len(self.table)
         return cast_table(table, self.schema, self.schema)
 
     def _from_input(self, names: Sequence[str]) -> pa.Table:
