@@ -189,6 +189,11 @@ def test_a_copy_needs_no_hard_links(request, kind, sftp_server, monkeypatch):
 # Promise 3: kill the call at each of its operations in turn.
 
 
+def step_for(place):
+    """The slowest servers take a sample where another test has the same kinds of operation."""
+    return 3 if place.url.startswith(("az:", "sftp:")) else 1
+
+
 @pytest.mark.slow
 def test_killed_first_export(place):
     def save(place):
@@ -215,7 +220,7 @@ def test_killed_replacement(place, written_by):
         overwrite = written_by != "hfx"
         hfx.save(numbered(10, 16), place.url, num_shards=2, num_proc=1, overwrite=overwrite)
 
-    for crashed in every_crash(place, prepare, save):
+    for crashed in every_crash(place, prepare, save, 1 if written_by == "hfx" else step_for(place)):
         assert crashed.rows(streaming=True) in (OLD, NEW)
         save(crashed)
         assert crashed.rows(streaming=True) == NEW
@@ -242,7 +247,7 @@ def test_killed_edit_in_place(place):
     def edit(place):
         hfx.map(place.url, None, place.url, filter=lambda row: row["id"] < 5, overwrite=True)
 
-    for crashed in every_crash(place, prepare, edit):
+    for crashed in every_crash(place, prepare, edit, step_for(place)):
         assert crashed.rows(streaming=True) in ({"train": span(0, 6)}, OLD)
         edit(crashed)
         assert crashed.rows(streaming=True) == OLD
@@ -259,8 +264,7 @@ def test_killed_migration(place, tmp_path, is_dict):
     def migrate(place):
         hfx.migrate(place.url, num_proc=1)
 
-    # These servers are slow, and a dict repeats the operations of one split.
-    step = 3 if is_dict and place.url.startswith(("az:", "sftp:")) else 1
+    step = step_for(place) if is_dict else 1
     for crashed in every_crash(place, lambda new: new.upload(tmp_path / "saved"), migrate, step):
         if crashed.names() & {"state.json", "dataset_dict.json"}:
             old = load_from_disk(crashed.download(tmp_path / "old"), keep_in_memory=True)

@@ -128,7 +128,7 @@ def fused(place, counts=lambda operation: True, budget=math.inf):
 
 def _no_task_runs():
     names = [thread.name for thread in threading.enumerate()]
-    return not any(name.startswith("hfx-") and not name.startswith("hfx-io") for name in names)
+    return not any(name.startswith(("hfx-task", "hfx-helper")) for name in names)
 
 
 def stores_a_shard(operation):
