@@ -10,7 +10,7 @@ from datasets import Dataset, DatasetDict, Features
 
 from hfx.api.export import Export
 from hfx.api.load_from_disk import load_from_disk
-from hfx.api.mapping import Job, run
+from hfx.api.mapping import Job, identity_of_edit, run
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, DaskClient, Options, PathLike
 from hfx.common.text import listed
@@ -91,6 +91,7 @@ def map(
     options = Options(*how, dry_run, verify, overwrite)
     access = Access(storage_options, token, private, revision, commit_message, create_pr)
     store = open_store(dest, access)
+    reading = name, split, config_name, append
     opened, config, split = _opened(data, name, split, config_name, store.address, access)
     members = dict(opened) if isinstance(opened, Mapping) else {split: opened}
     inputs, removed = _names(input_columns), _names(remove_columns) or []
@@ -109,6 +110,8 @@ def map(
         return Job(split, dataset, Transform(split.name, split.schema, *steps))
 
     jobs = [job_for(*pair) for pair in zip(source.splits, members.values(), strict=True)]
+    if _is_at(data, store.address, access):
+        source = replace(source, identity=identity_of_edit(jobs, *reading))
     return run(jobs, source, store, options)
 
 
@@ -118,8 +121,8 @@ def _opened(
     """The data, the config to write, and the split that a single dataset becomes."""
     if is_path := isinstance(data, str | os.PathLike):
         # The revision is the destination's.
-        is_in_place = open_store(data, access.for_reading()).address == dest
-        reading = replace(access.for_reading(), revision=access.revision if is_in_place else None)
+        revision = access.revision if _is_at(data, dest, access) else None
+        reading = replace(access.for_reading(), revision=revision)
         data = _from_path(data, name, split, config, reading)
     elif isinstance(data, Mapping) and split is not None:
         if split not in data:
@@ -142,6 +145,11 @@ def _opened(
     if is_edit or (is_path and split is not None and len(data)):
         split = keys.pop()[1] if len(keys) == 1 else None
     return data, config, split
+
+
+def _is_at(data: Any, address: str, access: Access) -> bool:
+    is_path = isinstance(data, str | os.PathLike)
+    return is_path and open_store(data, access.for_reading()).address == address
 
 
 def _from_path(

@@ -14,6 +14,7 @@ from hfx.common.compat import as_executor, slots
 from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.common.progress import progress
+from hfx.common.text import fingerprint
 from hfx.data import compat
 from hfx.data.reshape import Integers
 from hfx.format.snapshot import Snapshot
@@ -22,7 +23,13 @@ from hfx.reader.mixing import as_lazy
 from hfx.reader.origins import origins_of
 from hfx.sources.arrow import as_indices
 from hfx.sources.base import ReadContext, Source, Split
-from hfx.sources.mapped import MappedPart, edges_by_shard, edges_by_size, mapped_parts
+from hfx.sources.mapped import (
+    MappedPart,
+    edges_by_shard,
+    edges_by_size,
+    identity_of_transform,
+    mapped_parts,
+)
 from hfx.sources.mapped.processes import Caller, caller_for
 from hfx.sources.mapped.transform import Transform
 from hfx.sources.stored import DatasetOrigin, LazyPart
@@ -75,6 +82,12 @@ class Job:
         count = min(len(chosen), max(math.ceil(rows.weight / size), workers or 1))
         edges = (by_shard and edges_by_shard(rows)) or edges_by_size(self.transform, rows, count)
         return mapped_parts(self.transform, rows, edges, caller, resumes)
+
+
+def identity_of_edit(jobs: Sequence[Job], *reading: object) -> str:
+    """Of jobs on a path, which was opened with the options `reading`."""
+    steps = [identity_of_transform(job.transform) for job in jobs[:1]]  # All splits share them.
+    return fingerprint(steps, *reading) if all(steps) else ""
 
 
 def run(jobs: Sequence[Job], source: Source, store: Store, options: Options) -> Export:

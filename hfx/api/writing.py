@@ -45,10 +45,10 @@ def write(
         describe = summary.of_plan if options.dry_run else summary.of_commit
         return describe(new, snapshot, previous, outcome), outcome.committed.unacknowledged
 
-    result, appends = with_destination(store, options.dry_run, to)
+    result, unacknowledged = with_destination(store, options.dry_run, to)
     for warning in result.warnings:
         warnings.warn(printable(warning), UserWarning, stacklevel=depth)
-    acknowledge(store, appends)
+    acknowledge(store, unacknowledged)
     return result
 
 

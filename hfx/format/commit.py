@@ -47,7 +47,7 @@ class Committed:
     splits: list[SplitRecord]
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # The appends whose intents are left for `acknowledge`.
+    # The appends and edits whose intents are left for `acknowledge`.
     unacknowledged: Sequence[str] = ()
 
 
@@ -125,7 +125,7 @@ class Transaction:
     def withdraw(self, repeated: Sequence[str] = ()) -> None:
         """Remove all that this export wrote, unless it is too late: the card has flipped.
 
-        `repeated` is the stopped append that it turned out to repeat. Its intent stays.
+        `repeated` is the stopped export that it turned out to repeat. Its intent stays.
         """
         with self._store.turn():
             snapshot = Snapshot.read(self._store)
@@ -273,10 +273,10 @@ def with_destination(store: Store, dry_run: bool, call: Callable[[Snapshot], Res
                     raise
 
 
-def acknowledge(store: Store, appends: Sequence[str]) -> None:
-    """A call's very last step. Until then, the same append again is taken for a repetition."""
+def acknowledge(store: Store, export_ids: Sequence[str]) -> None:
+    """A call's very last step. Until then, the same call again is taken for a repetition."""
     keeper = keeper_of_evidence(store)
-    for export_id in appends:
+    for export_id in export_ids:
         try:
             keeper.remove(names.intent_of(export_id))
         except HfxError:
@@ -313,7 +313,8 @@ def _intent_of(commit: Commit) -> Intent:
         appends=is_partial and len(appends) == len(operations),
         rewrites=len(rewrites) == len(operations),
         # A conversion knows its files again.
-        is_evidence=any(not each.details.inputs for each in appends),
+        is_evidence=commit.edit is not None or any(not each.details.inputs for each in appends),
+        edit=commit.edit,
     )
 
 

@@ -102,6 +102,8 @@ class Commit:
     # Description, license, citation and homepage by config, and a card to take the rest from.
     about: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     card: Card | None = None
+    # None unless a split is made from its own rows. Then `Source.identity`.
+    edit: str | None = None
 
     def dropped(self, snapshot: Snapshot) -> list[SplitRecord]:
         """The splits that it replaces or removes."""

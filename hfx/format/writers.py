@@ -33,8 +33,10 @@ class Intent:
     appends: bool = False
     # Whether it only stores rows anew, and so may commit after appends.
     rewrites: bool = False
-    # Whether the same call again would add its rows twice, but for this record.
+    # Whether the same call again would change the rows twice, but for this record.
     is_evidence: bool = False
+    # As `Commit.edit`.
+    edit: str | None = None
     # A hash of the place in which it holds its lock; empty if it holds none.
     host: str | None = None
     began: float | None = None
@@ -114,9 +116,11 @@ class OtherWriters:
         staying = writers_of(splits) if self._silent else set()
 
         def is_over(other: Intent) -> bool:
-            if other.id in over or not other.can_commit(splits) or self._is_stale(other):
+            has_landed = other.id in self._landed
+            is_useful = other.can_commit(splits) or (has_landed and other.is_evidence)
+            if other.id in over or not is_useful or self._is_stale(other):
                 return True
-            if other.id in self._landed:  # The intent keeps a repeated append from doubling rows.
+            if has_landed:  # The intent keeps a repeated call from changing the rows twice.
                 return other.id not in staying
             # A running export may be resuming this one, so the last to finish cleans up.
             is_near = self._is_on_disk or other.overlaps(scope)
@@ -151,7 +155,7 @@ def this_host(store: Store) -> str:
 
 
 def keeper_of_evidence(store: Store) -> Store:
-    """Where an append's intent outlasts its commit. In a repository, that would cost another."""
+    """Where evidence outlasts its commit. In a repository, that would cost another."""
     return store.scratch() if store.has_history else store
 
 

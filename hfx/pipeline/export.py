@@ -25,18 +25,19 @@ from hfx.data.schema import Schema
 from hfx.data.spec import Spec
 from hfx.format import names
 from hfx.format.card_edits import require_card_in_charge
-from hfx.format.commit import Committed, Transaction, sweep
+from hfx.format.commit import Committed, Transaction, acknowledge, sweep
 from hfx.format.inputs import InputFiles
 from hfx.format.losses import Loss, losses, require_no_loss
 from hfx.format.manifest import InputRecord, Settings, SplitRecord
 from hfx.format.operations import Commit, Layout, Replace
 from hfx.format.snapshot import Snapshot
+from hfx.format.writers import Intent
 from hfx.parquet.encode import Encoder
 from hfx.pipeline import attempts, shuffle
 from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.journal import Journal
 from hfx.pipeline.plan import Plan
-from hfx.pipeline.rerun import Rerun, repeated_append
+from hfx.pipeline.rerun import Rerun, repeated_append, stopped_edits
 from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.spill import spill_for
 from hfx.pipeline.splits import SplitWriter
@@ -47,6 +48,7 @@ from hfx.stores.base import File, FileInfo, Store
 
 _UNCHANGED = "The destination already holds these rows, so nothing was changed."
 _REPEATED = "An interrupted call had already appended these rows, so none were added."
+_EDITED = "An interrupted call had already made this edit, so nothing was changed."
 # After an error, this much finished work is kept for the next run rather than rolled back.
 _WORTH_KEEPING = 1 << 30
 
@@ -137,7 +139,10 @@ class _Export:
 
     def run(self, may_wait: bool) -> Outcome:
         # Rows that lie apart are compared once they are written, which is quicker.
-        if not shuffle.is_needed(self._source) and self._is_stored_in(self._snapshot):
+        is_stored = not shuffle.is_needed(self._source) and self._is_stored_in(self._snapshot)
+        if stopped := stopped_edits(self._snapshot, self._commit):
+            return self._after_edits(stopped, is_stored)
+        if is_stored:
             return self._unchanged(self._snapshot)
         self._losses()
         try:
@@ -235,6 +240,19 @@ class _Export:
         sweep(snapshot, self._transaction.scope)
         return Outcome((), Committed(snapshot.splits, notes=[_UNCHANGED]))
 
+    def _after_edits(self, stopped: Sequence[Intent], is_stored: bool) -> Outcome:
+        """An edit reads what it has written, so a repetition would change the rows twice."""
+        ids = [each.id for each in stopped]
+        outcome = self._withdrawn((), _UNCHANGED if is_stored else _EDITED, ids)
+        Journal(self._snapshot, self._export).clear(self._transaction.ended, consulted=False)
+        if is_stored or any(each.edit and each.edit == self._commit.edit for each in stopped):
+            return outcome
+        acknowledge(self._export.store, ids)
+        raise HfxError(
+            f"An edit of {self._export.store} was interrupted just after it had landed, so this "
+            "call changed nothing. If it repeats that edit, all is done. If not, run it again."
+        )
+
     def _withdrawn(
         self, states: Sequence[SplitState], note: str, repeated: Sequence[str] = ()
     ) -> Outcome:
@@ -289,7 +307,7 @@ def _with_details(source: Source, snapshot: Snapshot, options: Options, runner: 
     def described(split: Split) -> Split:
         sizes, group_bytes = (options.size_cap, options.shards_for(split.name)), split.group_bytes
         old_shards = {}
-        if any(read.key == split.key for read in split.origin.reads(snapshot)) and not split.append:
+        if split.reads_itself(snapshot) and not split.append:
             old = stored[split.key].details  # An edit in place keeps the split's sizes.
             group_bytes = old.group_bytes or group_bytes
             if old.settings and not (any(sizes) or options.one_to_one):

@@ -20,7 +20,7 @@ from hfx.format import names
 from hfx.format.manifest import SplitRecord, StoredFile
 from hfx.format.operations import Append, Commit, Layout, Operation, Replace
 from hfx.format.snapshot import Snapshot
-from hfx.format.writers import OtherWriters, keeper_of_evidence
+from hfx.format.writers import Intent, OtherWriters, keeper_of_evidence
 from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.runner import Runner
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
@@ -28,9 +28,9 @@ from hfx.pipeline.verify import compare_all, damaged
 from hfx.sources.base import Attachment, Part, ReadContext, Source
 from hfx.sources.parquet import ParquetPart
 from hfx.sources.rows import RowRanges, RowReader
-from hfx.stores.base import File
+from hfx.stores.base import File, Store
 
-# An append that lives lets go of its lock a moment before it drops its intent.
+# An export that lives lets go of its lock a moment before it drops its intent.
 _LAST_STEP_SECONDS = 0.5
 
 
@@ -162,12 +162,25 @@ def repeated_append(
     for stopped in OtherWriters(before, export.id).interrupted([new.key for new in appends]):
         now = Snapshot.read(export.store)  # A compaction may have come between.
         pairs = zip(appends, states, strict=True)
-        if all(_was_added(now, stopped.id, new, state.shards, export) for new, state in pairs):
-            time.sleep(_LAST_STEP_SECONDS)
-            keepers = export.store, keeper_of_evidence(export.store)
-            if any(each.info(names.intent_of(stopped.id)) for each in keepers):
-                return stopped.id
+        is_same = stopped.edit is None and all(
+            _was_added(now, stopped.id, new, state.shards, export) for new, state in pairs
+        )
+        if is_same and _stays_silent(stopped, export.store):
+            return stopped.id
     return None
+
+
+def stopped_edits(snapshot: Snapshot, commit: Commit) -> list[Intent]:
+    """Those that this edit may repeat: they had landed, and were stopped before they said so."""
+    if commit.edit is None:
+        return []
+    stopped = OtherWriters(snapshot).interrupted([new.key for new in commit.operations])
+    return [s for s in stopped if s.edit is not None and _stays_silent(s, snapshot.store)]
+
+
+def _stays_silent(intent: Intent, store: Store) -> bool:
+    time.sleep(_LAST_STEP_SECONDS)
+    return any(each.info(names.intent_of(intent.id)) for each in (store, keeper_of_evidence(store)))
 
 
 def _was_added(

@@ -45,6 +45,7 @@ class SplitWriter:
             source.inputs_within(snapshot.store),
             source.about,
             source.card,
+            source.identity if any(s.reads_itself(snapshot) for s in source.splits) else None,
         )
         self.destination = Destination(snapshot, planned, self.namer)
         states = [SplitState(split, split.types) for split in source.splits]

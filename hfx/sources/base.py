@@ -187,6 +187,10 @@ class Split:
     def is_read_once(self) -> bool:
         return self.is_stream or self.is_computed
 
+    def reads_itself(self, snapshot: Snapshot) -> bool:
+        """Whether its rows are made from those that it has in this destination."""
+        return any(read.key == self.key for read in self.origin.reads(snapshot))
+
     def attachments_for(self, snapshot: Snapshot, new: Operation) -> list[Attachment]:
         return [*self.attachments, *self.origin.attachments(snapshot, new)]
 
@@ -216,6 +220,8 @@ class Source:
     # splits in it that are not carried over, with their rows if those are known.
     retired: Sequence[Removal] = ()
     retired_splits: Mapping[Key, int | None] = field(default_factory=dict)
+    # Equal for calls that do the same to whichever rows they find. Empty if that cannot be told.
+    identity: str = ""
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
 

@@ -190,7 +190,7 @@ class FsspecStore(StepwiseStore):
             self._fs.pipe_file(self._path(name), data)
 
     def remove(self, name: str) -> None:
-        with self._explained(name), suppress(FileNotFoundError):
+        with suppress(MissingError), self._explained(name):
             self._delete(name)
 
     def _delete(self, name: str) -> None:

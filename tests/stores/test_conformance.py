@@ -172,6 +172,7 @@ def test_a_committed_file_is_copied_without_sending_it(request, kind):
     assert not fuse.operations
     assert place.contents() == files | {new[name]: files[name] for name in files}
     store.remove("data/old.parquet")
+    store.remove("data/old.parquet")  # It may be gone already.
     assert place.read("more/data/new.parquet") == files["data/old.parquet"]
 
 
@@ -240,18 +241,39 @@ def test_killed_append_is_applied_once(place):
 
 
 @pytest.mark.slow
-def test_killed_edit_in_place(place):
+def test_killed_edit_in_place_is_applied_once(place):
     def prepare(place):
         hfx.save(numbered(0, 6), place.url, num_shards=2)
 
     def edit(place):
-        hfx.map(place.url, None, place.url, filter=lambda row: row["id"] < 5, overwrite=True)
+        options = {"with_indices": True, "overwrite": True}
+        hfx.map(place.url, None, place.url, filter=lambda row, number: number > 0, **options)
 
+    before, after = {"train": span(0, 6)}, {"train": span(1, 6)}
     for crashed in every_crash(place, prepare, edit, step_for(place)):
-        assert crashed.rows(streaming=True) in ({"train": span(0, 6)}, OLD)
+        assert crashed.rows(streaming=True) in (before, after)
         edit(crashed)
-        assert crashed.rows(streaming=True) == OLD
+        assert crashed.rows(streaming=True) == after
         assert_no_leftovers(crashed)
+
+
+@pytest.mark.slow
+def test_killed_edit_that_cannot_be_compared_is_not_applied_twice(local):
+    def edit(place):
+        hfx.save(hfx.load_from_disk(place.url).skip(1), place.url, overwrite=True)
+
+    refusals = 0
+    for crashed in every_crash(local, lambda place: hfx.save(numbered(0, 6), place.url), edit):
+        if crashed.rows(streaming=True) == {"train": span(1, 6)}:
+            hfx.save(numbered(0, 2), crashed.url, config_name="other")  # It leaves the evidence.
+            with pytest.raises(hfx.HfxError, match="just after it had landed"):
+                edit(crashed)
+            assert hfx.load_from_disk(crashed.url)["id"] == span(1, 6)
+            edit(crashed)
+            assert hfx.load_from_disk(crashed.url)["id"] == span(2, 6)
+            assert_no_leftovers(crashed)
+            refusals += 1
+    assert refusals
 
 
 @pytest.mark.parametrize("is_dict", [False, True])
