@@ -139,7 +139,7 @@ def _unlike_the_source(
         absent = [repr(each) for each in record.features or {} if own and each not in own.spec]
         if split.append and rows and absent:
             yield f"The new rows of {name!r} lack {listed(absent)}: now null."
-        if 0 < rows < (split.settings.num_shards or 0):
+        if 0 < rows < (split.settings.num_shards or 0) and not split.old_shards:
             shards = counted(rows, "shard")
             yield f"Split {name!r} has too few rows for num_shards, and got {shards}."
         if rows and split.origin.has_metadata and not (record.attachments or split.append):

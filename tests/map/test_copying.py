@@ -188,6 +188,12 @@ def test_so_does_saving_a_filtered_dataset_over_itself(local):
     assert local.rows() == {"train": [n for n in range(400) if n != 200]}
 
 
+def test_an_edit_may_leave_fewer_rows_than_the_split_had_shards(out):
+    hfx.save(numbered(0, 8), out, num_shards=4)
+    export = hfx.map(out, None, out, filter=lambda row: row["id"] < 2, overwrite=True)
+    assert (export.rows, export.warnings) == (2, [])
+
+
 def test_deleted_rows_do_not_return_with_an_append(tmp_path, out):
     (logs := tmp_path / "logs").mkdir()
     (logs / "a.jsonl").write_bytes(jsonl(numbered(0, 5)))
