@@ -10,6 +10,7 @@ from typing import Any
 from botocore import exceptions
 
 from hfx.common.errors import ConflictError, HfxError, MissingError
+from hfx.stores import signed
 from hfx.stores.base import FileInfo, Listing, Swap
 from hfx.stores.remote import DeniedError, FsspecStore, file_info, filesystem
 from hfx.stores.requests import CollisionError, TransientError, retried
@@ -46,7 +47,7 @@ class S3Store(FsspecStore):
         self._add_option("config_kwargs", max_pool_connections=_CONNECTIONS)
         if options.get("requester_pays"):  # Older releases of s3fs say so only in some requests.
             self._add_option("s3_additional_kwargs", RequestPayer="requester")
-        self._reached = False
+        self._reached, self._may_sign = False, signed.is_plain(options)
 
     @property
     def _fs(self) -> Any:
@@ -131,12 +132,21 @@ class S3Store(FsspecStore):
         return retried(request)
 
     def _get_range(self, name: str, start: int, stop: int) -> bytes:
+        reader = self._may_sign and signed.reader_for(self._connection, self._signed_url)
+        if reader and (data := reader.read(self._path(name), start, stop)):
+            return data
         try:
             return super()._get_range(name, start, stop)
         except OSError as error:
             if _code(error) != "InvalidRange":
                 raise
         return b""
+
+    def _signed_url(self, path: str, seconds: int) -> str:
+        # For URLs, botocore still defaults to a signature that new buckets refuse.
+        config = {**self.options["config_kwargs"], "signature_version": "s3v4"}
+        options = {**self.options, "config_kwargs": config}
+        return str(self._connected(options, f"{self._connection} signing").url(path, seconds))
 
     def _path(self, name: str = "") -> str:
         return posixpath.join(self._given.removeprefix("s3://"), name).rstrip("/")

@@ -1,12 +1,14 @@
 """Ranges of S3 objects by signed URLs, which take a fraction of the CPU time of botocore."""
 
 import http.client
+import math
 import os
+import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
@@ -27,12 +29,9 @@ _readers: dict[tuple[int, str], "SignedReader"] = {}
 
 
 def is_plain(options: Mapping[str, Any]) -> bool:
-    """Whether nothing asks for a proxy, certificates or headers, which only botocore knows of."""
-    return (
-        options.keys() <= _PLAIN_OPTIONS
-        and (options.get("client_kwargs") or {}).keys() <= _PLAIN_CLIENT_OPTIONS
-        and not ({"http", "https"} & getproxies().keys() or os.environ.get("AWS_CA_BUNDLE"))
-    )
+    """Whether none asks for a proxy, headers or the like, which only botocore knows of."""
+    client = options.get("client_kwargs") or {}
+    return options.keys() <= _PLAIN_OPTIONS and client.keys() <= _PLAIN_CLIENT_OPTIONS
 
 
 def reader_for(connection: str, sign: Callable[[str, int], str]) -> "SignedReader":
@@ -49,7 +48,7 @@ class SignedReader:
         self._url = lru_cache(_KEPT_URLS)(lambda path, _: urlsplit(sign(path, _VALID_SECONDS)))
         self._reads = lru_cache(_KEPT_URLS)(lambda path: count())
         self._idle: dict[str, deque[http.client.HTTPConnection]] = {}
-        self._resting_until = 0.0
+        self._resting_until = math.inf if {"http", "https"} & getproxies().keys() else 0.0
 
     def read(self, path: str, start: int, stop: int) -> bytes | None:
         """None unless the server sent just these bytes."""
@@ -62,10 +61,7 @@ class SignedReader:
                 self._idle.setdefault(url.netloc, deque()).pop(), url, start, stop
             ):
                 return data
-        connect = (
-            http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        )
-        if not (data := self._get(connect(url.netloc, timeout=_TIMEOUT_SECONDS), url, start, stop)):
+        if not (data := self._get(_connection(url), url, start, stop)):
             self._resting_until = time.monotonic() + _REST_SECONDS
         return data
 
@@ -82,3 +78,16 @@ class SignedReader:
                 return data
         connection.close()
         return None
+
+
+def _connection(url: SplitResult) -> http.client.HTTPConnection:
+    if url.scheme != "https":
+        return http.client.HTTPConnection(url.netloc, timeout=_TIMEOUT_SECONDS)
+    trust = _trust(os.environ.get("AWS_CA_BUNDLE") or None)
+    return http.client.HTTPSConnection(url.netloc, timeout=_TIMEOUT_SECONDS, context=trust)
+
+
+@cache
+def _trust(bundle: str | None) -> ssl.SSLContext:
+    """Loading the certificates takes longer than many requests."""
+    return ssl.create_default_context(cafile=bundle)
