@@ -2,7 +2,6 @@
 
 import ipaddress
 import socket
-import sys
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -15,7 +14,7 @@ import hfx
 from hfx.common.errors import MissingError
 from hfx.common.options import Access
 from hfx.stores import open_store, signed
-from tests.support import servers
+from tests.support import loopback, servers
 from tests.support.crashes import before_s3_calls
 
 NAME, DATA, READS = "data/a #1?ü+.parquet", bytes(range(256)), 40
@@ -81,12 +80,10 @@ def write_certificate(path):
 
 @pytest.mark.slow
 def test_tls_trusts_the_bundle_that_botocore_trusts(tmp_path, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = loopback.free_port()
     own, other = write_certificate(tmp_path / "own.pem"), write_certificate(tmp_path / "other.pem")
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     monkeypatch.setenv("AWS_CA_BUNDLE", own)
-    with servers.process([*command, "--ssl-cert", own, "--ssl-key", own], port):
+    with servers.process([*servers.moto_command(port), "--ssl-cert", own, "--ssl-key", own], port):
         options = {"endpoint_url": f"https://127.0.0.1:{port}"}
         files = S3FileSystem(**options, skip_instance_cache=True)
         files.mkdir("tls")

@@ -18,10 +18,14 @@ from tests.support.hub_server import HubServer
 MINIO = os.environ.get("HFX_TEST_MINIO")
 
 
+def moto_command(port):
+    return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+
+
 @contextmanager
 def s3(root):
     port = urlsplit(os.environ["AWS_ENDPOINT_URL"]).port
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    command = moto_command(port)
     if MINIO:
         command = [MINIO, "server", root / "data", "--address", f"127.0.0.1:{port}"]
         command += ["--certs-dir", root / "certs", "--quiet"]
