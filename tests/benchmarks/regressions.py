@@ -1,8 +1,9 @@
 """This tree beside the checkout that --baseline names, on every workload that both can run.
 
-Each release is imported once, in a process of its own, and forks for each run. They take turns,
-with their input in the page cache, and each reads an export that it has written itself. Without
---baseline the tree meets itself, which shows the noise of the machine.
+Each release is imported once, in a process of its own, and forks for each run. Its input is in the
+page cache, and it reads an export that it has written itself. For the time, they take turns. For
+the CPU time, they run at once on one core, so that both meet the same noise, and a few percent
+show. Without --baseline the tree meets itself, which shows what noise is left.
 """
 
 import multiprocessing
@@ -22,6 +23,7 @@ from tests.benchmarks.measure import print_table, ratios, spread, touch_free_mem
 
 RELEASES = ("hfx", "baseline")
 _BATCH, _BATCHES, _EPISODES, _WINDOW, _SMALL_FILES = 32, 100, 50, 16, 200
+_LONGEST_PREPARATION = 600  # Seconds. Then the other release has failed.
 
 
 def write(name, data, out, contender="hfx"):
@@ -83,12 +85,12 @@ JOBS = {
 
 def run(arguments):
     context, rows = multiprocessing.get_context("spawn"), []
-    checkouts = None, os.environ.get("HFX_BASELINE")
+    checkouts, start = (None, os.environ.get("HFX_BASELINE")), context.Barrier(2)
     shutil.rmtree(scratch := arguments.data / "scratch", ignore_errors=True)
     with ExitStack() as stack:
         pools = {
-            release: stack.enter_context(ProcessPoolExecutor(1, context, _import, [checkout]))
-            for release, checkout in zip(RELEASES, checkouts, strict=True)
+            name: stack.enter_context(ProcessPoolExecutor(1, context, _set_up, [checkout, start]))
+            for name, checkout in zip(RELEASES, checkouts, strict=True)
         }
         for job, (_, names) in JOBS.items():
             for name in (each for each in names if each in (arguments.workloads or names)):
@@ -99,17 +101,28 @@ def run(arguments):
 
 
 def _compared(pools, job, name, arguments):
-    source, runs = _ensure(arguments.data, name, arguments.mb), {each: [] for each in RELEASES}
-    for turn in range(arguments.repeat):
-        for release in RELEASES[:: -1 if turn % 2 else 1]:  # Nobody always runs first.
-            folder = arguments.data / "scratch" / release / "run"
+    source = _ensure(arguments.data, name, arguments.mb)
+
+    def measured(releases, timed):
+        folders = {each: arguments.data / "scratch" / each / "run" for each in releases}
+        for folder in folders.values():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            warm(source)
-            touch_free_memory(source)
-            place = name, arguments.data, folder / "out"
-            runs[release].append(pools[release].submit(_forked, job, *place).result())
-    (ours, our_cpu), (theirs, their_cpu) = (zip(*runs[each], strict=True) for each in RELEASES)
+        warm(source)
+        touch_free_memory(source)
+        runs = {
+            release: pools[release].submit(_forked, timed, job, name, arguments.data, folder)
+            for release, folder in folders.items()
+        }
+        return {release: run.result() for release, run in runs.items()}
+
+    times, cpu_times = [], []
+    for turn in range(arguments.repeat):
+        first, second = RELEASES[:: -1 if turn % 2 else 1]  # Nobody always runs first.
+        times.append(measured([first], _time) | measured([second], _time))
+        cpu_times.append(measured([first, second], _cpu_time))
+    ours, theirs = ([turn[each] for turn in times] for each in RELEASES)
+    our_cpu, their_cpu = ([turn[each] for turn in cpu_times] for each in RELEASES)
     return map(spread, (ours, theirs, ratios(ours, theirs), ratios(our_cpu, their_cpu)))
 
 
@@ -131,19 +144,35 @@ def _export(convert, source, out):
     return export
 
 
-def _import(checkout):
+def _set_up(checkout, start):
+    global _start
+    _start = start
     import_all_of_hfx(checkout)
 
 
-def _forked(*job):
+def _forked(timed, *job):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_timed, *job).result()
+        return pool.submit(timed, *job).result()
 
 
-def _timed(job, name, data, out):
-    datasets.config.HF_DATASETS_CACHE = out.with_name("cache")
-    call = JOBS[job][0](name, data, out)
+def _prepared(job, name, data, folder):
+    datasets.config.HF_DATASETS_CACHE = folder / "cache"
+    call = JOBS[job][0](name, data, folder / "out")
     os.sync()
-    began, cpu = time.perf_counter(), time.process_time()
+    return call
+
+
+def _time(*job):
+    call = _prepared(*job)
+    began = time.perf_counter()
     call()
-    return time.perf_counter() - began, time.process_time() - cpu
+    return time.perf_counter() - began
+
+
+def _cpu_time(*job):
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    call = _prepared(*job)
+    _start.wait(_LONGEST_PREPARATION)
+    began = time.process_time()
+    call()
+    return time.process_time() - began
