@@ -1,5 +1,6 @@
 """The types that a format is written with: `Format`, and the `Request` and `Input` that it gets."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,10 +41,29 @@ class Request:
     # Where rows may name media, besides the source's folder.
     media_root: Store | None = None
 
+    def stored_splits(self, config: str) -> list[SplitRecord]:
+        """Those that the config has before an append."""
+        splits = self.appended_to.splits if self.appended_to else ()
+        return [split for split in splits if split.config == config]
+
     def stored(self, key: Key) -> SplitRecord | None:
         """The split that rows with this key are added to."""
-        splits = self.appended_to.splits if self.appended_to else ()
-        return next((split for split in splits if split.key == key), None)
+        return next((split for split in self.stored_splits(key[0]) if split.key == key), None)
+
+    def known_columns(self, config: str) -> Spec:
+        """The features that are given, or else those that the config has before an append."""
+        if self.schema or not self.appended_to:
+            return self.schema.spec if self.schema else {}
+        stored = map(self.appended_to.features_of, self.stored_splits(config))
+        return {name: spec for features in stored for name, spec in features.items()}
+
+    def read_options(self, key: Key, *names: str) -> dict[str, Any]:
+        """What a split records: the given `encoding` and `names`, over those that it has."""
+        options = dict(split.details.read_options) if (split := self.stored(key)) else {}
+        for name in ("encoding", *names):
+            if (given := self.options.get(name)) is not None:
+                options[name] = _encoding(given) if name == "encoding" else given
+        return options
 
     @cached_property
     def schema(self) -> Schema | None:
@@ -53,6 +73,14 @@ class Request:
             return Schema(compat.canonical(compat.spec_of(features)))
         except (TypeError, AttributeError, KeyError) as error:
             raise HfxError("features= takes a datasets.Features.") from error
+
+
+def _encoding(name: Any) -> str:
+    try:
+        "a".encode(name)  # Refuses codecs that are not for text, too.
+    except (LookupError, TypeError, ValueError):
+        raise HfxError(f"encoding={name!r} is none that Python knows, such as 'cp1252'.") from None
+    return codecs.lookup(name).name.replace("utf-8-sig", "utf-8")
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,8 @@ from hfx.common.threads import Item, Result
 from hfx.data import compat
 from hfx.data.reshape import Integers
 from hfx.data.schema import Schema
-from hfx.data.spec import Spec
-from hfx.format.names import Key
 from hfx.sources.base import Batch, Part, ReadContext
-from hfx.sources.formats import Input, Request
+from hfx.sources.formats import Input
 from hfx.sources.media import MediaFiles
 from hfx.stores.base import File
 
@@ -80,7 +78,7 @@ class LinesPart(Part):
     """One file of a text format, which a subclass parses."""
 
     def __init__(self, each: Input, schema: Schema | None, options: dict[str, Any]) -> None:
-        """`options` are those of `read_options`."""
+        """`options` are those of `Request.read_options`."""
         self.file, self.schema, self.encoding = each.files[0], schema, options.get("encoding")
         self.name, self.files, self.weight = each.name, [self.file], self.file.info.size
         if self.file.identity and not (schema and schema.has_media):
@@ -240,31 +238,6 @@ class Text:
         count: int = self._stream.readinto(view)
         self.digest.update(view[:count])
         return count
-
-
-def read_options(request: Request, key: Key, *names: str) -> dict[str, Any]:
-    """For a split to record: those of its earlier files, under `encoding` and `names` as given."""
-    options = dict(split.details.read_options) if (split := request.stored(key)) else {}
-    for name in ("encoding", *names):
-        if (given := request.options.get(name)) is not None:
-            options[name] = _encoding(given) if name == "encoding" else given
-    return options
-
-
-def _encoding(name: Any) -> str:
-    try:
-        "a".encode(name)  # Refuses codecs that are not for text, too.
-    except (LookupError, TypeError, ValueError):
-        raise HfxError(f"encoding={name!r} is none that Python knows, such as 'cp1252'.") from None
-    return codecs.lookup(name).name.replace("utf-8-sig", "utf-8")
-
-
-def known_columns(request: Request, config: str) -> Spec:
-    """The features that are given, or else those that the config has before an append."""
-    if request.schema or not (export := request.appended_to):
-        return request.schema.spec if request.schema else {}
-    stored = (export.features_of(split) for split in export.splits if split.config == config)
-    return {name: spec for features in stored for name, spec in features.items()}
 
 
 def _short_blocks(

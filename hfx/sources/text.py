@@ -11,15 +11,7 @@ from hfx.data.spec import value
 from hfx.format.manifest import Details
 from hfx.sources.base import Batch, ReadContext, Source, Split
 from hfx.sources.formats import Description, Format, Groups, Request
-from hfx.sources.lines import (
-    COMPRESSED,
-    NOT_UTF8,
-    LinesPart,
-    Text,
-    after_last,
-    places_of,
-    read_options,
-)
+from hfx.sources.lines import COMPRESSED, NOT_UTF8, LinesPart, Text, after_last, places_of
 
 _TYPES = RowTypes(declared={"text": value("string")})
 
@@ -65,20 +57,16 @@ def _lines(view: memoryview) -> pa.Array:
 def _source(groups: Groups, request: Request) -> Source:
     splits = []
     for key, inputs in groups.items():
-        options = read_options(request, key)
+        options = request.read_options(key)
         parts = [TextPart(each, None, options) for each in inputs]
         splits.append(Split(*key, parts, None, _TYPES, details=Details(read_options=options)))
     return Source(splits)
 
 
-def _describe(*_: object) -> Description:
-    return Description("text", caveat="It gives the same rows, but keeps a byte order mark.")
-
-
 TEXT = Format(
     "text",
     _source,
-    _describe,
+    lambda *_: Description("text", caveat="It gives the same rows, but keeps a byte order mark."),
     aliases=("txt",),
     suffix=rf"\.(txt|text)({COMPRESSED})?",
     options=("encoding",),

@@ -40,9 +40,7 @@ from hfx.sources.lines import (
     LongLineError,
     Text,
     count_of,
-    known_columns,
     places_of,
-    read_options,
 )
 
 _USUAL = {"csv": ",", "tsv": "\t"}
@@ -205,7 +203,7 @@ class CsvPart(LinesPart):
 def _source(groups: Groups, request: Request) -> Source:
     splits, notes, given = [], list[str](), request.schema
     for key, inputs in groups.items():
-        options, known = read_options(request, key), known_columns(request, key[0])
+        options, known = request.read_options(key), request.known_columns(key[0])
         earlier = options.pop("csv_options", {})
         if own := CsvOptions.checked(request.options.get("csv_options"), earlier):
             options["csv_options"] = own

@@ -29,14 +29,7 @@ from hfx.sources.json.documents import (
     tables_in,
 )
 from hfx.sources.json.parse import Parsed, parse_block
-from hfx.sources.lines import (
-    COMPRESSED,
-    LinesPart,
-    LongLineError,
-    Text,
-    known_columns,
-    read_options,
-)
+from hfx.sources.lines import COMPRESSED, LinesPart, LongLineError, Text
 
 _LINES = ("jsonl", "ndjson")
 # A file that is named for lines is more likely to mean its one record as a row.
@@ -105,10 +98,10 @@ def _source(groups: Groups, request: Request) -> Source:
 
     def options_of(key: Key) -> tuple[dict[str, Any], dict[str, Any]]:
         """Those to record, and those to read with."""
-        options = read_options(request, key, "field")
+        options = request.read_options(key, "field")
         if "field" in options or request.format in _LINES:
             return options, options
-        field = _plain_field(groups[key], options, known_columns(request, key[0]))
+        field = _plain_field(groups[key], options, request.known_columns(key[0]))
         return options, {**options, "field": field}
 
     given, json_fields, splits = request.schema, _json_fields(request), []
@@ -154,9 +147,8 @@ def _fits(record: dict[str, Any], columns: Spec) -> bool:
 def _stored_as_json(request: Request, config: str) -> dict[str, Spec]:
     """New values of these fields are stored as the old ones are, whatever their types."""
     found: dict[str, Spec] = {}
-    for split in request.appended_to.splits if request.appended_to else ():
-        if split.config == config:
-            found |= json_fields_in(split.features or {}, split.details.json_text)
+    for split in request.stored_splits(config):
+        found |= json_fields_in(split.features or {}, split.details.json_text)
     return found
 
 
