@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -72,6 +72,15 @@ class LongLineError(BrokenFileError):
 
     def __init__(self, line: int | None = None) -> None:
         super().__init__(f"the record is longer than the limit of {MAX_LINE_BYTES >> 20} MB", line)
+
+
+class Record(NamedTuple):
+    """The text of one row, and why it makes none, if so."""
+
+    # Counted from zero, within its block.
+    line: int
+    text: bytes
+    fault: str = ""
 
 
 class LinesPart(Part):
@@ -238,6 +247,27 @@ class Text:
         count: int = self._stream.readinto(view)
         self.digest.update(view[:count])
         return count
+
+
+def fitting(
+    rows: Any,
+    build: Callable[[Any], pa.Table],
+    errors: tuple[type[Exception], ...],
+    stop_at_bad: bool = False,
+) -> tuple[list[pa.Table], dict[int, str]]:
+    """Tables of the rows that `build` takes, and by their place, why it refuses the others."""
+    tables, misfits, spans = [], dict[int, str](), [(0, len(rows))]
+    while spans and not (misfits and stop_at_bad):
+        start, stop = spans.pop()
+        try:
+            tables.append(build(rows[start:stop]))
+        except errors as error:
+            if stop - start > 1:
+                middle = (start + stop) // 2
+                spans += [(middle, stop), (start, middle)]
+            else:
+                misfits[start] = str(error)
+    return tables, misfits
 
 
 def _short_blocks(

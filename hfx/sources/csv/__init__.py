@@ -18,29 +18,32 @@ from hfx.data.schema import Schema
 from hfx.format.manifest import Details
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Batch, ReadContext, Source, Split
-from hfx.sources.csv.cells import Block, cells_of, filled_rows, sorted_out
 from hfx.sources.csv.dialect import (
+    Block,
     CsvOptions,
     Quotes,
-    Record,
+    cells_of,
     end_of_records,
+    filled_rows,
     leave_out_lines,
     option,
     quotes_in,
+    sorted_out,
     swallowed_rows,
     without_spaces,
 )
 from hfx.sources.csv.header import is_total, read_header
-from hfx.sources.csv.types import CsvTypes, fitting
+from hfx.sources.csv.types import CsvTypes, with_features
 from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.lines import (
     COMPRESSED,
     BrokenFileError,
     LinesPart,
     LongLineError,
+    Record,
     Text,
     count_of,
-    places_of,
+    fitting,
 )
 
 _USUAL = {"csv": ",", "tsv": "\t"}
@@ -52,8 +55,7 @@ class _Parsed(NamedTuple):
     cells: pa.Table
     table: pa.Table
     types: CsvTypes | None
-    # Each with its line, counted from the block's first.
-    bad: list[tuple[int, Record]]
+    bad: list[Record]
     lines: int
     weight: int
     # Whether its last row holds totals. None if it has no row.
@@ -80,13 +82,17 @@ class CsvPart(LinesPart):
             return
         types = cast("CsvTypes | None", context.types)
         ends_in_total = False
-        blocks = self._cut(text, self._quotes)
-        for each in text.map(lambda block: self._parse(block, types, context), blocks):
-            rejects = [text.reject(text.line + at, it.fault or "", it.text) for at, it in each.bad]
+
+        def parse(block: Block) -> _Parsed:
+            return self._parse(block, types, context)  # With the types that are known by then.
+
+        for each in text.map(parse, self._cut(text, self._quotes)):
+            rejects = [text.reject(text.line + bad.line, bad.fault, bad.text) for bad in each.bad]
             text.line += each.lines
             table = each.table
-            if types and each.types and is_outgrown(each.types, types := types.merge(each.types)):
-                table = types.typed(each.cells, self.options)  # A block ahead has shown more.
+            types = types and each.types and types.merge(each.types)
+            if types and is_outgrown(each.types, types):  # A block ahead has shown more.
+                table = types.typed(each.cells, self.options)
             ends_in_total = ends_in_total if each.ends_in_total is None else each.ends_in_total
             if each.is_last:
                 self._require_no_doubt(types, ends_in_total)
@@ -173,31 +179,20 @@ class CsvPart(LinesPart):
         if wanted := context.columns:
             cells = cells.select([name for name in cells.column_names if name in wanted])
         if types:
-            table = (types := types.after(cells, options)).typed(cells, options)
+            types = types.after(cells, options)
+            table = types.typed(cells, options)
         else:
-            table, misfits = self._with_features(cells, context.skip_bad_lines)
+            assert self.schema
+            build = partial(with_features, schema=self.schema, options=options)
+            tables, misfits = fitting(cells, build, (HfxError,), not context.skip_bad_lines)
+            table = pa.concat_tables([self.schema.arrow.empty_table(), *tables])
             records = sorted_out(block, header)[0] if misfits else []
             places = range(len(cells)) if filled is None else np.flatnonzero(filled)
-            bad += [records[places[row]]._replace(fault=fault) for row, fault in misfits]
-        starts = np.array([each.start for each in sorted(bad)])
-        lines = (
-            np.searchsorted(places_of(block.data, header.ending), starts).tolist() if bad else []
-        )
-        located = list(zip(lines, sorted(bad), strict=True))
-        count = count_of(block.data, header.ending)
-        return _Parsed(cells, table, types, located, count, block.weight, total, block.is_last)
-
-    def _with_features(self, cells: pa.Table, skip: bool) -> tuple[pa.Table, list[tuple[int, str]]]:
-        assert self.schema
-        tables, misfits = [self.schema.arrow.empty_table()], []
-        for each in fitting(cells, self.schema, self.options):
-            if isinstance(each, tuple):
-                misfits.append(each)
-                if not skip:
-                    break
-            else:
-                tables.append(each)
-        return pa.concat_tables(tables), misfits
+            for row, fault in misfits.items():
+                bad.append(records[places[row]]._replace(fault=fault.rstrip(".")))
+        bad.sort(key=lambda record: record.line)
+        lines = count_of(block.data, header.ending)
+        return _Parsed(cells, table, types, bad, lines, block.weight, total, block.is_last)
 
 
 def _source(groups: Groups, request: Request) -> Source:
@@ -213,7 +208,7 @@ def _source(groups: Groups, request: Request) -> Source:
         if not headed and len(groups) == 1:
             raise HfxError(f"{inputs[0]} is empty: the source holds no records.")
         for part in headed:
-            _require_features(part, request)
+            _require_features(part, request.columns)
         notes += [*_differences(headed)][:1]
         types = reduce(CsvTypes.merge, (CsvTypes.of_header(part.header) for part in parts))
         inferred = None if given else types.appended_to(known)
@@ -221,10 +216,9 @@ def _source(groups: Groups, request: Request) -> Source:
     return Source(splits, notes=notes)
 
 
-def _require_features(part: CsvPart, request: Request) -> None:
-    for name in part.header.names if request.schema else ():
-        is_wanted = name in (request.columns or [name])
-        if request.schema and is_wanted and name not in request.schema.spec:
+def _require_features(part: CsvPart, columns: Sequence[str] | None) -> None:
+    for name in part.header.names:
+        if part.schema and name not in part.schema.spec and name in (columns or [name]):
             raise HfxError(
                 f"{part.files[0]} has the column {name!r}, which the features lack. Add it to "
                 "them, or leave it out with --columns. If that is no name, set column_names or "

@@ -1,28 +1,36 @@
-"""How a file is written: the options that say so, and where its quotes and records lie.
+"""How a file is written: the options that say so, and where its quotes, records and cells lie.
 
 Arrow's parser takes any quoting without a word, and cannot tell a record's line.
 """
 
+import codecs
 import json
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from hfx.common.errors import HfxError
+from hfx.common.text import counted
 from hfx.data.reshape import Integers
-from hfx.sources.lines import BrokenFileError, Text, after_last, places_of
+from hfx.sources.lines import NOT_UTF8, BrokenFileError, Record, Text, after_last, places_of
 
 # The header and skipped lines lie within so many bytes of the start, and a footer of the end.
 HEAD_BYTES = 1 << 20
 # In a column of numbers or booleans, these are null.
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 _NOWHERE = np.zeros(0, np.int64)
+_STEP_BYTES, _STEP_BYTES_PER_COLUMN = 512 << 10, 16 << 10
 
 
 def _is_count(given: Any) -> bool:
@@ -158,13 +166,14 @@ class Quotes(NamedTuple):
         return Quotes(edges, self.faults[self.faults < stop], self.is_regular)
 
 
-class Record(NamedTuple):
-    """A row as the file has it."""
+class Block(NamedTuple):
+    """Whole records."""
 
-    start: int
-    text: bytes
-    cells: int
-    fault: str | None
+    data: memoryview
+    quotes: Quotes
+    # The bytes of the stored file that it took.
+    weight: int
+    is_last: bool
 
 
 def quotes_in(view: memoryview, delimiter: bytes, after_spaces: bool = False) -> Quotes:
@@ -191,26 +200,6 @@ def end_of_records(view: memoryview, quotes: Quotes, ending: bytes) -> int:
             break
         view = view[: quotes.edges[passed - 1]]
     return end
-
-
-def records_in(view: memoryview, quotes: Quotes, delimiter: bytes) -> Iterator[Record]:
-    """All but the empty lines, which Arrow passes over too."""
-    ends = np.sort(np.concatenate([places_of(view, b"\n"), places_of(view, b"\r")]))
-    ends, cuts = (each[quotes.are_outside(each)] for each in (ends, places_of(view, delimiter)))
-    starts, stops = np.append(0, ends + 1), np.append(ends, len(view))
-    cells = np.diff(np.searchsorted(cuts, np.append(0, stops))) + 1
-    cure = f"If quotes are text, {option('quoting', 3)}"
-    faults = dict.fromkeys(
-        np.searchsorted(stops, quotes.faults).tolist(),
-        f'text follows the quote that closes a cell, where one inside is written "". {cure}',
-    )
-    if quotes.is_open:
-        faults[len(ends)] = (
-            f"a quote opens a cell and none closes it, as in a file cut short. {cure}"
-        )
-    for index in np.flatnonzero(starts < stops):
-        text = bytes(view[starts[index] : stops[index]])
-        yield Record(int(starts[index]), text, int(cells[index]), faults.get(int(index)))
 
 
 def leave_out_lines(text: Text, options: CsvOptions) -> None:
@@ -265,3 +254,96 @@ def without_spaces(view: memoryview, delimiter: bytes, has_quoting: bool) -> mem
     quoted = rb' *("[^"]*(?:""[^"]*)*"?)|' if has_quoting else b""
     pattern = rb"(?<![^%s\r\n])(?:%s +)" % (re.escape(delimiter), quoted)
     return memoryview(b"".join(filter(None, re.split(pattern, bytes(view)))))
+
+
+def cells_of(block: Block, header: Header, nulls: Sequence[str]) -> tuple[pa.Table, list[Record]]:
+    """A row for each record, and the records that make none."""
+    if not (block.quotes.is_open or len(block.quotes.faults)):
+        for step in (_step(block.data, len(header.names)), None):  # A long record needs no steps.
+            with suppress(pa.ArrowInvalid):
+                return _split(block.data, block.quotes, header, nulls, step), []
+    good, bad = sorted_out(block, header)
+    data = memoryview(b"\n".join(each.text for each in good))
+    return _split(data, block.quotes, header, nulls), bad
+
+
+def sorted_out(block: Block, header: Header) -> tuple[list[Record], list[Record]]:
+    """The records that make a row, and the bad ones. Empty lines are neither, as for Arrow."""
+    view, quotes, delimiter = block.data, block.quotes, header.delimiter
+    ends = np.sort(np.concatenate([places_of(view, b"\n"), places_of(view, b"\r")]))
+    ends, cuts = (each[quotes.are_outside(each)] for each in (ends, places_of(view, delimiter)))
+    starts, stops = np.append(0, ends + 1), np.append(ends, len(view))
+    cells = np.diff(np.searchsorted(cuts, np.append(0, stops))) + 1
+    lines = np.searchsorted(places_of(view, header.ending), starts).tolist()
+    cure = f"If quotes are text, {option('quoting', 3)}"
+    faults = dict.fromkeys(
+        np.searchsorted(stops, quotes.faults).tolist(),
+        f'text follows the quote that closes a cell, where one inside is written "". {cure}',
+    )
+    if quotes.is_open:
+        faults[len(ends)] = (
+            f"a quote opens a cell and none closes it, as in a file cut short. {cure}"
+        )
+    good, bad = [], []
+    for index in np.flatnonzero(starts < stops).tolist():
+        text = bytes(view[starts[index] : stops[index]])
+        if not (fault := faults.get(index) or _fault(text, int(cells[index]), header)):
+            good.append(Record(lines[index], text))
+        elif index in faults or text.strip(b' \t"' + delimiter):
+            bad.append(Record(lines[index], text, fault))
+    return good, bad
+
+
+def filled_rows(cells: pa.Table) -> pa.Array | None:
+    """Which rows hold anything, unless all do. A spreadsheet writes an empty row as `,,,`."""
+    if cells.num_columns == 1 or not all(column.null_count for column in cells.columns):
+        return None
+    return reduce(pc.or_, (column.is_valid() for column in cells.columns))
+
+
+def _step(data: memoryview, columns: int) -> int | None:
+    """Arrow is twice as fast in steps, but loses the LF of a quoted CRLF that a step cuts."""
+    least = max(_STEP_BYTES, _STEP_BYTES_PER_COLUMN * columns)
+    sizes = range(least, least + 64)
+    return next((size for size in sizes if b"\r" not in bytes(data[size - 1 :: size])), None)
+
+
+def _split(
+    data: memoryview, quotes: Quotes, header: Header, nulls: Sequence[str], step: int | None = None
+) -> pa.Table:
+    if bytes(data[:3]) in (b"", codecs.BOM_UTF8):  # Arrow would refuse the one, and drop the other.
+        data, step = memoryview(b"\n" + data), None
+    return pa.csv.read_csv(
+        pa.BufferReader(pa.py_buffer(data)),
+        pa.csv.ReadOptions(
+            use_threads=False,
+            block_size=step or len(data) + 1,
+            column_names=header.names,
+        ),
+        pa.csv.ParseOptions(
+            delimiter=header.delimiter.decode(),
+            quote_char='"' if len(quotes.edges) else False,
+            newlines_in_values=True,
+        ),
+        pa.csv.ConvertOptions(
+            column_types=dict.fromkeys(header.names, pa.string()),
+            null_values=["", *nulls],
+            strings_can_be_null=True,
+        ),
+    )
+
+
+def _fault(text: bytes, cells: int, header: Header) -> str | None:
+    if cells != len(header.names):
+        return (
+            f"it has {counted(cells, 'cell')}, and the header on line {header.line} has "
+            f"{len(header.names)}. A cell that holds {header.delimiter.decode()!r} or a line break "
+            "needs quotes, and no title may be above the header. If the file is written otherwise, "
+            "set skiprows, skipfooter, delimiter, quoting or column_names in csv_options "
+            "(--csv-option)"
+        )
+    try:
+        text.decode()
+    except UnicodeDecodeError:
+        return NOT_UTF8
+    return None

@@ -4,7 +4,7 @@ Each cell is judged alone, so the result does not depend on how the rows are cut
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -291,21 +291,10 @@ def _is_kept(text: str) -> bool:
     return written in (Decimal(repr(number)), Decimal(f"{number:.{digits - 1}e}"))
 
 
-def fitting(
-    cells: pa.Table, schema: Schema, options: CsvOptions, start: int = 0
-) -> Iterator[pa.Table | tuple[int, str]]:
-    """Runs of rows with these features, and between them each row that does not fit, and why."""
-    try:
-        columns = {
-            name: _read_as(cells[name], name, schema, options) for name in cells.column_names
-        }
-        yield cast_table(with_json_parsed(pa.table(columns) if columns else cells, schema), schema)
-    except HfxError as error:
-        if len(cells) < 2:
-            yield start, str(error).rstrip(".")
-        else:
-            yield from fitting(cells[: (half := len(cells) // 2)], schema, options, start)
-            yield from fitting(cells[half:], schema, options, start + half)
+def with_features(cells: pa.Table, schema: Schema, options: CsvOptions) -> pa.Table:
+    """Raises HfxError if a cell does not fit. Its message quotes the first row."""
+    columns = {name: _read_as(cells[name], name, schema, options) for name in cells.column_names}
+    return cast_table(with_json_parsed(pa.table(columns) if columns else cells, schema), schema)
 
 
 def _read_as(cells: pa.ChunkedArray, name: str, schema: Schema, options: CsvOptions) -> Any:

@@ -19,22 +19,11 @@ from hfx.format.manifest import Details
 from hfx.format.names import Key
 from hfx.sources.base import Batch, ReadContext, Source, Split
 from hfx.sources.formats import Description, Format, Groups, Input, Request
-from hfx.sources.json.documents import (
-    TEXT_COLUMN,
-    Block,
-    blocks,
-    field_of,
-    is_transposable,
-    only_object,
-    tables_in,
-)
+from hfx.sources.json.documents import TEXT_COLUMN, Block, blocks, only_object, plain_field
 from hfx.sources.json.parse import Parsed, parse_block
 from hfx.sources.lines import COMPRESSED, LinesPart, LongLineError, Text
 
 _LINES = ("jsonl", "ndjson")
-# A file that is named for lines is more likely to mean its one record as a row.
-_FEWEST_ROWS_IN_A_LINE = 10
-_AS_ROW = "If it is one row, pass format='jsonl' (--format jsonl)."
 
 
 class JsonPart(LinesPart):
@@ -62,7 +51,7 @@ class JsonPart(LinesPart):
                 own = range(text.line, text.line + result.lines)
                 lines = block.lines[text.line - first :] if block.lines else own
                 rejects = [
-                    text.reject(lines[bad.line], bad.reason, bad.text.removesuffix(b"\r"))
+                    text.reject(lines[bad.line], bad.fault, bad.text.removesuffix(b"\r"))
                     for bad in result.bad
                 ]
                 text.line += result.lines
@@ -76,10 +65,9 @@ class JsonPart(LinesPart):
 
     def _blocks(self, text: Text, size: int) -> Iterator[Block]:
         columns = list(self.schema.spec) if self.schema else []
+        text_column = columns[0] if len(columns) == 1 else TEXT_COLUMN
         try:
-            yield from blocks(
-                text, size, self._field, columns[0] if len(columns) == 1 else TEXT_COLUMN
-            )
+            yield from blocks(text, size, self._field, text_column)
         except LongLineError as error:
             if not self._field:
                 error.reason += ". If it is a table, pass field= (--field): its key, or '' if none"
@@ -101,7 +89,7 @@ def _source(groups: Groups, request: Request) -> Source:
         options = request.read_options(key, "field")
         if "field" in options or request.format in _LINES:
             return options, options
-        field = _plain_field(groups[key], options, request.known_columns(key[0]))
+        field = _field_for_all(groups[key], options, request.known_columns(key[0]))
         return options, {**options, "field": field}
 
     given, json_fields, splits = request.schema, _json_fields(request), []
@@ -113,7 +101,7 @@ def _source(groups: Groups, request: Request) -> Source:
     return Source(splits)
 
 
-def _plain_field(inputs: Sequence[Input], options: dict[str, Any], columns: Spec) -> str | None:
+def _field_for_all(inputs: Sequence[Input], options: dict[str, Any], columns: Spec) -> str | None:
     """Where the first file is a table in one object, the `field` for all. If unsure, refuse."""
     file = inputs[0].files[0]
     with JsonPart(inputs[0], None, options).open() as text:
@@ -122,20 +110,7 @@ def _plain_field(inputs: Sequence[Input], options: dict[str, Any], columns: Spec
     # Several files may well be a record each, and so is one that fits the known columns.
     is_expected = len(inputs) > 1 or _fits(whole, columns)
     is_line = bool(re.search(rf"(?i)\.({'|'.join(_LINES)})\b", posixpath.basename(file.name)))
-    if (field := field_of(whole, may_be_row=is_expected or is_line)) is not None or is_expected:
-        return field
-    rows, key = max(tables_in(whole), default=(0, ""))
-    if is_transposable(whole) and not is_line:
-        raise HfxError(
-            f"{file} is a table in one object, whose keys may name its rows or its columns. Write "
-            f"it with pandas' to_json(orient='records'). {_AS_ROW}"
-        )
-    if rows >= (_FEWEST_ROWS_IN_A_LINE if is_line else 2):
-        raise HfxError(
-            f"{file} is one object, which seems to hold {rows:,} rows under {key!r}. For those, "
-            f"pass field={key!r} (--field). {_AS_ROW}"
-        )
-    return None
+    return plain_field(whole, file, is_expected, is_line)
 
 
 def _fits(record: dict[str, Any], columns: Spec) -> bool:

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
+from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.data.widening import is_message
 from hfx.sources.json.parse import TOO_DEEP, reason_of
@@ -21,6 +22,7 @@ from hfx.sources.lines import (
     after_last,
     is_utf8,
 )
+from hfx.stores.base import File
 
 TEXT_COLUMN = "text"
 # As `field`: the file's object itself is the table.
@@ -29,6 +31,9 @@ ITSELF = ""
 _FEWEST_NUMBERED, _FEWEST_UNNUMBERED = 10, 100
 # So long a list is a table, whatever it holds.
 _FEWEST_VALUES = 20
+# A file that is named for lines is more likely to mean its one record as a row.
+_FEWEST_ROWS_IN_A_LINE = 10
+_AS_ROW = "If it is one row, pass format='jsonl' (--format jsonl)."
 _NO_TABLE = (
     "the field holds neither an array, nor columns of one length, nor plainly records by their "
     "ids. Write the table with pandas' to_json(orient='records')"
@@ -54,9 +59,7 @@ class Block(NamedTuple):
     lines: list[int] | None = None
 
 
-def blocks(
-    text: Text, size: int, field: str | None = None, text_column: str = TEXT_COLUMN
-) -> Iterator[Block]:
+def blocks(text: Text, size: int, field: str | None, text_column: str) -> Iterator[Block]:
     """The records are under the key `field`, if given. Bare strings go into `text_column`."""
     text.skip_empty_lines(_BLANK)
     head = text.peek(_HEAD_BYTES)
@@ -83,7 +86,7 @@ def only_object(text: Text) -> Object | None:
         text.skip_empty_lines(_BLANK)
         if not text.peek(_HEAD_BYTES).lstrip().startswith(b"{"):
             return None
-        first = next(found := blocks(text, _HEAD_BYTES))
+        first = next(found := blocks(text, _HEAD_BYTES, None, TEXT_COLUMN))
         is_followed = re.search(rb"\}[ \t\r]*\n\s*\{", first.data)  # Spares parsing a long line.
         if is_followed or any(re.search(rb"\S", block.data) for block in found):
             return None
@@ -170,7 +173,7 @@ class Scanner:
         rest = ((key, self._value()) for key in self._keys())
         first = list(islice(rest, _SAMPLED_ENTRIES))
         sample = {key: _STRUCTURE_ONLY.decode(text) for key, (_, text) in first}
-        form, entries = form_of(sample), chain(first, rest)
+        form, entries = _form_of(sample), chain(first, rest)
         if form is Form.KEYED:
             return _keyed_records(entries, sample.values())
         if form is None:
@@ -317,7 +320,7 @@ class Form(Enum):
     KEYED = auto()
 
 
-def form_of(table: Object) -> Form | None:
+def _form_of(table: Object) -> Form | None:
     """None if it is no table, or if its rows could as well be its columns."""
     values = [each for each in table.values() if each is not None]
     if _are(list, values) and table.keys() - {"index"} == {"columns", "data"}:
@@ -337,17 +340,39 @@ def form_of(table: Object) -> Form | None:
     return Form.COLUMNS if _have_digits(inner) else None
 
 
-def field_of(whole: Object, may_be_row: bool) -> str | None:
+def plain_field(whole: Object, file: File, is_expected: bool, is_line: bool) -> str | None:
+    """The `field` for a file that is this one object, or None if it is a row. If unsure, refuse.
+
+    A row may be expected for other reasons, and the file may be named for lines.
+    """
+    if (field := _field_of(whole, may_be_row=is_expected or is_line)) is not None or is_expected:
+        return field
+    rows, key = max(_tables_in(whole), default=(0, ""))
+    if _is_transposable(whole) and not is_line:
+        raise HfxError(
+            f"{file} is a table in one object, whose keys may name its rows or its columns. Write "
+            f"it with pandas' to_json(orient='records'). {_AS_ROW}"
+        )
+    if rows >= (_FEWEST_ROWS_IN_A_LINE if is_line else 2):
+        raise HfxError(
+            f"{file} is one object, which seems to hold {rows:,} rows under {key!r}. For those, "
+            f"pass field={key!r} (--field). {_AS_ROW}"
+        )
+    return None
+
+
+def _field_of(whole: Object, may_be_row: bool) -> str | None:
     """The `field` that reads the object as the table that it plainly is.
 
     Where a row is to be expected, only forms that no record has are plain.
     """
     if whole.keys() == {"schema", "data"} and "fields" in str(whole["schema"]):
         return "data"  # pandas' orient="table"
-    form, values = form_of(whole), [each for each in whole.values() if each is not None]
+    form, values = _form_of(whole), [each for each in whole.values() if each is not None]
     if form is Form.COLUMNS and _are(list, values):
         is_one_record = may_be_row or not values or len(values[0]) < 2
-        is_plain = not (is_one_record or _are_ids(whole) or all(map(_are_records, values)))
+        are_tables = all(_are(dict, each) for each in values)
+        is_plain = not (is_one_record or _are_ids(whole) or are_tables)
     elif form is Form.KEYED and _are(dict, values):
         is_numbered = _have_digits(whole) and len(whole) >= (_FEWEST_NUMBERED if may_be_row else 2)
         is_plain = _are_alike(values) and (is_numbered or (len(whole) > 2 and not may_be_row))
@@ -356,42 +381,36 @@ def field_of(whole: Object, may_be_row: bool) -> str | None:
     return ITSELF if is_plain else None
 
 
-def tables_in(whole: Object, depth: int = 3) -> Iterator[tuple[int, str]]:
+def _tables_in(whole: Object, depth: int = 3) -> Iterator[tuple[int, str]]:
     """What could be a table under some key, each with its number of rows and its `field`."""
     for key, inner in whole.items():
-        if isinstance(inner, list) and inner and not _is_chat(inner):
-            if _are_records(inner) or len(inner) >= _FEWEST_VALUES:
+        if isinstance(inner, list) and inner and _are(dict, inner):
+            if not is_message(inner[0]):
                 yield len(inner), key
-        elif isinstance(inner, dict) and field_of(inner, may_be_row=True) == ITSELF:
+        elif isinstance(inner, list) and len(inner) >= _FEWEST_VALUES:
+            yield len(inner), key
+        elif isinstance(inner, dict) and _field_of(inner, may_be_row=True) == ITSELF:
             yield _rows_of(inner), key
         elif isinstance(inner, dict) and depth > 1:
-            yield from ((rows, f"{key}.{below}") for rows, below in tables_in(inner, depth - 1))
+            yield from ((rows, f"{key}.{below}") for rows, below in _tables_in(inner, depth - 1))
 
 
-def is_transposable(whole: Object) -> bool:
+def _is_transposable(whole: Object) -> bool:
     """Whether it is a table in which the keys could name the rows as well as the columns."""
-    form = form_of(whole)
+    form = _form_of(whole)
     if form is Form.COLUMNS:
         return _are_ids(whole)
     return form is None and len(whole) > 1 and _are(dict, whole.values())
 
 
 def _rows_of(table: Object) -> int:
-    if form_of(table) is Form.KEYED:
+    if _form_of(table) is Form.KEYED:
         return len(table)
     return len(table.get("data") or next(iter(table.values())))
 
 
 def _are(kind: type, values: Collection[Any]) -> bool:
     return all(isinstance(each, kind) for each in values)
-
-
-def _are_records(values: list[Any]) -> bool:
-    return _are(dict, values)
-
-
-def _is_chat(values: list[Any]) -> bool:
-    return _are_records(values) and is_message(values[0])
 
 
 def _are_alike(records: Collection[Object]) -> bool:

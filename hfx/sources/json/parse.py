@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,14 +19,14 @@ import pyarrow.json as pj
 from hfx.data import compat
 from hfx.data.batches import is_huge
 from hfx.data.build import MisfitError, build_table
-from hfx.data.infer import INEXACT, NEGATIVE, NULLS, VARIED_KEYS, Field, RowTypes
+from hfx.data.infer import INEXACT, NEGATIVE, NULLS, VARIED_KEYS, Field, RowTypes, is_outgrown
 from hfx.data.json_text import Number
 from hfx.data.reshape import Integers
 from hfx.data.schema import Schema
-from hfx.data.spec import Spec, is_struct, kind, walk
+from hfx.data.spec import is_struct, kind, walk
 from hfx.data.widening import holds_tools, is_message
 from hfx.sources.columns import kept
-from hfx.sources.lines import after_last
+from hfx.sources.lines import Record, after_last, fitting
 
 MAX_DEPTH = 32
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
@@ -57,24 +57,6 @@ _LINE_END = re.compile(rb"\n")
 Line = bytes | memoryview
 
 
-class BadLine(NamedTuple):
-    """A line that gives no record."""
-
-    # Counted from zero, within the block.
-    line: int
-    reason: str
-    text: bytes
-
-
-@dataclass
-class Records:
-    """The records of some lines, each with the number of its line."""
-
-    values: list[dict[str, Any]] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
-    bad: list[BadLine] = field(default_factory=list)
-
-
 @dataclass
 class Parsed:
     """What one block held."""
@@ -85,14 +67,9 @@ class Parsed:
     # Where a table of all lines would be too large: the share that was parsed, and the rest.
     share: float = 1
     rest: memoryview | None = None
-    bad: list[BadLine] = field(default_factory=list)
-    # What each table was built by, where types are inferred.
-    specs: list[Spec] = field(default_factory=list)
-
-    def add(self, table: pa.Table) -> None:
-        self.tables.append(table)
-        if self.types:
-            self.specs.append(self.types.spec)
+    bad: list[Record] = field(default_factory=list)
+    # Whether the types have widened since the first table was built.
+    is_outgrown: bool = False
 
 
 def parse_block(
@@ -119,8 +96,7 @@ def parse_block(
             if result.bad and stop_at_bad:
                 return result
         else:
-            final = result.types
-            if not final or all(spec == final.spec for spec in result.specs):
+            if not result.is_outgrown:
                 return result
         types = result.types
 
@@ -160,21 +136,23 @@ def _parse_piece(
     if not (tidy := lines[0] if isinstance(lines[0], memoryview) else _without_blanks(lines)):
         return True
     if (table := parse_fast(memoryview(tidy), schema, types)) is not None:
-        result.add(table)
+        result.tables.append(table)
         return True
-    records = parse_exactly(lines)
+    by_line, bad = parse_exactly(lines)
+    numbers, records = list(by_line), list(by_line.values())
     if types:
-        result.types = types = types.after(records.values)
-        if result.lines > _most_lines(types.schema):
+        result.types = wider = types.after(records)
+        if result.lines > _most_lines(wider.schema):
             return False
-        table = build_table(records.values, types.spec, types.schema)
+        result.is_outgrown |= bool(result.tables) and is_outgrown(types, wider)
+        tables = [build_table(records, wider.spec, wider.schema)]
     else:
-        if columns:
-            records.values = [kept(record, columns) for record in records.values]
-        table = _fitting(records, lines, schema)
-    if records.values:
-        result.add(table)
-    result.bad += [bad._replace(line=first + bad.line) for bad in sorted(records.bad)]
+        build = partial(build_table, spec=schema.spec, schema=schema)
+        records = [kept(record, columns or None) for record in records]
+        tables, misfits = fitting(records, build, (MisfitError, pa.ArrowException))
+        bad |= {numbers[place]: fault for place, fault in misfits.items()}
+    result.tables += tables if records else []
+    result.bad += [Record(first + at, bytes(lines[at]), bad[at]) for at in sorted(bad)]
     return True
 
 
@@ -182,36 +160,19 @@ def _without_blanks(lines: Sequence[Line]) -> bytes:
     return b"\n".join(filter(None, (bytes(line).strip(b" \t\r") for line in lines)))
 
 
-def _fitting(records: Records, lines: Sequence[Line], schema: Schema) -> pa.Table:
-    """The records that fit the schema. The others join the bad lines."""
-
-    def build(start: int, stop: int) -> list[pa.Table]:
-        try:
-            return [build_table(records.values[start:stop], schema.spec, schema)]
-        except (MisfitError, pa.ArrowException) as error:
-            if stop - start > 1:
-                return build(start, middle := (start + stop) // 2) + build(middle, stop)
-            records.bad.append(
-                BadLine(index := records.lines[start], str(error), bytes(lines[index]))
-            )
-            return []
-
-    return pa.concat_tables(build(0, len(records.values)) or [schema.arrow.empty_table()])
-
-
-def parse_exactly(lines: Sequence[Line]) -> Records:
-    records = Records()
+def parse_exactly(lines: Sequence[Line]) -> tuple[dict[int, Any], dict[int, str]]:
+    """The records, and why other lines give none, each by the number of its line."""
+    records, bad = {}, {}
     decoder = json.JSONDecoder(parse_float=Number, object_pairs_hook=_object)
     for index, line in enumerate(lines):
         # Files joined with `cat` have a byte order mark in the middle.
         if _BLANK.fullmatch(text := line[3:] if line[:3] == codecs.BOM_UTF8 else line):
             continue
         try:
-            records.values.append(_record(text, decoder))
-            records.lines.append(index)
+            records[index] = _record(text, decoder)
         except ValueError as error:
-            records.bad.append(BadLine(index, str(error), bytes(line)))
-    return records
+            bad[index] = str(error)
+    return records, bad
 
 
 def reason_of(error: json.JSONDecodeError) -> str:
