@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -120,10 +120,10 @@ class _FirstColumns(NamedTuple):
     owner: str
     names: Collection[str]
     # The split with only that file, if later rows of it may bring more.
-    unread: Split
+    split: Split
 
     def require_in(self, part: Part, own: Collection[str]) -> None:
-        later = (spec for first in self.unread.parts for spec in _columns_in(first, self.unread))
+        later = (spec for first in self.split.parts for spec in _columns_in(first, self.split))
         if own and all(set(own).isdisjoint(names) for names in chain([self.names], later)):
             is_namesake = posixpath.basename(part.name) == posixpath.basename(self.owner)
             pattern = "{config}/{split}.*" if is_namesake else "{config}.*"
@@ -156,7 +156,7 @@ class _Choice:
     """The columns to keep, or None for all, and those to add."""
 
     columns: Columns | None
-    added: Spec = field(default_factory=dict)
+    added: Spec
 
     def spec(self, own: Spec) -> Spec:
         added = {name: spec for name, spec in self.added.items() if own.get(name, NULL) == NULL}
@@ -203,29 +203,28 @@ class _ChosenTypes(InferredTypes):
         return replace(self, whole=self.whole.from_json(content))
 
 
+@dataclass(eq=False, repr=False)
 class InputPart(Part):
     """The part of a format, with what `convert` does to the rows of every format."""
 
-    def __init__(
-        self,
-        whole: Part,
-        choice: _Choice,
-        partition: Partition,
-        first: _FirstColumns | None,
-        media_root: Store | None,
-    ) -> None:
-        self.whole, self._choice, self.partition = whole, choice, partition
-        self._first, self._media_root = first, media_root
+    whole: Part
+    choice: _Choice
+    partition: Partition
+    first: _FirstColumns | None
+    media_root: Store | None
+
+    def __post_init__(self) -> None:
+        whole = self.whole
         self.weight, self.rows, self.name = whole.weight, whole.rows, whole.name
         self.files, self.is_stream = whole.files, whole.is_stream
-        self.schema = choice.schema(whole.schema)
-        changes = filter(None, [choice.columns, list(partition.items())])
+        self.schema = self.choice.schema(whole.schema)
+        changes = filter(None, [self.choice.columns, list(self.partition.items())])
         self.identity = whole.identity and " ".join(map(str, [whole.identity, *changes]))
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
         types = context.types.whole if isinstance(context.types, _ChosenTypes) else context.types
-        columns, first = self._choice.columns, self._first
-        context = replace(context, types=types, columns=columns, media_root=self._media_root)
+        columns, first = self.choice.columns, self.first
+        context = replace(context, types=types, columns=columns, media_root=self.media_root)
         for batch in self.whole.batches(context):
             table = batch.table
             if first and len(table):
@@ -235,27 +234,24 @@ class InputPart(Part):
                 table = self._filled(table, name, value)
             if columns:
                 table = table.select([name for name in columns if name in table.column_names])
-            yield batch._replace(table=table, types=self._choice.types(batch.types))
+            yield batch._replace(table=table, types=self.choice.types(batch.types))
             del batch, table  # Or they stay in memory while the next are read.
 
     def slice(self, start: int, stop: int) -> Part:
-        return self._around(self.whole.slice(start, stop))
+        return replace(self, whole=self.whole.slice(start, stop))
 
     def for_sampling(self) -> Part:
-        return self._around(self.whole.for_sampling())
+        return replace(self, whole=self.whole.for_sampling())
 
     def close(self) -> None:
         self.whole.close()
-
-    def _around(self, part: Part) -> Part:
-        return InputPart(part, self._choice, self.partition, self._first, self._media_root)
 
     def _require_shared(self, first: _FirstColumns, table: pa.Table) -> None:
         """A table has the columns of other files too, as nulls. One value settles it."""
         if any(table[n].null_count < len(table) for n in table.column_names if n in first.names):
             return
         own: Spec = {}
-        for own in _columns_in(self.whole, first.unread):
+        for own in _columns_in(self.whole, first.split):
             if not own.keys().isdisjoint(first.names):
                 return
         first.require_in(self, own)

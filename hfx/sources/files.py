@@ -66,10 +66,11 @@ def source_of(found: Found, request: Request) -> Source:
 
 def _of_card(found: Found, request: Request) -> Source | None:
     """The source that a folder is as a whole, if its card tells the splits."""
-    entries = [e for e in FORMATS.values() if e.from_card and request.format in (None, e.name)]
-    if request.pattern or not (found.only_folder and entries and entries[0].from_card):
+    entries = (each for each in FORMATS.values() if request.format in (None, each.name))
+    from_card = next((each.from_card for each in entries if each.from_card), None)
+    if request.pattern or not (found.only_folder and from_card):
         return None
-    if not (source := entries[0].from_card(Snapshot.of(*found.only_folder), request)):
+    if not (source := from_card(Snapshot.of(*found.only_folder), request)):
         return None
     known = {split.key: _known(split.inputs, split.key, request) for split in source.splits}
     new = replace(source, splits=[split for split in source.splits if not known[split.key]])
@@ -88,7 +89,7 @@ def _of_files(found: Found, request: Request) -> Source:
         copies |= copies_among(own, known[key])
         if rest := [e for e in group if e.name not in known[key] and e.name not in copies]:
             new[key] = rest
-    source = _read(entry, new, replace(request, found=[*inputs, *found.metadata]), unread)
+    source = _of_groups(entry, new, replace(request, found=[*inputs, *found.metadata]), unread)
     splits = [  # A format that leaves files out names those that it takes.
         replace(s, inputs=[files[each.name] for each in s.inputs or new.get(s.key, ())])
         for s in source.splits
@@ -110,7 +111,7 @@ def _of_files(found: Found, request: Request) -> Source:
     return _appended(source, known, request)
 
 
-def _read(entry: Format, groups: Groups, request: Request, unread: Sequence[Input]) -> Source:
+def _of_groups(entry: Format, groups: Groups, request: Request, unread: Sequence[Input]) -> Source:
     """The splits of these inputs. `unread` are the other files beside them that may be data."""
     if not groups:
         return Source()
@@ -130,7 +131,7 @@ def _read(entry: Format, groups: Groups, request: Request, unread: Sequence[Inpu
 
 def _files_of(each: Input, entry: Format) -> InputFiles:
     digest = content_of if COMPRESSED in (entry.suffix or "") else None
-    is_local = outermost(each.files[0]).folder.is_local
+    is_local = outermost(each.file).folder.is_local
     return InputFiles(each.name, each.address, each.files, digest, is_local)
 
 
@@ -199,7 +200,7 @@ def _by_card(found: Found, request: Request) -> list[tuple[Input, Key]]:
     snapshot, tables = Snapshot.of(*found.only_folder), defaultdict(list)
     for each in found.inputs:
         if not (FORMATS[each.format or ""].is_media or each.is_folder):
-            tables[outermost(each.files[0]).name].append(each)
+            tables[outermost(each.file).name].append(each)
     named = [(s.path, split.key) for split in snapshot.splits for s in split.shards]
     if snapshot.is_inferred or not all(path in tables for path, _ in named):
         return []
@@ -400,7 +401,7 @@ def _unclear(paths: Sequence[str]) -> HfxError:
 
 def _partitions(paths: Sequence[str], *, split_is_named: bool) -> dict[str, dict[str, pa.Scalar]]:
     """By path. A column is text, unless every value of it is an integer without leading zeros."""
-    found = {path: _pairs(path, split_is_named) for path in paths}
+    found = {path: _folder_values(path, split_is_named) for path in paths}
     texts = {
         name
         for pairs in found.values()
@@ -416,7 +417,7 @@ def _partitions(paths: Sequence[str], *, split_is_named: bool) -> dict[str, dict
     }
 
 
-def _pairs(path: str, split_is_named: bool) -> dict[str, str | None]:
+def _folder_values(path: str, split_is_named: bool) -> dict[str, str | None]:
     folders = (folder.partition("=") for folder in path.split("/")[:-1])
     return {
         unquote(name): None if text == _NULL_PARTITION else unquote(text)

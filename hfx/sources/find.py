@@ -106,7 +106,7 @@ def find(
         is_single = len(files) == 1 and not is_folder
         inputs = _unzipped(inputs)
         if is_single and all(each.folder is folder for each in inputs):
-            data = [replace(e, format=wanted or e.format or sniff(e.files[0])) for e in inputs]
+            data = [replace(e, format=wanted or e.format or sniff(e.file)) for e in inputs]
         else:
             data = _without_companions(inputs, wanted)
         everything += [*inputs, *data]
@@ -252,7 +252,7 @@ def _unzipped(inputs: Sequence[Input], depth: int = 2) -> list[Input]:
     """With the members of each zip file in its place. Kaggle also puts zip files into one."""
 
     def members(each: Input) -> list[Input]:
-        files = (store := ZipStore(each.files[0])).files()
+        files = (store := ZipStore(each.file)).files()
         refuse_logged_table(store, files, is_whole=True)
         inside = list(_inputs(store, files, is_folder=True))
         if any(member.is_folder and member.format == "zarr" for member in inside):
@@ -261,19 +261,17 @@ def _unzipped(inputs: Sequence[Input], depth: int = 2) -> list[Input]:
             return [replace(each, format="npz")]
         return _unzipped(inside, depth - 1)
 
-    zipped = [
-        each
-        for each in inputs
-        if depth and each.path.lower().endswith(".zip") and not (each.format or _is_note(each))
-    ]
-    addresses = {each.address for each in zipped}
-    others = [each for each in inputs if not (addresses and each.address in addresses)]
+    def is_zip(each: Input) -> bool:
+        return each.path.lower().endswith(".zip") and not (each.format or _is_note(each))
+
+    zipped = [each for each in inputs if depth and is_zip(each)]
+    others = [each for each in inputs if not (depth and is_zip(each))]
     return [*others, *chain.from_iterable(map_io(members, zipped))]
 
 
 def _without_zipped_copies(data: Sequence[Input]) -> list[Input]:
     """People unpack a zip file and leave it there."""
-    sizes = {each.name: each.files[0].info.size for each in data}
+    sizes = {each.name: each.file.info.size for each in data}
     kept = []
     for each in data:
         twin = next((name for name in each.unzipped_names if name in sizes), None)
@@ -331,10 +329,10 @@ def _is_note(each: Input) -> bool:
 def _is_index(each: Input, beside: dict[str, str]) -> bool:
     """Whether it is a small index or statistics. `beside` has the data's formats by suffix."""
     match = _INDEX.fullmatch(posixpath.basename(each.path))
-    if not match or each.is_folder or each.files[0].info.size >= _SMALL:
+    if not match or each.is_folder or each.file.info.size >= _SMALL:
         return False
     if each.path.lower().endswith(".json"):
-        return (not match["prefix"] or ".json" not in beside) and _is_one_object(each.files[0])
+        return (not match["prefix"] or ".json" not in beside) and _is_one_object(each.file)
     is_labels = any(FORMATS[name].is_media for name in beside.values())
     return not (match["prefix"] or is_labels or each.format in beside.values())
 

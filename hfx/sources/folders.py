@@ -17,9 +17,8 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.common.text import counted, listed
-from hfx.data import compat
 from hfx.data.cast import cast_table
-from hfx.data.compat import FOLDER_BUILDERS, folder_rows, with_media
+from hfx.data.compat import BUILDER_BY_SUFFIX, FOLDER_BUILDERS, folder_rows, with_media
 from hfx.data.infer import widest
 from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import MEDIA, Spec, kind, transform, value, walk
@@ -61,12 +60,12 @@ def _by_folders(builder: str, media: Sequence[Input], has_labels: bool) -> Itera
     spec, rows = folder_rows(builder, list(examples.values()) or [ordered[0].name])
     column = next(iter(spec))
     labels = {posixpath.dirname(row[column]): row.get("label") for row in rows}
-    for _, run in groupby(ordered, key=lambda each: outermost(each.files[0]).folder.url):
+    for _, run in groupby(ordered, key=lambda each: outermost(each.file).folder.url):
         inputs = list(run)
-        rows = [{column: path_of(e.files[0]), "label": labels.get(e.label)} for e in inputs]
+        rows = [{column: path_of(e.file), "label": labels.get(e.label)} for e in inputs]
         files = [[each.name] for each in inputs]
-        folder = outermost(inputs[0].files[0]).folder
-        finder = MediaFiles(folder, archives=archives_of(each.files[0] for each in inputs))
+        folder = outermost(inputs[0].file).folder
+        finder = MediaFiles(folder, archives=archives_of(each.file for each in inputs))
         yield _MediaRows(finder, Schema(spec), _table(rows, spec), files)
 
 
@@ -74,7 +73,7 @@ def _by_metadata(
     builder: str, metadata: Sequence[Input], media: Mapping[str, Input], request: Request
 ) -> Iterator[_MediaRows]:
     """The builder is shown only the columns that name files. The others stay exactly as read."""
-    archives, names = archives_of(each.files[0] for each in media.values()), _by_any_name(media)
+    archives, names = archives_of(each.file for each in media.values()), _by_any_name(media)
     for file, (schema, table) in zip(metadata, _read(metadata, request), strict=True):
         naming = [name for name, spec in schema.spec.items() if _names_files(name, spec)]
         if not naming:
@@ -122,9 +121,8 @@ def _read(metadata: Sequence[Input], request: Request) -> Iterator[tuple[Schema,
         names = listed(each.name for each in metadata)
         raise HfxError(f"The metadata files are of several formats: {names}. Keep one format.")
     groups = {(DEFAULT_CONFIG, DEFAULT_SPLIT): metadata}
-    (split,) = (
-        _READERS[metadata[0].format or ""].source(groups, Request(options=request.options)).splits
-    )
+    reader = _READERS[metadata[0].format or ""]
+    (split,) = reader.source(groups, Request(options=request.options)).splits
     context = ReadContext(split.schema or Schema({}), split.types)
     if split.types:
         (scan := RowReader(split.parts, context)).drain()
@@ -233,15 +231,13 @@ def _refuse_lost_labels(groups: Groups, column: str) -> None:
             )
 
 
-def _entry(builder: str, media: str) -> Format:
-    suffixes = {
-        suffix.lower() for suffix, its in compat.BUILDER_BY_SUFFIX.items() if its == builder
-    }
+def _entry(builder: str) -> Format:
+    suffixes = {suffix.lower() for suffix, its in BUILDER_BY_SUFFIX.items() if its == builder}
     caveat = "It guesses the types of metadata from its first rows, and splits from any name."
     return Format(
         builder,
         partial(_source, builder=builder),
-        lambda *_: Description(f"{media} folder", caveat=caveat),
+        lambda *_: Description(builder.replace("folder", " folder"), caveat=caveat),
         suffix=f"({'|'.join(map(re.escape, sorted(suffixes)))})",
         has_partitions=True,
         is_media=True,
@@ -249,4 +245,4 @@ def _entry(builder: str, media: str) -> Format:
     )
 
 
-FOLDERS = [_entry(builder, builder.removesuffix("folder")) for builder in FOLDER_BUILDERS]
+FOLDERS = [_entry(builder) for builder in FOLDER_BUILDERS]

@@ -104,12 +104,17 @@ class Input:
     features: Spec | None = None
 
     @property
+    def file(self) -> File:
+        """Of a folder, the first."""
+        return self.files[0]
+
+    @property
     def address(self) -> str:
         return f"{self.folder.address.rstrip('/')}/{self.path}".rstrip("/")
 
     @property
     def is_folder(self) -> bool:
-        return self.files[0].name != self.path
+        return self.file.name != self.path
 
     @property
     def unzipped_names(self) -> list[str]:

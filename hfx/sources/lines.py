@@ -88,7 +88,7 @@ class LinesPart(Part):
 
     def __init__(self, each: Input, schema: Schema | None, options: dict[str, Any]) -> None:
         """`options` are those of `Request.read_options`."""
-        self.file, self.schema, self.encoding = each.files[0], schema, options.get("encoding")
+        self.file, self.schema, self.encoding = each.file, schema, options.get("encoding")
         self.name, self.files, self.weight = each.name, [self.file], self.file.info.size
         if self.file.identity and not (schema and schema.has_media):
             self.identity = f"{self.file.identity} {options}"

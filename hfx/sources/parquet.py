@@ -30,6 +30,8 @@ from hfx.sources.media import MediaFiles
 from hfx.sources.stored import with_metadata_of
 from hfx.stores.base import File
 
+_LARGE_ROW_GROUP = 286 << 20  # The most that the Hub's viewer reads.
+
 
 class ParquetPart(Part):
     """A range of a file's rows."""
@@ -120,16 +122,11 @@ def _is_blank(chunk: pq.ColumnChunkMetaData) -> bool:
     return bool(chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values)
 
 
-_LARGE_ROW_GROUP = 286 << 20  # The most that the Hub's viewer reads.
-
-
 def _source(groups: Groups, request: Request) -> Source:
-    return Source(
-        [
-            _split(key, inputs, request.schema or _stated(inputs), request.columns)
-            for key, inputs in groups.items()
-        ]
-    )
+    splits = []
+    for key, inputs in groups.items():
+        splits.append(_split(key, inputs, request.schema or _stated(inputs), request.columns))
+    return Source(splits)
 
 
 def _stated(inputs: Sequence[Input]) -> Schema | None:
@@ -141,7 +138,7 @@ def _stated(inputs: Sequence[Input]) -> Schema | None:
 def _split(
     key: Key, inputs: Sequence[Input], given: Schema | None, columns: Sequence[str] | None
 ) -> Split:
-    parts = map_io(lambda each: ParquetPart(each.files[0], each.name, each.partitions), inputs)
+    parts = map_io(lambda each: ParquetPart(each.file, each.name, each.partitions), inputs)
     for part in parts:
         part.given = given
         if given and (extra := kept(part.schema.spec, columns).keys() - given.spec.keys()):
@@ -162,9 +159,10 @@ def _own_specs(
     known = {name for part in parts for name in part.schema.spec.keys() - part.blank_columns}
     for part in parts:
         own = part.schema.spec
-        mute = part.blank_columns & known & own.keys() | own.keys() - kept(own, columns).keys()
+        blank = part.blank_columns & known & own.keys()
+        unwanted = own.keys() - kept(own, columns).keys()
         known |= own.keys()
-        yield part.files[0], own | dict.fromkeys(mute, NULL)
+        yield part.files[0], own | dict.fromkeys(blank | unwanted, NULL)
 
 
 def _from_card(snapshot: Snapshot, request: Request) -> Source | None:

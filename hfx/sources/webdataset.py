@@ -22,7 +22,6 @@ from hfx.data.spec import Spec
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split
 from hfx.sources.formats import Description, Format, Groups, Input, Request
 from hfx.sources.lines import ARCHIVE_ERRORS, COMPRESSED, inflated
-from hfx.stores.base import File
 
 _KEYS = ("__key__", "__url__")
 _TABLES = {"csv", "tsv", "jsonl", "parquet"}
@@ -32,9 +31,9 @@ _STEP = 64 << 10
 class _ArchivePart(Part):
     """One archive, read from its start to its end."""
 
-    def __init__(self, file: File, name: str) -> None:
-        self._file, self.identity = file, file.identity
-        self.name, self.files, self.weight = name, [file], file.info.size
+    def __init__(self, each: Input) -> None:
+        self._file, self.identity = each.file, each.file.identity
+        self.name, self.files, self.weight = each.name, [each.file], each.file.info.size
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
         builder, used = TableBuilder(types=cast("RowTypes | None", context.types) or RowTypes()), 0
@@ -148,10 +147,8 @@ def _media(column: str) -> Spec | None:
 
 
 def _source(groups: Groups, request: Request) -> Source:
-    def parts(inputs: Sequence[Input]) -> list[Part]:
-        return [_ArchivePart(each.files[0], each.name) for each in inputs]
-
-    return Source([Split(*key, parts(inputs), None, RowTypes()) for key, inputs in groups.items()])
+    parts = {key: list(map(_ArchivePart, inputs)) for key, inputs in groups.items()}
+    return Source([Split(*key, own, None, RowTypes()) for key, own in parts.items()])
 
 
 WEBDATASET = Format(

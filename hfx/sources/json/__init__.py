@@ -103,7 +103,7 @@ def _source(groups: Groups, request: Request) -> Source:
 
 def _field_for_all(inputs: Sequence[Input], options: dict[str, Any], columns: Spec) -> str | None:
     """Where the first file is a table in one object, the `field` for all. If unsure, refuse."""
-    file = inputs[0].files[0]
+    file = inputs[0].file
     with JsonPart(inputs[0], None, options).open() as text:
         if not (whole := only_object(text)):
             return None
