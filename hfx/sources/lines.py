@@ -81,6 +81,8 @@ class Record(NamedTuple):
     line: int
     text: bytes
     fault: str = ""
+    # Its first byte, where records may share a line.
+    start: int = 0
 
 
 class LinesPart(Part):

@@ -190,7 +190,7 @@ class CsvPart(LinesPart):
             places = range(len(cells)) if filled is None else np.flatnonzero(filled)
             for row, fault in misfits.items():
                 bad.append(records[places[row]]._replace(fault=fault.rstrip(".")))
-        bad.sort(key=lambda record: record.line)
+        bad.sort(key=lambda record: record.start)
         lines = count_of(block.data, header.ending)
         return _Parsed(cells, table, types, bad, lines, block.weight, total, block.is_last)
 

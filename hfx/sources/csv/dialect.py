@@ -287,10 +287,12 @@ def sorted_out(block: Block, header: Header) -> tuple[list[Record], list[Record]
     good, bad = [], []
     for index in np.flatnonzero(starts < stops).tolist():
         text = bytes(view[starts[index] : stops[index]])
-        if not (fault := faults.get(index) or _fault(text, int(cells[index]), header)):
-            good.append(Record(lines[index], text))
+        fault = faults.get(index) or _fault(text, int(cells[index]), header)
+        record = Record(lines[index], text, fault, int(starts[index]))
+        if not fault:
+            good.append(record)
         elif index in faults or text.strip(b' \t"' + delimiter):
-            bad.append(Record(lines[index], text, fault))
+            bad.append(record)
     return good, bad
 
 
@@ -333,7 +335,7 @@ def _split(
     )
 
 
-def _fault(text: bytes, cells: int, header: Header) -> str | None:
+def _fault(text: bytes, cells: int, header: Header) -> str:
     if cells != len(header.names):
         return (
             f"it has {counted(cells, 'cell')}, and the header on line {header.line} has "
@@ -346,4 +348,4 @@ def _fault(text: bytes, cells: int, header: Header) -> str | None:
         text.decode()
     except UnicodeDecodeError:
         return NOT_UTF8
-    return None
+    return ""
