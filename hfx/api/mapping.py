@@ -18,6 +18,7 @@ from hfx.common.text import fingerprint
 from hfx.data import compat
 from hfx.data.reshape import Integers
 from hfx.format.snapshot import Snapshot
+from hfx.pipeline.export import keeps_shards
 from hfx.pipeline.runner import Runner, Worker
 from hfx.reader.mixing import as_lazy
 from hfx.reader.origins import origins_of
@@ -95,11 +96,11 @@ def run(jobs: Sequence[Job], source: Source, store: Store, options: Options) -> 
         job.transform.pickled  # noqa: B018 (It raises what an executor would hide.)
     jobs = [_filtered(j, options) if j.must_filter_first(store, options) else j for j in jobs]
     with caller_for([job.transform for job in jobs], _processes(options)) as caller:
-        splits = [_split(job, store, options, caller) for job in jobs]
 
         def source_for(snapshot: Snapshot) -> Source:
             for job in filter(lambda job: job.is_in_place(store), jobs):
                 job.require_all_rows_seen(snapshot)
+            splits = [_split(job, snapshot, options, caller) for job in jobs]
             return replace(source, splits=splits, stored_bytes=None)
 
         return write(source_for, store, options, depth=4)
@@ -131,7 +132,7 @@ def _kept_rows(part: MappedPart, worker: Worker) -> Integers:
     return part.kept_rows(ReadContext(part.transform.before, pool=worker.pool))
 
 
-def _split(job: Job, store: Store, options: Options, caller: Caller) -> Split:
+def _split(job: Job, snapshot: Snapshot, options: Options, caller: Caller) -> Split:
     transform, details = job.transform, job.split.details
     if transform.function and details.saved:  # New columns are shown too.
         format = {key: each for key, each in details.saved["format"].items() if key != "columns"}
@@ -140,6 +141,5 @@ def _split(job: Job, store: Store, options: Options, caller: Caller) -> Split:
     split = replace(job.split, details=details, origin=origin)
     if not len(job.dataset):
         return replace(split, parts=(), schema=transform.of_no_rows)
-    keeps_sizes = not (options.size_cap or options.num_shards)
-    parts = job.parts(options, caller, keeps_sizes and job.is_in_place(store), not options.dry_run)
+    parts = job.parts(options, caller, keeps_shards(split, snapshot, options), not options.dry_run)
     return replace(split, parts=parts, schema=transform.features, types=transform.no_types)

@@ -98,6 +98,24 @@ def rewritten(
     return Source(splits, stored_bytes=size)
 
 
+def keeps_shards(split: Split, snapshot: Snapshot, options: Options) -> bool:
+    """An edit in place leaves the shards as they are cut, unless the call asks for another cut.
+
+    A count always does, since shards that lose their rows go.
+    """
+    if not (old := _edited(split, snapshot)) or options.shards_for(split.name):
+        return False
+    settings = old.details.settings or Settings()
+    return options.size_cap in (None, settings.max_shard_size) and not options.one_to_one
+
+
+def _edited(split: Split, snapshot: Snapshot) -> SplitRecord | None:
+    """The stored split that it replaces, if its rows are made from that one's."""
+    if split.append or not split.reads_itself(snapshot):
+        return None
+    return next(old for old in snapshot.splits if old.key == split.key)
+
+
 class _Export:
     """One export of a source to a destination."""
 
@@ -302,19 +320,15 @@ def _with_details(source: Source, snapshot: Snapshot, options: Options, runner: 
     """Inputs are hashed before they are read, so one that changes meanwhile counts as changed."""
     files = [each for split in source.splits for each in split.inputs]
     records = map(InputFiles.listed, files) if options.dry_run else iter(runner.run(_record, files))
-    stored = {split.key: split for split in snapshot.splits}
 
     def described(split: Split) -> Split:
         sizes, group_bytes = (options.size_cap, options.shards_for(split.name)), split.group_bytes
         old_shards = {}
-        if split.reads_itself(snapshot) and not split.append:
-            old = stored[split.key].details  # An edit in place keeps the split's sizes.
-            group_bytes = old.group_bytes or group_bytes
-            if old.settings and not (any(sizes) or options.one_to_one):
-                sizes = old.settings.max_shard_size, old.settings.num_shards
-            before = old.settings and (old.settings.max_shard_size, old.settings.num_shards)
-            if sizes == before and not split.is_stream:
-                old_shards = {shard.path: shard for shard in stored[split.key].shards}
+        if old := _edited(split, snapshot):
+            group_bytes = old.details.group_bytes or group_bytes
+            if (settings := old.details.settings) and keeps_shards(split, snapshot, options):
+                sizes = settings.max_shard_size, settings.num_shards
+                old_shards = {} if split.is_stream else {shard.path: shard for shard in old.shards}
         details = replace(
             split.details,
             settings=Settings(options.codec.name, options.codec.level, *sizes, options.one_to_one),

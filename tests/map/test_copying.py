@@ -194,6 +194,34 @@ def test_an_edit_may_leave_fewer_rows_than_the_split_had_shards(out):
     assert (export.rows, export.warnings) == (2, [])
 
 
+@pytest.mark.parametrize("edit", ["map", "save"])
+def test_an_edit_gets_the_count_that_it_asks_for_even_if_the_split_had_it(out, edit):
+    def first(count):
+        how = {"num_shards": 4, "overwrite": True}
+        if edit == "save":
+            return hfx.save(hfx.load_from_disk(out).select(range(count)), out, **how)
+        return hfx.map(out, None, out, filter=lambda row: row["id"] < count, **how)
+
+    hfx.save(numbered(0, 8), out, num_shards=4)
+    assert (first(6).shards, ids(out)) == (4, {"train": [0, 1, 2, 3, 4, 5]})
+    with pytest.warns(match="too few rows for num_shards, and got 2 shards"):
+        assert first(2).shards == 2
+
+
+def test_an_edit_keeps_the_shards_of_a_split_that_has_no_count_of_its_own(out):
+    hfx.save({"train": numbered(0, 8), "test": numbered(0, 8)}, out, num_shards=4)
+    export = hfx.map(out, lambda row: {"text": "new"}, out, num_shards={"train": 2})
+    assert {name: split.shards for name, split in export.splits.items()} == {"train": 2, "test": 4}
+
+
+def test_an_edit_keeps_shards_under_the_size_that_they_had(local):
+    hfx.save(numbered(0, 400, 200), local.url, max_shard_size="10kB")
+    how = {"filter": lambda row: row["id"] != 200, "max_shard_size": "10kB", "overwrite": True}
+    with fused(local, stores_a_shard) as fuse:
+        assert hfx.map(local.url, None, local.url, **how).shards > 3
+    assert len(fuse.operations) == 1
+
+
 def test_deleted_rows_do_not_return_with_an_append(tmp_path, out):
     (logs := tmp_path / "logs").mkdir()
     (logs / "a.jsonl").write_bytes(jsonl(numbered(0, 5)))
