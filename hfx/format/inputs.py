@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -44,16 +44,17 @@ class InputFiles:
     def size(self) -> int:
         return sum(file.info.size for file in self.files)
 
-    @property
+    @cached_property
     def place(self) -> str:
         return fingerprint(self.address)
 
     @property
-    def places(self) -> list[str]:
+    def places(self) -> Iterator[str]:
         """A file that was compressed or unpacked since is still in its place."""
+        yield self.place
         stem = self.address.removesuffix(_compression(self.address))
-        suffixes = ("", *_COMPRESSIONS) if self.digest else ()
-        return [self.place, *(fingerprint(stem + suffix) for suffix in suffixes)]
+        for suffix in ("", *_COMPRESSIONS) if self.digest else ():
+            yield fingerprint(stem + suffix)
 
     @property
     def version(self) -> str:
@@ -209,9 +210,7 @@ def _records_of(
     # Older records have no start. That of a plain file still has the digest of its content.
     has_old_plain = any(not (record.start or _compression(record.name)) for record in records)
 
-    def own(each: InputFiles) -> list[InputRecord]:
-        if record := unchanged.get((each.place, each.version)):
-            return [record]
+    def by_reading(each: InputFiles) -> list[InputRecord]:
         contents = []
         if each.start and (each.start in starts or (has_old_plain and _compression(each.name))):
             contents.append(each.inflated_content())
@@ -224,7 +223,9 @@ def _records_of(
             if _in_one_partition(record.name, each.name)
         ]
 
-    return map_io(own, inputs)
+    same = {each: unchanged.get((each.place, each.version)) for each in inputs}
+    read = iter(map_io(by_reading, [each for each in inputs if not same[each]]))
+    return [[record] if (record := same[each]) else next(read) for each in inputs]
 
 
 def _require_contents(split: SplitRecord) -> None:

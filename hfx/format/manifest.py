@@ -1,6 +1,5 @@
 """The manifest: what each split is made of, and what the card cannot say."""
 
-import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -281,7 +280,7 @@ def require_known_format(version: object, where: str) -> None:
 
 def from_json(kind: type[_Record], content: Mapping[str, Any], **parsed: Any) -> _Record:
     """Unknown keys are passed over: whatever a reader must not ignore gets a new format."""
-    known = inspect.get_annotations(kind)
+    known = kind.__annotations__
     return kind(**{key: given for key, given in content.items() if key in known} | parsed)
 
 

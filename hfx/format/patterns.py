@@ -3,10 +3,9 @@
 import glob
 import posixpath
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable
-from itertools import islice, takewhile
 
 from fsspec.utils import glob_translate
 
@@ -24,8 +23,9 @@ class PatternResolver:
         start = bisect_left(self._names, prefix)
         if prefix == pattern:
             return [name for name in self._names[start : start + 1] if name == pattern]
-        onward = islice(self._names, start, None)
-        if not (nearby := list(takewhile(lambda name: name.startswith(prefix), onward))):
+        stop = bisect_right(self._names, prefix, start, key=lambda name: name[: len(prefix)])
+        word = _longest_word(pattern)
+        if not (nearby := [name for name in self._names[start:stop] if word in name]):
             return []
         expression = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
         return [name for name in nearby if expression.match(name) and _is_wanted(name, pattern)]
@@ -55,6 +55,8 @@ def pinned(names: Iterable[str]) -> list[str]:
 
 def suffix_of(name: str) -> str | None:
     """The suffix by which stock `load_dataset` picks a reader, if it knows one."""
+    if name.endswith(".parquet"):  # Each shard is asked about, several times in a call.
+        return ".parquet"
     suffixes = (f".{piece}" for piece in reversed(posixpath.basename(name).split(".")[1:]))
     return next((suffix.lower() for suffix in suffixes if suffix in compat.BUILDER_BY_SUFFIX), None)
 
@@ -67,6 +69,12 @@ def are_parquet(names: Iterable[str]) -> bool:
     """Whether stock would read these as Parquet. The majority decides, and Parquet wins a tie."""
     counts = Counter(map(suffix_of, names))
     return counts[".parquet"] >= max(counts.values(), default=0)
+
+
+def _longest_word(pattern: str) -> str:
+    """Letters that every match holds, which are far quicker to look for than the pattern."""
+    outside_sets = re.sub(r"\[.*\]", "*", pattern, flags=re.DOTALL)
+    return max(re.findall(r"\w+", outside_sets), key=len, default="")
 
 
 def _is_wanted(name: str, pattern: str) -> bool:
