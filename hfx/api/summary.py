@@ -12,8 +12,8 @@ from hfx.format import names
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key, label
 from hfx.format.snapshot import Snapshot, version_of_export
-from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.export import Outcome
+from hfx.pipeline.splits import SplitState
 from hfx.sources.base import Source
 from hfx.sources.registry import format_of
 

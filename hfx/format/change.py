@@ -1,19 +1,34 @@
-"""Work out the one change to a store that makes a commit, and check that it is sound."""
+"""Work out the cards of an export, and the one change to a store that commits it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import yaml
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
+from hfx.data.spec import for_card
 from hfx.data.widening import Widening
 from hfx.format import cleanup, names
-from hfx.format.card_edits import final_card
-from hfx.format.manifest import Manifest, StoredFile
+from hfx.format.card import Card
+from hfx.format.manifest import FORMAT, Manifest, SplitRecord, StoredFile
 from hfx.format.operations import Commit, Layout
-from hfx.format.patterns import PatternResolver
-from hfx.format.snapshot import Snapshot
+from hfx.format.patterns import PatternResolver, literal_prefix, pinned
+from hfx.format.snapshot import NOTHING, Entry, Snapshot
 from hfx.format.writers import Intent, OtherWriters
 from hfx.parquet.read import open_parquet
 from hfx.stores.base import Change, File, Swap, UploadReceipt
+
+_OVERRIDING_FILE = ".huggingface.yaml"
+# Options for the reader describe the old files, and would misread or hide the new ones.
+_LASTING_CONFIG_KEYS = ("default", "description", "version")
+# The Hub rejects a card whose top-level licence it does not know.
+_HUB_LICENSES = {
+    *("afl-3.0", "agpl-3.0", "apache-2.0", "bsd-2-clause", "bsd-3-clause", "cc0-1.0", "gpl-2.0"),
+    *("gpl-3.0", "lgpl-3.0", "mit", "mpl-2.0", "odbl", "odc-by", "pddl", "unlicense"),
+    *("cc-by-4.0", "cc-by-sa-3.0", "cc-by-sa-4.0", "cc-by-nc-4.0", "cc-by-nc-sa-4.0"),
+}
 
 
 def change_for(
@@ -120,3 +135,177 @@ def _require_held(file: File, widening: Widening) -> None:
                     f"The new rows need wider features, which do not hold the values in {file}, "
                     f"so nothing was committed. {error}"
                 ) from error
+
+
+# The cards: a draft to check, one that hides an export, and one that commits it
+
+
+def require_card_in_charge(snapshot: Snapshot) -> None:
+    if _OVERRIDING_FILE not in snapshot.files:
+        return
+    try:
+        overrides = yaml.safe_load(snapshot.store.read(_OVERRIDING_FILE) or b"") or {}
+    except yaml.YAMLError:
+        overrides = {"configs": None}
+    if "configs" in overrides or "dataset_info" in overrides:
+        raise HfxError(
+            f"{snapshot.store.locate(_OVERRIDING_FILE)} overrides the card, so load_dataset would "
+            f"not see the export. Move its settings to {names.CARD}."
+        )
+
+
+def guard_card(snapshot: Snapshot, prefixes: Collection[str]) -> bytes | None:
+    """A card that gives what the present one gives, and matches no new name under `prefixes`.
+
+    None if the present card does that already.
+    """
+    configs = dict(snapshot.configs)
+    for config, splits in _by_card_config(snapshot.splits).items():
+        safe = [_pinned(snapshot, split, prefixes) for split in splits]
+        if safe != splits or "data_files" not in configs.get(config, {}):
+            configs[config] = _config_entry(config, configs.get(config, {}), safe)
+    if snapshot.marker and configs == snapshot.configs and not snapshot.is_inferred:
+        return None
+    values: dict[str, Any] = {"hfx": _marker(snapshot, snapshot.manifest_path)}
+    if configs != snapshot.configs or snapshot.is_inferred:
+        values["configs"] = _config_list(configs)
+    return snapshot.card.edited(values)
+
+
+def draft_card(snapshot: Snapshot, planned: Commit) -> bytes:
+    """What is known of the final card before any row is written: its metadata and features."""
+    infos = snapshot.infos | {
+        each.config: {"config_name": each.config, "features": for_card(each.features or {})}
+        for each in planned.operations
+    }
+    values = {"configs": None, "dataset_info": list(infos.values())}
+    return snapshot.card.inheriting(planned.card).edited(values)
+
+
+def final_card(
+    snapshot: Snapshot,
+    splits: Sequence[SplitRecord],
+    export_id: str,
+    touched: Collection[str],
+    about_configs: Mapping[str, Mapping[str, str]],
+    inherited: Card | None,
+) -> bytes:
+    """The card for `splits`. Only the entries of the `touched` configs are written anew."""
+    configs, infos = dict(snapshot.configs), dict(snapshot.infos)
+    grouped = _by_card_config(splits)
+    for config in dict.fromkeys([*grouped, *touched]):
+        if config not in touched:
+            continue
+        if members := grouped.get(config):
+            fresh = all(split.export == export_id for split in members)
+            entry = configs.get(config, {})
+            entry = {key: entry[key] for key in entry if not fresh or key in _LASTING_CONFIG_KEYS}
+            entry.pop("features", None)  # They would override those of `dataset_info`.
+            configs[config] = _config_entry(config, entry, members)
+            about = about_configs.get(members[0].config, {})
+            infos[config] = _info_entry(snapshot, config, members, export_id, about)
+        else:
+            configs.pop(config, None)
+            infos.pop(config, None)
+    _settle_default(configs, splits)
+    described = list(infos.values())
+    values: dict[str, Any] = {
+        "configs": _config_list(configs),
+        "dataset_info": described[0] if len(described) == 1 else described or None,
+        "hfx": _marker(snapshot, names.manifest_of(export_id)),
+    }
+    about = next(filter(None, about_configs.values()), {})
+    card = snapshot.card.inheriting(inherited)
+    licence = about.get("license", "").strip().lower()
+    if licence in _HUB_LICENSES and "license" not in card.data:
+        values["license"] = licence
+    return card.edited(values, about)
+
+
+def _by_card_config(splits: Sequence[SplitRecord]) -> dict[str, list[SplitRecord]]:
+    grouped: dict[str, list[SplitRecord]] = {}
+    for split in splits:
+        if split.patterns:
+            grouped.setdefault(split.card_config, []).append(split)
+    return grouped
+
+
+def _pinned(snapshot: Snapshot, split: SplitRecord, prefixes: Collection[str]) -> SplitRecord:
+    def could_match(pattern: str) -> bool:
+        start = literal_prefix(pattern)
+        if start == pattern or names.is_own_pattern(pattern) or not split.foreign:
+            return False
+        return any(start.startswith(prefix) or prefix.startswith(start) for prefix in prefixes)
+
+    patterns = [
+        exact
+        for pattern in split.patterns
+        for exact in (
+            pinned(snapshot.resolver.data_files([pattern])) if could_match(pattern) else [pattern]
+        )
+    ]
+    return replace(split, patterns=patterns or [NOTHING])
+
+
+def _marker(snapshot: Snapshot, manifest: str | None) -> Entry:
+    marker: Entry = {"format": FORMAT}
+    if manifest:
+        marker["manifest"] = manifest
+    if snapshot.marker.get("inferred") or (snapshot.is_inferred and snapshot.splits):
+        marker["inferred"] = True
+    return marker
+
+
+def _config_list(configs: Mapping[str, Entry]) -> list[Entry]:
+    return list(configs.values()) or [{"config_name": names.DEFAULT_CONFIG, "data_files": NOTHING}]
+
+
+def _config_entry(config: str, old: Entry, splits: Sequence[SplitRecord]) -> Entry:
+    files = [
+        {"split": split.card_name, "path": one[0] if len(one := split.patterns) == 1 else one}
+        for split in splits
+    ]
+    # The patterns already hold the folder that `data_dir` gave.
+    kept = {key: given for key, given in old.items() if key != "data_dir"}
+    return {"config_name": config, **kept, "data_files": files}
+
+
+def _info_entry(
+    snapshot: Snapshot,
+    config: str,
+    splits: Sequence[SplitRecord],
+    export_id: str,
+    about: Mapping[str, str],
+) -> Entry:
+    sizes = [
+        {
+            "name": split.card_name,
+            "num_bytes": sum(shard.arrow_bytes for shard in split.shards)
+            or snapshot.card_sizes(split).get("num_bytes", 0),
+            "num_examples": snapshot.rows_of(split),
+        }
+        for split in splits
+    ]
+    written = next((split for split in splits if split.export == export_id), None)
+    features = written.features if written else snapshot.features_of(splits[0])
+    return {
+        **snapshot.infos.get(config, {}),
+        "config_name": config,
+        **about,
+        "features": for_card(features or {}),
+        "splits": sizes,
+        "download_size": sum(shard.bytes for split in splits for shard in split.shards),
+        "dataset_size": sum(entry["num_bytes"] for entry in sizes),
+    }
+
+
+def _settle_default(configs: dict[str, Entry], splits: Sequence[SplitRecord]) -> None:
+    """Stock fails on two defaults, and on none where one config was spread over several."""
+    if names.DEFAULT_CONFIG in configs:
+        for name, entry in configs.items():
+            if name != names.DEFAULT_CONFIG and entry.get("default"):
+                configs[name] = {key: given for key, given in entry.items() if key != "default"}
+    elif len(configs) > 1 and len(owners := {split.config for split in splits}) == 1:
+        (main,) = owners
+        if main in configs and not any(entry.get("default") for entry in configs.values()):
+            configs[main] = {**configs[main], "default": True}

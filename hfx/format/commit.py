@@ -19,8 +19,7 @@ from hfx.common.errors import (
 from hfx.common.progress import log
 from hfx.common.threads import map_io
 from hfx.format import cleanup, inputs, names
-from hfx.format.card_edits import draft_card, guard_card
-from hfx.format.change import change_for
+from hfx.format.change import change_for, draft_card, guard_card
 from hfx.format.manifest import SplitRecord
 from hfx.format.operations import Append, Commit, Layout, Rewrite
 from hfx.format.snapshot import Snapshot

@@ -223,9 +223,10 @@ def _records_of(
             if _in_one_partition(record.name, each.name)
         ]
 
-    same = {each: unchanged.get((each.place, each.version)) for each in inputs}
-    read = iter(map_io(by_reading, [each for each in inputs if not same[each]]))
-    return [[record] if (record := same[each]) else next(read) for each in inputs]
+    same = [unchanged.get((each.place, each.version)) for each in inputs]
+    in_doubt = [each for each, known in zip(inputs, same, strict=True) if not known]
+    read = iter(map_io(by_reading, in_doubt))
+    return [[known] if known else next(read) for known in same]
 
 
 def _require_contents(split: SplitRecord) -> None:

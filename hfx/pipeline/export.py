@@ -24,7 +24,7 @@ from hfx.common.threads import map_io
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec
 from hfx.format import names
-from hfx.format.card_edits import require_card_in_charge
+from hfx.format.change import require_card_in_charge
 from hfx.format.commit import Committed, Transaction, acknowledge, sweep
 from hfx.format.inputs import InputFiles
 from hfx.format.losses import Loss, losses, require_no_loss
@@ -33,14 +33,12 @@ from hfx.format.operations import Commit, Layout, Replace
 from hfx.format.snapshot import Snapshot
 from hfx.format.writers import Intent
 from hfx.parquet.encode import Encoder
-from hfx.pipeline import attempts, shuffle
-from hfx.pipeline.attempts import SplitState
+from hfx.pipeline import shuffle
 from hfx.pipeline.journal import Journal
 from hfx.pipeline.plan import Plan
 from hfx.pipeline.rerun import Rerun, repeated_append, stopped_edits
 from hfx.pipeline.runner import Runner, Worker
-from hfx.pipeline.spill import spill_for
-from hfx.pipeline.splits import SplitWriter
+from hfx.pipeline.splits import SplitState, SplitWriter, with_shared_features, with_shared_types
 from hfx.pipeline.tasks import ExportContext
 from hfx.sources.base import ROW_GROUP_BYTES, Source, Split
 from hfx.sources.parquet import ParquetPart
@@ -130,7 +128,7 @@ class _Export:
         self._parts = [part for split in source.splits for part in split.parts]
         files = [file for part in self._parts for file in part.files]
         runner.require_visible(files, "source")
-        source = attempts.with_shared_features(source)
+        source = with_shared_features(source)
         self._source = source = _with_details(source, snapshot, options, runner)
         self._snapshot, self._options, self._runner = snapshot, options, runner
         store = _private_enough(snapshot, source, files)
@@ -151,7 +149,7 @@ class _Export:
         lost = losses(self._snapshot, self._commit)
         lost = self._losses() if lost and not self._is_stored_in(self._snapshot) else []
         plans, states = self._writer.planned(dry_run=True)
-        states = attempts.with_shared_types(states)
+        states = with_shared_types(states)
         layout = self._writer.destination.layout_of(states)
         return Outcome(states, Committed(layout.splits, layout.warnings), lost, plans)
 
@@ -182,7 +180,7 @@ class _Export:
                 begin()
             journal = Journal(self._snapshot, export)
         journal.before_publishing, journal.held_back = begin, rerun.checksums
-        with self._undone_on_failure(journal), closing(spill_for(export)) as spill:
+        with self._undone_on_failure(journal), closing(shuffle.spill_for(export)) as spill:
             self._require_shared_destination()
             writer.states = shuffle.merged(writer.states, spill, self._runner)
             states = writer.write(journal)

@@ -21,8 +21,8 @@ from hfx.format.manifest import SplitRecord, StoredFile
 from hfx.format.operations import Append, Commit, Layout, Operation, Replace
 from hfx.format.snapshot import Snapshot
 from hfx.format.writers import Intent, OtherWriters, keeper_of_evidence
-from hfx.pipeline.attempts import SplitState
 from hfx.pipeline.runner import Runner
+from hfx.pipeline.splits import SplitState
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
 from hfx.pipeline.verify import compare_all, damaged
 from hfx.sources.base import Attachment, Part, ReadContext, Source

@@ -1,29 +1,278 @@
-"""Plan the splits of an export, and write them in as many attempts as their features need."""
+"""Plan the splits of an export, and write them in as many attempts as their features need.
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+Features that are inferred begin as a guess. When later rows outgrow it, their config is written
+again with wider ones. Only `SplitWriter` has side effects: pure functions decide what comes next.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from io import BytesIO
 from typing import Any
 
 from hfx.common.errors import HfxError
 from hfx.common.progress import log
 from hfx.common.text import fingerprint
-from hfx.data.infer import is_outgrown
+from hfx.data.infer import InferredTypes, is_outgrown
+from hfx.data.schema import Schema
+from hfx.data.spec import Spec, TypeConflictError
+from hfx.data.widening import Widening, widen
 from hfx.format.inputs import with_digest
 from hfx.format.manifest import StoredFile
-from hfx.format.operations import Commit, Operation
+from hfx.format.operations import Append, Commit, Layout, Operation, Replace, Rewrite
 from hfx.format.snapshot import Snapshot
-from hfx.pipeline import attempts, plan, verify, write
-from hfx.pipeline.attempts import Attempt, Destination, SplitState
+from hfx.pipeline import plan, verify, write
 from hfx.pipeline.journal import Journal
-from hfx.pipeline.plan import ShardNamer
+from hfx.pipeline.plan import ShardNamer, in_fixed_shards
 from hfx.pipeline.runner import Runner, run_pass
 from hfx.pipeline.shards import store_attachment
-from hfx.pipeline.tasks import ExportContext, Mode, Task, TaskResult, Written
-from hfx.sources.base import Source, Split
+from hfx.pipeline.tasks import (
+    ExportContext,
+    Mode,
+    Outgrown,
+    Task,
+    TaskResult,
+    UploadedFile,
+    Written,
+)
+from hfx.sources.base import ReadContext, Source, Split
 from hfx.sources.parquet import ParquetPart
+from hfx.sources.rows import RowReader
+
+# A rare key usually shows early, when starting over is cheap. After this many restarts, all that
+# is left gets read before anything more is written.
+_RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What the new splits have to fit in with."""
+
+    snapshot: Snapshot
+    # All that the call commits, apart from its operations.
+    planned: Commit
+    namer: ShardNamer
+
+    def commit_of(self, states: Sequence["SplitState"]) -> Commit:
+        return replace(self.planned, operations=[s.operation(self.snapshot) for s in states])
+
+    def layout_of(self, states: Sequence["SplitState"]) -> Layout:
+        return Layout(self.snapshot, self.commit_of(states))
+
+
+@dataclass(frozen=True)
+class SplitState:
+    """One split of a source on its way to the destination."""
+
+    split: Split
+    # Where its features are inferred: all that is known, and what was known before any task ran.
+    types: InferredTypes | None = None
+    guess: InferredTypes | None = None
+    # What it must be written with, to fit among the other splits.
+    schema: Schema | None = None
+    tasks: Sequence[Task] = ()
+    # What its tasks returned when they last ran, and whether they have to run now.
+    results: Sequence[TaskResult] = ()
+    is_pending: bool = True
+
+    @property
+    def own_schema(self) -> Schema | None:
+        """What its own rows need."""
+        is_known = self.types and (self.types.spec or self.results)
+        return self.types.schema if self.types and is_known else self.split.schema
+
+    @property
+    def written(self) -> list[Written]:
+        return [result for result in self.results if isinstance(result, Written)]
+
+    @property
+    def shards(self) -> list[UploadedFile]:
+        return [shard for result in self.written for shard in result.shards]
+
+    @property
+    def reused_shards(self) -> list[UploadedFile]:
+        return [shard for result in self.written for shard in result.shards[: result.reused]]
+
+    @property
+    def skipped(self) -> int:
+        return sum(result.skipped for result in self.written)
+
+    @property
+    def rows(self) -> int | None:
+        counts = [result.rows for result in self.results if not isinstance(result, Outgrown)]
+        return sum(counts) if counts and len(counts) == len(self.results) else self.split.rows
+
+    def operation(self, snapshot: Snapshot) -> Operation:
+        """What its commit will do, as far as that is known before its shards are named."""
+        split, features = self.split, self.own_schema.spec if self.own_schema else None
+        is_widened = split.schema and self.schema and split.schema.spec != self.schema.spec
+        types = self.types or split.inferred
+        text_fields = list(types.text_fields() if types else ())
+        details = replace(
+            split.details,
+            own_features=split.details.own_features or (features if is_widened else None),
+            json_text=split.details.json_text or text_fields,
+        )
+        known: dict[str, Any] = {"config": split.config, "name": split.name, "details": details}
+        known |= {"features": features, "rows": self.rows}
+        if split.append:
+            return Append(**known)
+        if base := split.rewrites:
+            return Rewrite(**known, base=base, widens=features != snapshot.features_of(base))
+        return Replace(**known, converts=split.inputs, reads=split.origin.reads(snapshot))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The splits of an export, some of which are to be written now."""
+
+    states: Sequence[SplitState]
+    number: int = 0
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for state in self.states if state.is_pending for task in state.tasks]
+
+    @property
+    def is_last(self) -> bool:
+        return not any(state.is_pending for state in self.states)
+
+
+def first_attempt(planned: Sequence[SplitState], destination: Destination) -> Attempt:
+    """Rows are scanned first where they must be counted, or no sample has shown a column."""
+    states = []
+    for state in fitted(with_shared_types(planned), destination):
+        split = state.split
+        must_count = split.settings.num_shards and split.rows is None
+        must_scan = must_count or (state.types and not state.types.spec)
+        must_scan = must_scan and not split.is_read_once
+        state = _with_tasks(state, state.tasks, Mode.SCAN if must_scan else Mode.WRITE)
+        states.append(replace(state, guess=state.types))
+    return Attempt(states)
+
+
+def next_attempt(last: Attempt, results: Iterable[TaskResult], destination: Destination) -> Attempt:
+    """`results` are those of `last.tasks`. What is read once and pending must be reopened."""
+    returned, states = iter(results), []
+    for state in last.states:
+        if state.is_pending:
+            state = replace(state, results=[next(returned) for _ in state.tasks])
+            seen = [result.types for result in state.results if result.types]
+            try:
+                state = replace(state, types=state.types and _merged([state.types, *seen]))
+            except TypeConflictError as conflict:
+                raise HfxError(
+                    f"In split {state.split.name!r}, {conflict} as in the rows before. Make the "
+                    "values one type, or give features=."
+                ) from None
+        states.append(state)
+    states, number = fitted(with_shared_types(states), destination), last.number + 1
+    attempt = Attempt([_next(state, at, number, destination) for at, state in enumerate(states)])
+    if not attempt.is_last and number > _RESTARTS + 1:
+        raise HfxError("The source changed while it was being converted. Run again.")
+    return replace(attempt, number=number)
+
+
+def with_shared_types(states: Sequence[SplitState]) -> list[SplitState]:
+    """The splits of a config get the same features, if any hold the rows of all."""
+    by_config: dict[str, list[SplitState]] = {}
+    for state in filter(lambda state: state.types, states):
+        by_config.setdefault(state.split.config, []).append(state)
+    shared = {}
+    for config, members in by_config.items():
+        with suppress(TypeConflictError):
+            types, guess = _merged(each.types for each in members), members[0].guess
+            shared[config] = types.ordered_after(guess) if guess else types
+    return [replace(s, types=s.types and shared.get(s.split.config, s.types)) for s in states]
+
+
+def with_shared_features(source: Source) -> Source:
+    """Splits of the same columns stay in one config, where stock would else force one's types."""
+    by_config: dict[str, list[Split]] = {}
+    appended = {split.config for split in source.splits if split.append or split.rewrites}
+    for split in source.splits:
+        if split.schema and split.rows != 0 and split.config not in appended:
+            by_config.setdefault(split.config, []).append(split)
+    shared = {split.key: split for members in by_config.values() for split in _shared(members)}
+    return replace(source, splits=[shared.get(split.key, split) for split in source.splits])
+
+
+def fitted(states: Sequence[SplitState], destination: Destination) -> list[SplitState]:
+    """While some rows are unread, features that do not fit may yet widen until they do."""
+    try:
+        specs = destination.layout_of(states).features
+    except HfxError:
+        if all(state.rows is not None or not state.types for state in states):
+            raise
+        return [s if s.split.schema else replace(s, schema=s.own_schema) for s in states]
+    return [
+        replace(s, schema=Schema(spec) if spec and s.own_schema and s.rows != 0 else s.own_schema)
+        for s, spec in zip(states, specs, strict=True)
+    ]
+
+
+def _shared(splits: Sequence[Split]) -> Sequence[Split]:
+    specs = [split.schema.spec for split in splits if split.schema]
+    try:
+        wide = reduce(widen, specs)
+    except TypeConflictError:
+        return []
+    widened = []
+    for split, own in zip(splits, specs, strict=True):
+        if own != wide:
+            widening = Widening(own, wide)
+            details = replace(split.details, own_features=split.details.own_features or own)
+            if not widening.keeps_shapes or (widening.doubtful_columns and not _fits(split, wide)):
+                return []
+            widened.append(replace(split, schema=Schema(wide), details=details))
+    return widened
+
+
+def _fits(split: Split, wide: Spec) -> bool:
+    if split.is_read_once:  # It cannot be looked at first.
+        return False
+    try:
+        deque(RowReader(split.parts, ReadContext(Schema(wide))), maxlen=0)
+    except HfxError:
+        return False
+    return True
+
+
+def _merged(types: Iterable[InferredTypes | None]) -> InferredTypes:
+    return reduce(lambda one, other: one.merge(other), filter(None, types))
+
+
+def _next(state: SplitState, place: int, number: int, destination: Destination) -> SplitState:
+    count = state.split.settings.num_shards
+    if _is_done(state, count):
+        return replace(state, is_pending=False)
+    if state.rows and state.schema:
+        state.schema.require_storable()
+    tasks, token = state.tasks, destination.namer.names(place, number).token
+    if count and tasks[0].mode is Mode.SCAN and state.rows:
+        tasks = in_fixed_shards(tasks, state.rows, count)
+    tasks = [replace(task, names=replace(task.names, token=token)) for task in tasks]
+    return _with_tasks(state, tasks, Mode.WRITE if number < _RESTARTS else Mode.WRITE_OR_SCAN)
+
+
+def _is_done(state: SplitState, shard_count: int | None) -> bool:
+    # An edit in place leaves its shards as they were cut.
+    if shard_count and state.rows and state.split.is_read_once and not state.split.old_shards:
+        return False
+    if len(state.written) < len(state.results):
+        return False
+    return state.rows == 0 or not (
+        any(shard.schema != state.schema for shard in state.shards)
+        or any(is_outgrown(result.types, state.types) for result in state.results)
+    )
+
+
+def _with_tasks(state: SplitState, tasks: Sequence[Task], mode: Mode) -> SplitState:
+    schema = state.schema or Schema({})
+    tasks = [replace(task, schema=schema, types=state.types, mode=mode) for task in tasks]
+    return replace(state, tasks=tasks, is_pending=True)
 
 
 class SplitWriter:
@@ -50,7 +299,7 @@ class SplitWriter:
         self.destination = Destination(snapshot, planned, self.namer)
         states = [SplitState(split, split.types) for split in source.splits]
         self.destination.layout_of(states)  # Refuse now what is already known not to fit.
-        self.states = attempts.fitted(states, self.destination)
+        self.states = fitted(states, self.destination)
 
     def planned(self, dry_run: bool = False) -> tuple[list[plan.Plan], list[SplitState]]:
         splits = [replace(state.split, schema=state.schema) for state in self.states]
@@ -65,11 +314,11 @@ class SplitWriter:
             replace(s, types=s.types and journal.earlier_types(keys[s.split.config], s.types))
             for s in self.planned()[1]
         ]
-        attempt = attempts.first_attempt(planned, self.destination)
+        attempt = first_attempt(planned, self.destination)
         while not attempt.is_last:
             title = "Rewriting" if attempt.number else "Writing"
             results = self._write_all(attempt.tasks, title, journal)
-            attempt = attempts.next_attempt(attempt, results, self.destination)
+            attempt = next_attempt(attempt, results, self.destination)
             again = {s.split.config: s for s in attempt.states if s.is_pending}
             for config, state in again.items():
                 log.info("Writing %r again, now that more of its rows are known.", config)

@@ -9,7 +9,7 @@ import pytest
 from datasets import Dataset, Image, Value, concatenate_datasets
 
 import hfx
-from hfx.api import mapping
+from hfx.api import map as mapping
 from hfx.parquet import encode
 from hfx.pipeline import plan
 from hfx.sources.mapped import pieces

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import hfx
 from hfx.parquet.encode import Encoder
-from hfx.pipeline import shuffle, spill
+from hfx.pipeline import shuffle
 from hfx.reader.shard import Shard
 from tests.support.checks import assert_no_leftovers, ids, numbered, png, values
 from tests.support.crashes import killed_after, stores_a_shard
@@ -96,7 +96,7 @@ def test_any_features_in_any_order(tmp_path_factory, data):
 def test_rows_that_are_cheap_to_read_take_one_pass(opened, out):
     halves = opened.take(2000), opened.skip(2000)
     cheap = opened.shard(2, 0, False), interleave_datasets(halves), opened.shuffle(0).take(30)
-    with mock.patch.object(spill.Spill, "prepare", side_effect=AssertionError):
+    with mock.patch.object(shuffle.Spill, "prepare", side_effect=AssertionError):
         for rows in cheap:
             hfx.save(rows, out, overwrite=True)
 
@@ -220,14 +220,14 @@ def test_the_room_is_checked_first(opened, out, s3, executor, monkeypatch):
 
 
 def test_a_temporary_file_that_changes_is_noticed(opened, out):
-    real = spill._Nameless._read
+    real = shuffle._Nameless._read
 
     def flipped(*arguments):
         (data := bytearray(real(*arguments)))[-1] ^= 1
         return bytes(data)
 
     with (
-        mock.patch.object(spill._Nameless, "_read", flipped),
+        mock.patch.object(shuffle._Nameless, "_read", flipped),
         pytest.raises(hfx.HfxError, match="came back changed"),
     ):
         hfx.save(opened.shuffle(0), out)
