@@ -170,8 +170,7 @@ def _on_loading(
 def _type_warnings(states: Sequence[SplitState]) -> Iterator[str]:
     configs: dict[tuple[str, str], dict[str, None]] = {}
     for state in states:
-        types = state.types or state.split.inferred
-        for warning in types.warnings() if types else ():
+        for warning in state.inferred.warnings() if state.inferred else ():
             configs.setdefault(warning, {})[state.split.config] = None
     for (path, rest), found in configs.items():
         where = "" if [*found] == [names.DEFAULT_CONFIG] else f" in {listed(found)}"
@@ -181,8 +180,7 @@ def _type_warnings(states: Sequence[SplitState]) -> Iterator[str]:
 def _type_notes(states: Sequence[SplitState]) -> Iterator[str]:
     fields: dict[str, dict[str, None]] = {}
     for state in states:
-        types = state.types or state.split.inferred
-        for path, text in types.notes() if types else ():
+        for path, text in state.inferred.notes() if state.inferred else ():
             fields.setdefault(text, {})[repr(path)] = None
     for text, paths in fields.items():
         yield f"Field{'s' * (len(paths) > 1)} {listed(paths)}: {text}"

@@ -11,12 +11,11 @@ from hfx.common.text import listed
 from hfx.data.spec import for_card
 from hfx.data.widening import Widening
 from hfx.format import cleanup, names
-from hfx.format.card import Card
 from hfx.format.manifest import FORMAT, Manifest, SplitRecord, StoredFile
 from hfx.format.operations import Commit, Layout
 from hfx.format.patterns import PatternResolver, literal_prefix, pinned
 from hfx.format.snapshot import NOTHING, Entry, Snapshot
-from hfx.format.writers import Intent, OtherWriters
+from hfx.format.writers import OtherWriters, Scope
 from hfx.parquet.read import open_parquet
 from hfx.stores.base import Change, File, Swap, UploadReceipt
 
@@ -35,7 +34,7 @@ def change_for(
     snapshot: Snapshot,
     commit: Commit,
     layout: Layout,
-    intent: Intent,
+    scope: Scope,
     resumed: Collection[str],
     spared: Collection[str],
     uploads: Mapping[str, UploadReceipt],
@@ -49,27 +48,19 @@ def change_for(
     _require_exact(snapshot, commit, layout)
 
     others = OtherWriters(snapshot, commit.id)
-    ended = [other.id for other in others.ended_by(splits, intent.scope, resumed)]
+    ended = [other.id for other in others.ended_by(splits, scope, resumed)]
     over = {*ended, *(snapshot.manifest.ended if snapshot.manifest else ())} & set(others.ids)
     inherited = [removal for group in cleanup.pending(snapshot) for removal in group]
     replaced = cleanup.replaced_files(snapshot, splits, commit.protected)
     own = [split for split in splits if not split.foreign]
     manifest = Manifest(commit.id, own, inherited + replaced, list(commit.retired), sorted(over))
 
-    before = {split.key: split for split in snapshot.splits}
-    after = {split.key: split for split in splits}
-    touched = {
-        split.card_config
-        for split in (*before.values(), *splits)
-        if before.get(split.key) is not after.get(split.key)
-    }
-    card = final_card(snapshot, splits, commit.id, touched, commit.about, commit.card)
     needed = {file.path for split in splits for file in split.files}
     needed |= {names.manifest_of(commit.id), *moves, *spared}
     return Change(
         "Save the dataset",
         {names.manifest_of(commit.id): manifest.dump()},
-        Swap(names.CARD, snapshot.card.raw, card),
+        Swap(names.CARD, snapshot.card.raw, _final_card(snapshot, commit, splits)),
         cleanup.after_commit(snapshot, manifest, needed)
         + cleanup.of_exports(snapshot, [*ended, commit.id], needed),
         abandoned=[*ended, commit.id],
@@ -182,40 +173,33 @@ def draft_card(snapshot: Snapshot, planned: Commit) -> bytes:
     return snapshot.card.inheriting(planned.card).edited(values)
 
 
-def final_card(
-    snapshot: Snapshot,
-    splits: Sequence[SplitRecord],
-    export_id: str,
-    touched: Collection[str],
-    about_configs: Mapping[str, Mapping[str, str]],
-    inherited: Card | None,
-) -> bytes:
-    """The card for `splits`. Only the entries of the `touched` configs are written anew."""
+def _final_card(snapshot: Snapshot, commit: Commit, splits: Sequence[SplitRecord]) -> bytes:
+    """The card for `splits`. Only the entries of configs that change are written anew."""
+    before = {split.key: split for split in snapshot.splits}
+    after = {split.key: split for split in splits}
+    changed = (s for s in (*before.values(), *splits) if before.get(s.key) is not after.get(s.key))
+    touched, grouped = {split.card_config for split in changed}, _by_card_config(splits)
     configs, infos = dict(snapshot.configs), dict(snapshot.infos)
-    grouped = _by_card_config(splits)
-    for config in dict.fromkeys([*grouped, *touched]):
-        if config not in touched:
-            continue
-        if members := grouped.get(config):
-            fresh = all(split.export == export_id for split in members)
+    for config in touched - grouped.keys():
+        configs.pop(config, None)
+        infos.pop(config, None)
+    for config, members in grouped.items():
+        if config in touched:
+            fresh = all(split.export == commit.id for split in members)
             entry = configs.get(config, {})
             entry = {key: entry[key] for key in entry if not fresh or key in _LASTING_CONFIG_KEYS}
             entry.pop("features", None)  # They would override those of `dataset_info`.
             configs[config] = _config_entry(config, entry, members)
-            about = about_configs.get(members[0].config, {})
-            infos[config] = _info_entry(snapshot, config, members, export_id, about)
-        else:
-            configs.pop(config, None)
-            infos.pop(config, None)
+            infos[config] = _info_entry(snapshot, commit, config, members)
     _settle_default(configs, splits)
     described = list(infos.values())
     values: dict[str, Any] = {
         "configs": _config_list(configs),
         "dataset_info": described[0] if len(described) == 1 else described or None,
-        "hfx": _marker(snapshot, names.manifest_of(export_id)),
+        "hfx": _marker(snapshot, names.manifest_of(commit.id)),
     }
-    about = next(filter(None, about_configs.values()), {})
-    card = snapshot.card.inheriting(inherited)
+    about = next(filter(None, commit.about.values()), {})
+    card = snapshot.card.inheriting(commit.card)
     licence = about.get("license", "").strip().lower()
     if licence in _HUB_LICENSES and "license" not in card.data:
         values["license"] = licence
@@ -237,13 +221,9 @@ def _pinned(snapshot: Snapshot, split: SplitRecord, prefixes: Collection[str]) -
             return False
         return any(start.startswith(prefix) or prefix.startswith(start) for prefix in prefixes)
 
-    patterns = [
-        exact
-        for pattern in split.patterns
-        for exact in (
-            pinned(snapshot.resolver.data_files([pattern])) if could_match(pattern) else [pattern]
-        )
-    ]
+    patterns = []
+    for each in split.patterns:
+        patterns += pinned(snapshot.resolver.data_files([each])) if could_match(each) else [each]
     return replace(split, patterns=patterns or [NOTHING])
 
 
@@ -271,11 +251,7 @@ def _config_entry(config: str, old: Entry, splits: Sequence[SplitRecord]) -> Ent
 
 
 def _info_entry(
-    snapshot: Snapshot,
-    config: str,
-    splits: Sequence[SplitRecord],
-    export_id: str,
-    about: Mapping[str, str],
+    snapshot: Snapshot, commit: Commit, config: str, splits: Sequence[SplitRecord]
 ) -> Entry:
     sizes = [
         {
@@ -286,12 +262,12 @@ def _info_entry(
         }
         for split in splits
     ]
-    written = next((split for split in splits if split.export == export_id), None)
+    written = next((split for split in splits if split.export == commit.id), None)
     features = written.features if written else snapshot.features_of(splits[0])
     return {
         **snapshot.infos.get(config, {}),
         "config_name": config,
-        **about,
+        **commit.about.get(splits[0].config, {}),
         "features": for_card(features or {}),
         "splits": sizes,
         "download_size": sum(shard.bytes for split in splits for shard in split.shards),

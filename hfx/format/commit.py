@@ -53,11 +53,16 @@ class Committed:
 class Transaction:
     """The changes that one export makes to the card, and to files that are not its shards."""
 
-    def __init__(self, store: Store, snapshot: Snapshot, planned: Commit) -> None:
+    def __init__(
+        self, store: Store, snapshot: Snapshot, planned: Commit, prefixes: Collection[str]
+    ) -> None:
+        """The path of each new shard starts with one of the `prefixes`."""
         self._store, self._snapshot, self._id = store, snapshot, planned.id
+        self._prefixes = prefixes
         self._intent = _intent_of(planned).based_on(snapshot.splits)
         self._guard: Swap | None = None
         self._has_begun = False
+        # Its own id, if its intent has to outlast the commit.
         self._evidence = [self._id] if self._intent.is_evidence else []
         # Whether it may need no commit but its last, where each one counts against a quota.
         self.may_commit_at_once = store.has_history and self._intent.appends
@@ -76,7 +81,7 @@ class Transaction:
             self._intent = replace(self._intent, host=this_host(self._store) if is_locked else "")
             yield
 
-    def begin(self, prefixes: Collection[str], may_wait: bool = True) -> None:
+    def begin(self, may_wait: bool = True) -> None:
         """Record the intent, and hide the shards to come from every reader."""
         if self._has_begun:
             return
@@ -87,7 +92,7 @@ class Transaction:
                     raise StartAgainError(names.lock_of(other.id))
                 if not self._intent.can_commit(snapshot.splits):
                     raise StartAgainError
-            guard = guard_card(snapshot, prefixes)
+            guard = guard_card(snapshot, self._prefixes)
             self._guard = None if guard is None else Swap(names.CARD, snapshot.card.raw, guard)
             record = {names.intent_of(self._id): self._intent.dump()}
             self._store.commit(Change("Begin an export", record, self._guard))
@@ -100,14 +105,14 @@ class Transaction:
         return self._in_turn(lambda snapshot: self._commit(snapshot, commit, resumed, {}))
 
     def commit_at_once(
-        self, commit: Commit, prefixes: Collection[str], uploads: Mapping[str, UploadReceipt]
+        self, commit: Commit, uploads: Mapping[str, UploadReceipt]
     ) -> Committed | None:
         """Publish and commit in one step. None if the files must first be hidden, or be read."""
 
         def is_plain(snapshot: Snapshot) -> bool:
             layout = Layout(snapshot, commit)
             return (
-                guard_card(snapshot, prefixes) is None
+                guard_card(snapshot, self._prefixes) is None
                 and not layout.widened
                 and list(layout.features) == [each.features for each in commit.operations]
                 and not OtherWriters(snapshot).interrupted(self.scope)
@@ -175,7 +180,7 @@ class Transaction:
         self._require_not_superseded(snapshot)
         self._require_inputs_still_new(snapshot, commit)
         layout, spared = Layout(snapshot, commit), self._spared(self._evidence)
-        change = change_for(snapshot, commit, layout, self._intent, resumed, spared, uploads)
+        change = change_for(snapshot, commit, layout, self.scope, resumed, spared, uploads)
         committed = Committed(layout.splits, layout.warnings, unacknowledged=self._evidence)
         if self._evidence and (keeper := keeper_of_evidence(self._store)) is not self._store:
             record = {names.intent_of(self._id): self._intent.dump()}
@@ -290,9 +295,8 @@ def sweep(snapshot: Snapshot, scope: Scope = (), also: Sequence[Removal] = ()) -
     with store.turn():
         others = OtherWriters(snapshot := Snapshot.read(store))
         landed = [each for each in others.interrupted(scope) if not each.is_evidence]
-        ended = list(
-            dict.fromkeys(each.id for each in (*others.ended_by(snapshot.splits), *landed))
-        )
+        over = [*others.ended_by(snapshot.splits), *landed]
+        ended = list(dict.fromkeys(each.id for each in over))
         if ended or also:
             removals = [also, *cleanup.of_exports(snapshot, ended, snapshot.in_use)]
             _clean_up(store, Change("Clean up", removals=removals, abandoned=ended))
@@ -350,7 +354,7 @@ def _clean_up(store: Store, change: Change) -> None:
 
 def _was_migrated_since(snapshot: Snapshot) -> bool:
     """Whether another writer has removed the saved directory that a call set out to read."""
-    is_possible = snapshot.looks_saved and snapshot.store.is_local
-    return (
-        is_possible and not (now := Snapshot.read(snapshot.store)).looks_saved and bool(now.marker)
-    )
+    if not (snapshot.looks_saved and snapshot.store.is_local):
+        return False
+    now = Snapshot.read(snapshot.store)
+    return not now.looks_saved and bool(now.marker)

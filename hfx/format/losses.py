@@ -156,9 +156,8 @@ def _rows_kept(old: SplitRecord, readers: Sequence[Replace], rows: int) -> int:
         return most
     is_kept = np.zeros(max(read.opened_with or rows for read in reads), bool)
     for numbers in (read.numbers for read in reads):
-        is_kept[slice(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers] = (
-            True
-        )
+        where = slice(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+        is_kept[where] = True
     return min(most, int(is_kept.sum()))
 
 

@@ -284,14 +284,11 @@ class Layout:
                 if wide != kept:
                     self._widen(peer.card_config, Widening(kept, wide), is_append)
                 return wide
-        is_converted = isinstance(new, Append) and new.details.inputs
-        cure = (
-            "Convert all files at once, without append"
-            if is_converted
-            else "Cast them to the same features"
-            if isinstance(new, Append)
-            else "Cast them to the same features, change all splits in one call"
-        )
+        cure = "Cast them to the same features"
+        if not isinstance(new, Append):
+            cure += ", change all splits in one call"
+        elif new.details.inputs:
+            cure = "Convert all files at once, without append"
         raise HfxError(
             f"The features of split {new.name!r} do not fit {what}: {reason}. {cure}, or "
             "use another config_name."

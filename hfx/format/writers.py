@@ -166,15 +166,10 @@ def is_committed(snapshot: Snapshot, export_id: str) -> bool:
 
 def writers_of(splits: Iterable[SplitRecord]) -> set[str | None]:
     """The exports whose rows are in these splits."""
-    return {
-        writer
-        for split in splits
-        for writer in (
-            split.export,
-            *split.landed,
-            *(names.writer_of(s.path) for s in split.shards),
-        )
-    }
+    writers: set[str | None] = set()
+    for split in splits:
+        writers |= {split.export, *split.landed, *(names.writer_of(s.path) for s in split.shards)}
+    return writers
 
 
 def read_intents(store: Store, ids: Iterable[str]) -> list[Intent]:

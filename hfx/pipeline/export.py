@@ -34,7 +34,7 @@ from hfx.format.snapshot import Snapshot
 from hfx.format.writers import Intent
 from hfx.parquet.encode import Encoder
 from hfx.pipeline import shuffle
-from hfx.pipeline.journal import Journal
+from hfx.pipeline.journal import Journal, drop_notes
 from hfx.pipeline.plan import Plan
 from hfx.pipeline.rerun import Rerun, repeated_append, stopped_edits
 from hfx.pipeline.runner import Runner, Worker
@@ -143,7 +143,7 @@ class _Export:
         # What is known of the commit so far.
         self._commit = self._writer.destination.commit_of(self._writer.states)
         self._is_written = False
-        self._transaction = Transaction(store, snapshot, self._commit)
+        self._transaction = Transaction(store, snapshot, self._commit, self._writer.namer.prefixes)
 
     def estimate(self) -> Outcome:
         lost = losses(self._snapshot, self._commit)
@@ -171,15 +171,14 @@ class _Export:
 
     def _write(self, may_wait: bool) -> Outcome:
         export, writer = self._export, self._writer
-        begin = partial(self._transaction.begin, writer.namer.prefixes, may_wait)
+        begin = partial(self._transaction.begin, may_wait)
         rerun = Rerun(self._source, self._snapshot, export, self._options)
         with self._undone_on_failure():
             # A repository would keep the intent's commit, even if the rows prove to be the same.
             may_be_needless = rerun.is_possible or self._transaction.may_commit_at_once
             if not (may_be_needless and export.store.has_history) or export.detached:
                 begin()
-            journal = Journal(self._snapshot, export)
-        journal.before_publishing, journal.held_back = begin, rerun.checksums
+            journal = Journal(self._snapshot, export, begin, rerun.checksums)
         with self._undone_on_failure(journal), closing(shuffle.spill_for(export)) as spill:
             self._require_shared_destination()
             writer.states = shuffle.merged(writer.states, spill, self._runner)
@@ -187,33 +186,35 @@ class _Export:
             operations = [writer.finished(at, each, journal) for at, each in enumerate(states)]
             self._commit, self._is_written = replace(self._commit, operations=operations), True
             if self._is_stored_in(self._snapshot):
-                outcome = self._withdrawn(states, _UNCHANGED)
-            elif not export.verifies and (at_once := self._committed_at_once(states, journal)):
-                outcome = at_once
+                outcome = Outcome(states, self._withdrawn(_UNCHANGED))
             else:
                 lost = self._losses()
-                begin()
-                journal.publish()
-                if export.verifies:
-                    writer.verify(states)
-                outcome = self._committed(states, journal, rerun)._replace(losses=lost)
-        journal.clear(self._transaction.ended, consulted=True)
+                committed = self._committed_at_once(states, journal)
+                if committed is None:
+                    begin()
+                    committed = self._committed(states, journal, rerun)
+                outcome = Outcome(states, committed, lost)
+        drop_notes(export.store, self._transaction.ended | journal.consulted)
         return outcome
 
-    def _committed_at_once(self, states: Sequence[SplitState], journal: Journal) -> Outcome | None:
-        if not self._transaction.may_commit_at_once or any(s.reused_shards for s in states):
+    def _committed_at_once(
+        self, states: Sequence[SplitState], journal: Journal
+    ) -> Committed | None:
+        must_publish = self._export.verifies or any(state.reused_shards for state in states)
+        if must_publish or not self._transaction.may_commit_at_once:
             return None
         for part in self._parts:
             part.close()
-        lost, prefixes = self._losses(), self._writer.namer.prefixes
-        committed = self._transaction.commit_at_once(self._commit, prefixes, journal.unpublished)
-        return Outcome(states, committed, lost) if committed else None
+        return self._transaction.commit_at_once(self._commit, journal.unpublished)
 
-    def _committed(self, states: Sequence[SplitState], journal: Journal, rerun: Rerun) -> Outcome:
+    def _committed(self, states: Sequence[SplitState], journal: Journal, rerun: Rerun) -> Committed:
+        journal.publish()
+        if self._export.verifies:
+            self._writer.verify(states)
         for part in self._parts:
             part.close()
         if stopped := repeated_append(self._snapshot, self._export, self._commit, states):
-            return self._withdrawn(states, _REPEATED, [stopped])
+            return self._withdrawn(_REPEATED, [stopped])
         operations = [
             replace(new, keeps_rows=rerun.keeps_rows(new, state))
             if isinstance(new, Replace)
@@ -224,7 +225,7 @@ class _Export:
         rewrites = list(self._rewrite_narrow_shards(commit))
         reused = [shard.file for state in states for shard in state.reused_shards]
         committed = self._transaction.commit(commit, journal.resumed_runs(reused))
-        return Outcome(states, replace(committed, warnings=[*rewrites, *committed.warnings]))
+        return replace(committed, warnings=[*rewrites, *committed.warnings])
 
     def _losses(self) -> list[Loss]:
         """Raises if there are any, unless the caller has allowed them."""
@@ -259,8 +260,8 @@ class _Export:
     def _after_edits(self, stopped: Sequence[Intent], is_stored: bool) -> Outcome:
         """An edit reads what it has written, so a repetition would change the rows twice."""
         ids = [each.id for each in stopped]
-        outcome = self._withdrawn((), _UNCHANGED if is_stored else _EDITED, ids)
-        Journal(self._snapshot, self._export).clear(self._transaction.ended, consulted=False)
+        outcome = Outcome((), self._withdrawn(_UNCHANGED if is_stored else _EDITED, ids))
+        drop_notes(self._export.store, self._transaction.ended)
         if is_stored or any(each.edit and each.edit == self._commit.edit for each in stopped):
             return outcome
         acknowledge(self._export.store, ids)
@@ -269,12 +270,10 @@ class _Export:
             "call changed nothing. If it repeats that edit, all is done. If not, run it again."
         )
 
-    def _withdrawn(
-        self, states: Sequence[SplitState], note: str, repeated: Sequence[str] = ()
-    ) -> Outcome:
+    def _withdrawn(self, note: str, repeated: Sequence[str] = ()) -> Committed:
         self._transaction.withdraw(repeated)
         sweep(snapshot := Snapshot.read(self._export.store), self._transaction.scope)
-        return Outcome(states, Committed(snapshot.splits, notes=[note], unacknowledged=repeated))
+        return Committed(snapshot.splits, notes=[note], unacknowledged=repeated)
 
     def _require_shared_destination(self) -> None:
         """Only this export has its intent, so a worker that sees it sees the same folder."""
@@ -291,16 +290,15 @@ class _Export:
         except BaseException as error:
             transaction = self._transaction
             lost = transaction.lost_race() if isinstance(error, HfxError) else None
-            is_kept = not lost and _is_worth_keeping(
-                journal.finished_bytes if journal else 0, error
-            )
+            finished_bytes = journal.finished_bytes if journal else 0
+            is_kept = not lost and _is_worth_keeping(finished_bytes, error)
             with suppress(HfxError):
                 if is_kept or not self._runner.is_quiet:
                     transaction.set_aside()
                 else:
                     transaction.withdraw()
                     if journal:
-                        journal.clear(transaction.ended, consulted=False)
+                        drop_notes(self._export.store, transaction.ended)
             if lost and not isinstance(error, StartAgainError):
                 raise lost from None
             raise

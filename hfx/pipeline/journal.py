@@ -20,7 +20,7 @@ from hfx.format.manifest import FORMAT, StoredFile, checksum, from_json
 from hfx.format.patterns import PatternResolver
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile, Written
-from hfx.stores.base import Change, UploadReceipt
+from hfx.stores.base import Change, Store, UploadReceipt
 
 _PUBLISHED_AT_ONCE = 100
 _DONE = "done"
@@ -29,13 +29,18 @@ _DONE = "done"
 class Journal:
     """One note for each finished shard and task, named `<task key>.<shard number or done>`."""
 
-    def __init__(self, snapshot: Snapshot, export: ExportContext) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        export: ExportContext,
+        begin: Callable[[], None],
+        held_back: Collection[str | None],
+    ) -> None:
+        """`begin` runs before files become readable. Those with a checksum `held_back` can wait."""
         self._export, self._store, self._id = export, export.store, export.id
         self._files = snapshot.files
         self._notes = self._store.scratch()
-        # Called before files become readable, and the checksums of files that need not, yet.
-        self.before_publishing: Callable[[], None] = lambda: None
-        self.held_back: Collection[str | None] = ()
+        self._begin, self._held_back = begin, held_back
         self._lock = Lock()
         self._seen: set[str] = set()
         self.unpublished: dict[str, UploadReceipt] = {}
@@ -43,7 +48,7 @@ class Journal:
         # Task key to the runs that left notes on it, each with its notes by their last name.
         self._earlier: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
         # The runs whose notes this one has taken up.
-        self._consulted: set[str] = set()
+        self.consulted: set[str] = set()
         listing = self._files if self._notes is self._store else self._notes.files()
         paths = PatternResolver(listing).resolve(f"{names.workspace_of('*')}/*.note")
         runs = filter(None, set(map(names.writer_of, paths)))
@@ -58,7 +63,7 @@ class Journal:
     def resumed(self, task: Task) -> Task:
         """The task with the most that any earlier run has left of it."""
         runs = self._earlier.get(task.key, {})
-        self._consulted.update(filter(None, map(names.writer_of, runs)))
+        self.consulted.update(filter(None, map(names.writer_of, runs)))
         found = [self._resumed(task, notes) for notes in runs.values()]
         return max(found, key=lambda t: (bool(t.earlier), len(t.earlier_shards)), default=task)
 
@@ -95,7 +100,7 @@ class Journal:
                 self._seen.add(finished.file.path)
                 self.unpublished[finished.file.path] = finished.receipt
                 self.finished_bytes += finished.file.bytes
-                self._news += finished.file.xxh3 not in self.held_back
+                self._news += finished.file.xxh3 not in self._held_back
         if self._news >= _PUBLISHED_AT_ONCE:
             self.publish()
 
@@ -103,7 +108,7 @@ class Journal:
         """Make the finished files readable."""
         with self._lock:
             if self.unpublished and self._store.has_history:
-                self.before_publishing()
+                self._begin()
                 with self._export.store.turn():
                     self._store.publish(self.unpublished)
             self.unpublished, self._news = {}, 0
@@ -119,13 +124,6 @@ class Journal:
             for shard in note.get("shards", [note])
             if "file" in shard and shard["file"]["xxh3"] in checksums
         }
-
-    def clear(self, ended: set[str], *, consulted: bool) -> None:
-        """Drop notes that are kept apart. Those in the destination go with their export."""
-        if self._notes is not self._store:
-            ended = ended | (self._consulted if consulted else set())
-            removals = cleanup.notes_of(self._notes.files(), ended)
-            self._notes.commit(Change("Drop notes", removals=removals))
 
     def _resumed(self, task: Task, notes: dict[str, Any]) -> Task:
         done = notes.get(_DONE)
@@ -143,10 +141,8 @@ class Journal:
         return replace(task, earlier=Written(types or None, done["rows"], shards, *facts))
 
     def _load(self, note: dict[str, Any]) -> UploadedFile:
-        file, schema = (
-            from_json(StoredFile, note["file"]),
-            note["schema"] and Schema(note["schema"]),
-        )
+        file = from_json(StoredFile, note["file"])
+        schema = note["schema"] and Schema(note["schema"])
         draft = staged if (staged := names.staged(file.path)) in self._files else file.path
         return UploadedFile(file, note["receipt"], schema, note["digest"], draft)
 
@@ -172,6 +168,12 @@ class Journal:
         except ValueError:  # Cut by a crash.
             return None
         return note if isinstance(note, dict) and note.get("format") == FORMAT else None
+
+
+def drop_notes(store: Store, export_ids: Collection[str]) -> None:
+    """Those that are kept apart. Notes in the destination go with their export."""
+    if (notes := store.scratch()) is not store:
+        notes.commit(Change("Drop notes", removals=cleanup.notes_of(notes.files(), export_ids)))
 
 
 def _dump(finished: UploadedFile) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import posixpath
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import groupby, pairwise
@@ -21,6 +21,7 @@ from hfx.common.threads import CorePool
 from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.format import names
+from hfx.format.manifest import StoredFile
 from hfx.format.names import CARD, Key, ShardNames, harmless_stem
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.runner import Runner, Worker
@@ -31,6 +32,18 @@ from hfx.sources.lines import COMPRESSED
 from hfx.sources.rows import RowRanges, RowReader
 
 _CROWDED = 4000  # Entries in a folder, beyond which new shards go into folders of their own.
+_SMALLEST_DEFAULT_SHARD = 64_000_000
+_WANTED_SHARDS = 32
+_HEADROOM = 0.9  # Aim below the cap, so that a low estimate seldom spills into a small shard.
+# Under a given cap, only a task's last shard is not full. Long tasks keep the average high.
+_SHARDS_PER_TASK, _SHARDS_PER_CLUSTER_TASK = 16, 8
+_MOST_SAMPLES = 32
+_MIB = 1 << 20
+_SMALLEST_GROUP = 256 << 10
+# Each column of each row group costs time and room in the footer, so wide tables get large groups.
+_SMALLEST_CHUNK = 16 << 10
+
+Floats = npt.NDArray[np.float64]
 
 
 class ShardNamer:
@@ -45,14 +58,13 @@ class ShardNamer:
             if split.key in appended and split.shards
         }
         self._is_limited = snapshot.store.has_history
-        self.splits = list(dict.fromkeys(splits))
         self._id = export_id
         self._keys, self._counts = splits, Counter(splits)
         self._entries = Counter(map(posixpath.dirname, snapshot.files))
         self._folders = _folders(snapshot, list(dict.fromkeys(config for config, _ in splits)))
         self._stems: dict[Key, str] = {}
         taken: dict[str, list[str]] = {config: [] for config in self._folders}
-        for config, name in self.splits:
+        for config, name in dict.fromkeys(splits):
             self._stems[config, name] = names.unique(names.file_safe(name), taken[config])
             taken[config].append(self._stems[config, name])
 
@@ -61,14 +73,14 @@ class ShardNamer:
         """Every new shard's path starts with one of these."""
         return [f"{self._folders[key[0]]}/{stem}-" for key, stem in self._stems.items()]
 
-    def names(self, place: int, attempt: int = 0) -> names.ShardNames:
+    def names(self, place: int, attempt: int = 0) -> ShardNames:
         """Each attempt has a token of its own, so a late task cannot add to another."""
         split = self._keys[place]
         ahead = self._keys[:place].count(split) if self._counts[split] > 1 else 0
         use, folder = ahead + attempt * self._counts[split], self._folders[split[0]]
         token = f"{self._id}r{use}" if use else self._id
         is_run = split in self._first_runs or self._counts[split] > 1
-        return names.ShardNames(
+        return ShardNames(
             folder,
             self._stems[split],
             token,
@@ -97,26 +109,13 @@ def _folders(snapshot: Snapshot, configs: Sequence[str]) -> dict[str, str]:
     return {config: folders[config] for config in configs}
 
 
-_SMALLEST_DEFAULT_SHARD = 64_000_000
-_WANTED_SHARDS = 32
-_HEADROOM = 0.9  # Aim below the cap, so that a low estimate seldom spills into a small shard.
-# Under a given cap, only a task's last shard is not full. Long tasks keep the average high.
-_SHARDS_PER_TASK, _SHARDS_PER_CLUSTER_TASK = 16, 8
-_MOST_SAMPLES = 32
-_MIB = 1 << 20
-_SMALLEST_GROUP = 256 << 10
-# Each column of each row group costs time and room in the footer, so wide tables get large groups.
-_SMALLEST_CHUNK = 16 << 10
-
-Floats = npt.NDArray[np.float64]
-
-
 class Probe(NamedTuple):
     """A place to take a sample from."""
 
     export: ExportContext
     part: Part
-    split: Split
+    schema: Schema
+    types: InferredTypes | None
     size: int
 
 
@@ -156,9 +155,9 @@ def _take_sample(probe: Probe, worker: Worker) -> Sample:
 
 
 def _sample(probe: Probe) -> Sample:
-    schema, types = probe.split.schema or Schema({}), probe.split.types
     skip = probe.export.skip_bad_lines
-    reader = RowReader([probe.part], ReadContext(schema, types, CorePool(), probe.size, skip))
+    context = ReadContext(probe.schema, probe.types, CorePool(), probe.size, skip)
+    reader = RowReader([probe.part], context)
     rows, weight = reader.sample(), reader.weight
     if not (rows and weight and rows.schema.spec):
         return Sample(None, reader.types)
@@ -172,7 +171,7 @@ class Planner:
 
     def __init__(self, split: Split, export: ExportContext, dry_run: bool) -> None:
         self.split, self._export, self._dry_run = split, export, dry_run
-        self._ranges = RowRanges(split.parts)
+        self._ranges, self._schema = RowRanges(split.parts), split.schema or Schema({})
         count, size = _sampling(split, thorough=dry_run)
         if (rows := split.rows) is None:
             stretches = [[part] for part in split.parts if not part.is_stream]
@@ -183,21 +182,18 @@ class Planner:
         count = count if dry_run or not split.is_computed else 0
         places = np.linspace(0, len(stretches) - 1, min(count, len(stretches)))
         self._sampled = places.round().astype(int).tolist()
-        bare = Split(*split.key, (), split.schema, split.types)  # It travels to the workers.
-        self.probes = [
-            Probe(export, stretches[at][0].for_sampling(), bare, size) for at in self._sampled
-        ]
+        parts = [stretches[at][0].for_sampling() for at in self._sampled]
+        self.probes = [Probe(export, part, self._schema, split.types, size) for part in parts]
 
     def plan(self, samples: Sequence[Sample], names: ShardNames) -> "Plan":
         pairs = zip(self._sampled, samples, strict=True)
-        known = {index: sample.density for index, sample in pairs if sample.density} or {
-            0: (1, 1, 0)
-        }
+        known = {index: sample.density for index, sample in pairs if sample.density}
+        known = known or {0: (1, 1, 0)}
         encoded, raw, rows = (
             self._weights * np.interp(range(len(self._weights)), list(known), densities)
             for densities in zip(*known.values(), strict=True)
         )
-        types = self.split.types
+        schema, types = self._schema, self.split.types
         seen = types and reduce(lambda seen, sample: seen.merge(sample.types), samples, types)
         settings = self.split.settings
         cap, count = settings.max_shard_size, settings.num_shards
@@ -205,7 +201,6 @@ class Planner:
             cap = DEFAULT_MAX_SHARD_SIZE
         # Eight row groups to a shard fill it well without being cut and encoded again.
         fitting = (cap or math.inf) / 8 * max(1, raw.sum()) / max(1, encoded.sum())
-        schema = self.split.schema or Schema({})
         wide = _SMALLEST_CHUNK * (seen.schema if seen else schema).width
         group_bytes = int(min(max(self.split.group_bytes, wide), max(_SMALLEST_GROUP, fitting)))
         blank = Task(self._export, self.split.key, (), schema, types, names, cap, group_bytes)
@@ -242,14 +237,11 @@ class Planner:
         per_folder = blank.names.per_folder
         if per_folder and settings.max_shard_size and len(runs) > 1:
             per_folder //= _SHARDS_PER_TASK
-        old = split.old_shards
         return [
             replace(
                 blank,
                 parts=parts,
-                old_shards={path: old[path] for path in _shard_names(parts) if path in old}
-                if old
-                else {},
+                old_shards=_read_by(parts, split.old_shards),
                 size=int(scale * sum(part.weight for part in parts)),
                 names=replace(
                     blank.names,
@@ -346,8 +338,10 @@ def _grouped(parts: Sequence[Part], sizes: Floats, count: int) -> list[list[Part
     return [[part for _, part in run] for _, run in pairs]
 
 
-def _shard_names(parts: Sequence[Part]) -> set[str]:
-    return {group.shard.file.name for part in parts for group in part.groups}
+def _read_by(parts: Sequence[Part], shards: Mapping[str, StoredFile]) -> dict[str, StoredFile]:
+    """Those of the shards that the parts read, which are all that their task has to carry."""
+    paths = {group.shard.file.name for part in parts for group in part.groups} if shards else set()
+    return {path: shards[path] for path in paths if path in shards}
 
 
 def _stem(name: str) -> str:

@@ -14,7 +14,6 @@ from hfx.common.errors import HfxError
 from hfx.common.options import Options
 from hfx.common.progress import log
 from hfx.common.threads import map_io
-from hfx.data.compare import Digest
 from hfx.data.schema import Schema
 from hfx.format import names
 from hfx.format.manifest import SplitRecord, StoredFile
@@ -24,7 +23,7 @@ from hfx.format.writers import Intent, OtherWriters, keeper_of_evidence
 from hfx.pipeline.runner import Runner
 from hfx.pipeline.splits import SplitState
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile
-from hfx.pipeline.verify import compare_all, damaged
+from hfx.pipeline.verify import compare_all, damaged, digest_of
 from hfx.sources.base import Attachment, Part, ReadContext, Source
 from hfx.sources.parquet import ParquetPart
 from hfx.sources.rows import RowRanges, RowReader
@@ -68,15 +67,13 @@ class Rerun:
             return False
         pairs = []
         for split, new in zip(splits, planned.operations, strict=True):
-            if not split.rewrites:
-                record, attachments = (
-                    self._stored[new.key],
-                    split.attachments_for(self._snapshot, new),
-                )
-                checksums = list(map(_checksum_of, attachments))
-                if new.rows != record.rows or checksums != _checksums(record.attachments):
-                    return False
-                pairs.append((split, record))
+            if split.rewrites:
+                continue
+            record = self._stored[new.key]
+            checksums = list(map(_checksum_of, split.attachments_for(self._snapshot, new)))
+            if new.rows != record.rows or checksums != _checksums(record.attachments):
+                return False
+            pairs.append((split, record))
         tasks = (task for split, record in pairs for task in self._comparisons(split.parts, record))
         return not pairs or (self._are_equal(tasks) and self._is_intact())
 
@@ -231,10 +228,7 @@ def _parts_of(files: Sequence[File]) -> list[ParquetPart]:
 
 
 def _digest(parts: Sequence[Part], schema: Schema) -> str:
-    digest = Digest()
-    for rows in RowReader(parts, ReadContext(schema)):
-        digest.update(rows.table)
-    return digest.hexdigest()
+    return digest_of(rows.table for rows in RowReader(parts, ReadContext(schema)))
 
 
 def _description(splits: Sequence[SplitRecord]) -> list[Any]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,7 +13,7 @@ from hfx.common.options import Options
 from hfx.common.progress import progress
 from hfx.common.threads import CorePool, Item, Result
 from hfx.data.batches import Buffers
-from hfx.pipeline.tasks import Mode, Task
+from hfx.pipeline.tasks import Mode, Task, UploadedFile
 from hfx.sources.base import ReadContext
 from hfx.sources.rows import RowReader
 from hfx.stores.base import File
@@ -35,9 +34,10 @@ class Worker:
     pool: CorePool = field(default_factory=CorePool)
     buffers: Buffers = field(default_factory=Buffers)
     advance: Callable[[int], None] = _ignore
-    report: Callable[..., None] = _ignore
-    # Whether another task has found that the features are too narrow.
-    is_outgrown: Callable[[], bool] = lambda: False
+    # Takes a task, the number of a shard that it has finished, and that shard.
+    report: Callable[[Task, int, UploadedFile], None] = _ignore
+    # The configs whose features another task has found too narrow.
+    outgrown: Collection[str] = ()
 
 
 class Runner:
@@ -66,18 +66,19 @@ class Runner:
         function: Callable[[Item, Worker], Result],
         items: Iterable[Item],
         *,
-        reports: Callable[[Item], dict[str, Any]] = lambda _: {},
         done: Callable[[Item, Result], None] = _ignore,
         here: bool = False,
+        **reports: Any,
     ) -> list[Result]:
         """The results in order. Items are drawn only as there is room for them.
 
         `done` is called as each task ends. With `here`, tasks run in the calling thread.
+        `reports` are fields of the `Worker`.
         """
-        buffers = Buffers()
+        worker = Worker(self.pool, **reports)
 
         def on_a_thread(item: Item) -> Result:
-            result = function(item, Worker(self.pool, buffers, **reports(item)))
+            result = function(item, worker)
             done(item, result)
             return result
 
@@ -149,8 +150,8 @@ def run_pass(
     title: str,
     runner: Runner,
     prepared: Callable[[Task], Task] = lambda task: task,
-    done: Callable[[Task, Result], None] = lambda task, result: None,
-    reports: Callable[[Task], dict[str, Any]] = lambda task: {},
+    done: Callable[[Task, Result], None] = _ignore,
+    **reports: Any,
 ) -> list[Result]:
     """Run tasks under one progress bar.
 
@@ -170,11 +171,10 @@ def run_pass(
             if runner.is_remote and task.mode is not Mode.SKIP and not task.is_stream:
                 advance(task.size)
 
-        run = partial(runner.run, reports=lambda task: {"advance": advance, **reports(task)})
-        results = {}
+        results, reports = {}, {**reports, "advance": advance}
         for here in (False, True):
             some = (prepared(task) for task in tasks if is_here(task) == here)
-            results[here] = iter(run(step, some, done=ended, here=here))
+            results[here] = iter(runner.run(step, some, done=ended, here=here, **reports))
     return [next(results[is_here(task)]) for task in tasks]
 
 

@@ -26,6 +26,7 @@ from hfx.sources.rows import RowReader, Rows
 
 _WORTH_A_THREAD = 1 << 20
 _WORTH_A_FLUSH = 8 << 20
+_FULL_ENOUGH = 0.87
 
 
 class OutgoingFile:
@@ -104,9 +105,6 @@ def _require_wanted(export: ExportContext) -> None:
     """A task that outlives its export must not leave files that nothing accounts for."""
     if export.detached and export.store.info(names.intent_of(export.id)) is None:
         raise StoppedError(f"Another writer has ended this export to {export.store}. Run again.")
-
-
-_FULL_ENOUGH = 0.87
 
 
 class _OpenShard:
@@ -271,7 +269,7 @@ class ShardSeries:
     def _record(self, shard: UploadedFile, last: bool) -> None:
         self._finished.append(shard)
         if not last:  # The last one is recorded with the task's result.
-            self._worker.report(len(self._finished) - 1, shard)
+            self._worker.report(self._task, len(self._finished) - 1, shard)
 
     def _wait(self) -> None:
         if self._storing:

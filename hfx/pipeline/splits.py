@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from io import BytesIO
 from typing import Any
 
@@ -84,6 +84,11 @@ class SplitState:
         return self.types.schema if self.types and is_known else self.split.schema
 
     @property
+    def inferred(self) -> InferredTypes | None:
+        """What was found out of its types, by its tasks or before them."""
+        return self.types or self.split.inferred
+
+    @property
     def written(self) -> list[Written]:
         return [result for result in self.results if isinstance(result, Written)]
 
@@ -108,8 +113,7 @@ class SplitState:
         """What its commit will do, as far as that is known before its shards are named."""
         split, features = self.split, self.own_schema.spec if self.own_schema else None
         is_widened = split.schema and self.schema and split.schema.spec != self.schema.spec
-        types = self.types or split.inferred
-        text_fields = list(types.text_fields() if types else ())
+        text_fields = list(self.inferred.text_fields() if self.inferred else ())
         details = replace(
             split.details,
             own_features=split.details.own_features or (features if is_widened else None),
@@ -124,23 +128,7 @@ class SplitState:
         return Replace(**known, converts=split.inputs, reads=split.origin.reads(snapshot))
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """The splits of an export, some of which are to be written now."""
-
-    states: Sequence[SplitState]
-    number: int = 0
-
-    @property
-    def tasks(self) -> list[Task]:
-        return [task for state in self.states if state.is_pending for task in state.tasks]
-
-    @property
-    def is_last(self) -> bool:
-        return not any(state.is_pending for state in self.states)
-
-
-def first_attempt(planned: Sequence[SplitState], destination: Destination) -> Attempt:
+def first_attempt(planned: Sequence[SplitState], destination: Destination) -> list[SplitState]:
     """Rows are scanned first where they must be counted, or no sample has shown a column."""
     states = []
     for state in fitted(with_shared_types(planned), destination):
@@ -150,13 +138,15 @@ def first_attempt(planned: Sequence[SplitState], destination: Destination) -> At
         must_scan = must_scan and not split.is_read_once
         state = _with_tasks(state, state.tasks, Mode.SCAN if must_scan else Mode.WRITE)
         states.append(replace(state, guess=state.types))
-    return Attempt(states)
+    return states
 
 
-def next_attempt(last: Attempt, results: Iterable[TaskResult], destination: Destination) -> Attempt:
-    """`results` are those of `last.tasks`. What is read once and pending must be reopened."""
+def next_attempt(
+    last: Sequence[SplitState], results: Iterable[TaskResult], number: int, destination: Destination
+) -> list[SplitState]:
+    """`results` are those of the pending tasks. What is read once and pending must be reopened."""
     returned, states = iter(results), []
-    for state in last.states:
+    for state in last:
         if state.is_pending:
             state = replace(state, results=[next(returned) for _ in state.tasks])
             seen = [result.types for result in state.results if result.types]
@@ -168,11 +158,11 @@ def next_attempt(last: Attempt, results: Iterable[TaskResult], destination: Dest
                     "values one type, or give features=."
                 ) from None
         states.append(state)
-    states, number = fitted(with_shared_types(states), destination), last.number + 1
-    attempt = Attempt([_next(state, at, number, destination) for at, state in enumerate(states)])
-    if not attempt.is_last and number > _RESTARTS + 1:
+    states = fitted(with_shared_types(states), destination)
+    states = [_next(state, at, number, destination) for at, state in enumerate(states)]
+    if number > _RESTARTS + 1 and any(state.is_pending for state in states):
         raise HfxError("The source changed while it was being converted. Run again.")
-    return replace(attempt, number=number)
+    return states
 
 
 def with_shared_types(states: Sequence[SplitState]) -> list[SplitState]:
@@ -314,18 +304,19 @@ class SplitWriter:
             replace(s, types=s.types and journal.earlier_types(keys[s.split.config], s.types))
             for s in self.planned()[1]
         ]
-        attempt = first_attempt(planned, self.destination)
-        while not attempt.is_last:
-            title = "Rewriting" if attempt.number else "Writing"
-            results = self._write_all(attempt.tasks, title, journal)
-            attempt = next_attempt(attempt, results, self.destination)
-            again = {s.split.config: s for s in attempt.states if s.is_pending}
+        states, number = first_attempt(planned, self.destination), 0
+        while pending := [state for state in states if state.is_pending]:
+            tasks = [task for state in pending for task in state.tasks]
+            results = self._write_all(tasks, "Rewriting" if number else "Writing", journal)
+            number += 1
+            states = next_attempt(states, results, number, self.destination)
+            again = {state.split.config: state for state in states if state.is_pending}
             for config, state in again.items():
                 log.info("Writing %r again, now that more of its rows are known.", config)
                 if state.types and not state.split.is_read_once:
                     journal.note_types(keys[config], state.types)
-            attempt = self._with_shards_as_source(attempt, journal)
-        states, inputs = attempt.states, self._source.inputs
+            states = [self._reopened(at, each, number, journal) for at, each in enumerate(states)]
+        inputs = self._source.inputs
         if inputs and all(s.types and not (s.rows or s.skipped) for s in states):
             raise HfxError(f"{inputs[0]} is empty: the source holds no records.")
         return states
@@ -378,27 +369,20 @@ class SplitWriter:
             if is_outgrown(task.types, result.types) and not task.is_read_once:
                 outgrown.add(task.split[0])
 
-        def reports(task: Task) -> dict[str, Any]:
-            note = partial(journal.note_shard, task)
-            return {"report": note, "is_outgrown": lambda: task.split[0] in outgrown}
+        reports = {"report": journal.note_shard, "outgrown": outgrown}
+        return run_pass(write.write, tasks, title, self._runner, prepared, done, **reports)
 
-        return run_pass(write.write, tasks, title, self._runner, prepared, done, reports)
-
-    def _with_shards_as_source(self, attempt: Attempt, journal: Journal) -> Attempt:
+    def _reopened(self, place: int, state: SplitState, number: int, journal: Journal) -> SplitState:
         """Rows that are read only once are written again from their first shards."""
-        states = list(attempt.states)
-        for at, state in enumerate(states):
-            if not (state.is_pending and state.split.is_read_once):
-                continue
-            journal.publish()
-            if self._export.verifies:
-                self.verify([state])
-            parts = [ParquetPart(self._export.file(each), "", {}) for each in state.shards]
-            split = replace(state.split, parts=parts, schema=state.schema, types=None)
-            shard_names = [self.namer.names(at, attempt.number)]
-            (again,) = plan.plan([split], shard_names, self._export, self._runner)
-            states[at] = replace(state, split=split, tasks=again.tasks)
-        return replace(attempt, states=states)
+        if not (state.is_pending and state.split.is_read_once):
+            return state
+        journal.publish()
+        if self._export.verifies:
+            self.verify([state])
+        parts = [ParquetPart(self._export.file(each), "", {}) for each in state.shards]
+        split = replace(state.split, parts=parts, schema=state.schema, types=None)
+        (again,) = plan.plan([split], [self.namer.names(place, number)], self._export, self._runner)
+        return replace(state, split=split, tasks=again.tasks)
 
     def _inputs_keys(self) -> dict[str, str]:
         """By config: equal for runs that read the same rows."""
@@ -413,9 +397,8 @@ def _with_first_sources(shards: list[StoredFile], split: Split) -> list[StoredFi
     if not split.rewrites:
         return shards
     older = {shard.path: shard.sources for shard in split.rewrites.shards}
-    return [
-        replace(
-            shard, sources=list(dict.fromkeys(s for path in shard.sources for s in older[path]))
-        )
-        for shard in shards
-    ]
+
+    def first_sources(shard: StoredFile) -> list[str]:
+        return list(dict.fromkeys(name for path in shard.sources for name in older[path]))
+
+    return [replace(shard, sources=first_sources(shard)) for shard in shards]

@@ -1,6 +1,6 @@
 """Read shards back, and compare them with their rows or with their manifest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 import pyarrow as pa
@@ -44,9 +44,9 @@ def read_back(export: ExportContext, shard: UploadedFile, worker: Worker) -> Ite
                 file.folder.uncache(file.name, _end_of(parquet.metadata.row_group(index)))
 
 
-def digest_of(export: ExportContext, shard: UploadedFile, worker: Worker) -> str:
+def digest_of(tables: Iterable[pa.Table]) -> str:
     digest = Digest()
-    for table in read_back(export, shard, worker):
+    for table in tables:
         digest.update(table)
     return digest.hexdigest()
 
@@ -85,7 +85,7 @@ def _compare(task: Task, worker: Worker) -> None:
     with worker.pool.core():
         if task.is_read_once:
             for shard in task.earlier_shards:  # The rows are gone, but were hashed on the way.
-                if digest_of(export, shard, worker) != shard.digest:
+                if digest_of(read_back(export, shard, worker)) != shard.digest:
                     raise _mismatch(export, shard, "its values differ")
                 worker.advance(shard.file.arrow_bytes)
             return
@@ -98,9 +98,8 @@ def _compare(task: Task, worker: Worker) -> None:
                     raise _mismatch(export, shard, "it has more rows")
                 if difference := first_difference(pa.concat_tables(expected), table):
                     column, index = difference
-                    raise _mismatch(
-                        export, shard, f"column {column!r} differs in row {row + index}"
-                    )
+                    how = f"column {column!r} differs in row {row + index}"
+                    raise _mismatch(export, shard, how)
                 row += len(table)
                 del table, expected  # Or they stay in memory while the next are read.
         if any(True for _ in source.take(1)):
@@ -119,7 +118,7 @@ def damaged(snapshot: Snapshot, files: Sequence[StoredFile]) -> list[str]:
     pairs = [(snapshot.file(file.path), file) for file in files]
     runner = Runner(Options())
     with closing(runner), progress("Verifying", sum(file.bytes for file in files)) as advance:
-        problems = runner.run(_check_file, pairs, reports=lambda _: {"advance": advance})
+        problems = runner.run(_check_file, pairs, advance=advance)
     return list(filter(None, problems))
 
 

@@ -19,7 +19,7 @@ from hfx.pipeline.copying import with_copyable_unread, with_kept_shards
 from hfx.pipeline.runner import Worker, task_reader
 from hfx.pipeline.shards import ShardSeries, renamed
 from hfx.pipeline.tasks import Mode, Outgrown, Scanned, Task, TaskResult, UploadedFile, Written
-from hfx.pipeline.verify import digest_of
+from hfx.pipeline.verify import digest_of, read_back
 from hfx.sources.rows import Cursor, RowReader, Rows, row_groups
 
 # Each column of each row group costs time and metadata, so very wide rows get larger groups.
@@ -87,9 +87,8 @@ def _fill(series: ShardSeries, reader: RowReader, task: Task, worker: Worker) ->
 
     def fitting() -> Iterator[Rows]:
         for rows in reader:
-            if not task.is_read_once and (
-                worker.is_outgrown() or is_outgrown(task.types, reader.types)
-            ):
+            is_narrow = task.split[0] in worker.outgrown or is_outgrown(task.types, reader.types)
+            if is_narrow and not task.is_read_once:
                 raise _OutgrownError
             yield with_copyable_unread(rows, task)
             del rows
@@ -138,7 +137,7 @@ def _after_reused(
             for _ in cursor.take(count):
                 pass
         else:
-            digest = old.digest or digest_of(task.export, old, worker)
+            digest = old.digest or digest_of(read_back(task.export, old, worker))
             if differing := _unless_same(cursor.take(count), replace(old, digest=digest)):
                 yield from differing
                 break
