@@ -22,6 +22,7 @@ from hfx.episodes.model import END_FLAGS, ID, ONE_FOR_EACH_STEP, Names, Roles, T
 from hfx.episodes.tensors import Tensor, take_tensors
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
+from hfx.parquet.pages import storage_type
 from hfx.reader.stored import StoredSplit
 from hfx.sources.metadata import Metadata, row_counts
 
@@ -108,9 +109,7 @@ class EpisodeIndex:
     @cached_property
     def _types(self) -> dict[str, pa.DataType]:
         """Without extension types, which pyarrow builds anew whenever one is looked at."""
-        return {
-            each.name: getattr(each.type, "storage_type", each.type) for each in self.schema.arrow
-        }
+        return {each.name: storage_type(each.type) for each in self.schema.arrow}
 
     def _scan(self, names: Sequence[str], at_once: int) -> Iterator[pa.Table]:
         for start in range(0, len(self.rows), at_once):

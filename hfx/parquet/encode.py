@@ -3,7 +3,6 @@
 No codec looks across pages, so pages are as small as they can be at a small cost in size.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,16 +17,9 @@ from hfx.data.batches import in_turn, is_bytes_type, is_huge, offsets_of
 from hfx.data.reshape import conform, conform_table, is_list_type, items_of, storage_of
 from hfx.data.schema import Schema
 from hfx.data.spec import MEDIA, Spec, has_media, is_array, is_list, is_struct, kind
-from hfx.parquet import thrift
-from hfx.parquet.integers import integer_pages
+from hfx.parquet.integers import integer_pages, zstd
 from hfx.parquet.join import Chunk, RowGroup
-from hfx.parquet.pages import DATA_PAGE, PLAIN, RLE, Page, crc32
-from hfx.parquet.thrift import I32, STRUCT, Struct
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from hfx.parquet.pages import PLAIN_HEADER, Page, new_page
 
 _SMALLEST, _LARGEST = 32 << 10, 256 << 10
 _MOST_LOSS = 0.03
@@ -39,7 +31,8 @@ _WORTH_TRYING = 16 * _SAMPLE_BYTES
 # What compresses further than this is small anyway.
 _BEST_RATIO = 8
 # Fixed, so that equal rows give equal pages in every version of a dataset.
-_BY_CONTENT = {"min_chunk_size": 64 << 10, "max_chunk_size": 256 << 10}
+_CUTS = {"min_chunk_size": 64 << 10, "max_chunk_size": 256 << 10}
+_BY_CONTENT = {"use_content_defined_chunking": _CUTS, "data_page_size": 4 * _LARGEST}
 
 # Above this level, zstd's window is as large as the page. Java's readers refuse more than 8 MB.
 _HIGHEST_USUAL_LEVEL, _LARGEST_WINDOW = 19, 8 << 20
@@ -111,7 +104,9 @@ class Encoder:
         stored = conform_table(table, schema.stored)
         if stored.nbytes < _SMALL_CHUNK * stored.column(0).num_chunks:
             stored = stored.combine_chunks()
-        codec, columns, refills = self._integer_codec(), [], {}
+        # Integer pages leave it to zstd to squeeze out unused bits, and are cut by size alone.
+        codec = pa.Codec("zstd", self.codec.level) if self.codec.name == "zstd" else None
+        columns, refills = [], {}
         leaves: list[_Leaf] = []
         copied: dict[int, Chunk] = {}
         for (name, spec), column in zip(schema.stored_spec.items(), stored.columns, strict=True):
@@ -122,18 +117,14 @@ class Encoder:
                 refills[len(leaves)] = pages
                 column = pa.chunked_array([conform(pa.nulls(len(column)), column.type)])
             sample = max(column.chunks, key=len)
-            if huge := huge_page(column, spec, self.codec):
+            if huge := _huge_page(column, spec, self.codec):
                 refills[len(leaves)], column = [huge[0]], pa.chunked_array([huge[1]])
             columns.append(column)
             leaves += _leaves(sample, spec, name, False, False)
         rest = pa.Table.from_arrays(columns, schema=schema.stored)
         settings = self._settings(leaves)
-        settings |= self._page_settings(rest, leaves, settings)
+        settings |= _BY_CONTENT if self.content_defined else _page_settings(rest, leaves, settings)
         return RowGroup(_as_file(rest, settings, allocate), refills, copied)
-
-    def _integer_codec(self) -> pa.Codec | None:
-        """Integer pages leave it to zstd to squeeze out unused bits, and are cut by size alone."""
-        return pa.Codec("zstd", self.codec.level) if self.codec.name == "zstd" else None
 
     def _settings(self, leaves: list[_Leaf]) -> dict[str, Any]:
         compressed = [leaf.path for leaf in leaves if not leaf.media]
@@ -151,18 +142,6 @@ class Encoder:
             "write_page_checksum": True,
             "data_page_version": "1.0",
         }
-
-    def _page_settings(
-        self, table: pa.Table, leaves: list[_Leaf], settings: dict[str, Any]
-    ) -> dict[str, Any]:
-        def size_of(sample: pa.Table, **pages: Any) -> int:
-            return int(_as_file(sample, settings | pages, pa.allocate_buffer).size)
-
-        if self.content_defined:
-            return by_content()
-        widest = max(1, *(leaf.value_size for leaf in leaves))
-        widths = Widths(widest, max(1, table.nbytes) / len(table) / len(leaves))
-        return by_trial(table, widths, size_of)
 
 
 def _as_file(table: pa.Table, settings: dict[str, Any], allocate: Allocate) -> pa.Buffer:
@@ -209,52 +188,36 @@ def _dictionary_pays(leaf: _Leaf) -> bool:
     return not is_mask and distinct < 0.7 * (len(probe) - probe.null_count)
 
 
-# The size of pages
+def _page_settings(
+    table: pa.Table, leaves: list[_Leaf], settings: dict[str, Any]
+) -> dict[str, Any]:
+    """For the smallest pages that cost little in size, as a sample of the rows tells."""
+    whole, widest_value = table.nbytes, max(1, *(leaf.value_size for leaf in leaves))
+    leaf_bytes = max(1, whole) / len(table) / len(leaves)  # What a leaf takes of a row, on average.
 
-
-class Widths(NamedTuple):
-    """The bytes in memory of some rows' values."""
-
-    # On average, for the leaf with the widest.
-    widest_value: float
-    # What a leaf takes of a row, on average.
-    leaf_of_row: float
-
-    def settings(self, page_bytes: int) -> dict[str, Any]:
-        rows = int(2 * page_bytes / self.leaf_of_row)  # Ends the pages of narrow columns sooner.
+    def pages_of(size: int) -> dict[str, Any]:
+        rows = int(2 * size / leaf_bytes)  # Ends the pages of narrow columns sooner.
         # A page can end only between two batches of values, and each batch takes time. So
         # a batch fills half a page, and the limit allows for half a batch too much.
-        batch = max(1, min(4096, int(page_bytes / 2 / self.widest_value)))
+        batch = max(1, min(4096, int(size / 2 / widest_value)))
         return {
-            "data_page_size": page_bytes - min(page_bytes, int(batch * self.widest_value)) // 2,
+            "data_page_size": size - min(size, int(batch * widest_value)) // 2,
             "write_batch_size": batch,
             **compat.page_rows_setting(max(1, min(_MOST_ROWS, rows))),
         }
 
-
-def by_content() -> dict[str, Any]:
-    return {"use_content_defined_chunking": _BY_CONTENT, "data_page_size": 4 * _LARGEST}
-
-
-def by_trial(table: pa.Table, widths: Widths, size_of: Callable[..., int]) -> dict[str, Any]:
-    """`size_of(table, **settings)` is what some rows come to when they are encoded."""
-    page_bytes, whole = _SMALLEST, table.nbytes
-    rows = len(table) * _SAMPLE_BYTES // max(1, whole)
-    fills_pages = widths.leaf_of_row * len(table) > _SMALLEST
-    if whole >= _WORTH_TRYING and rows > 1 and fills_pages:
+    page_bytes, rows = _SMALLEST, len(table) * _SAMPLE_BYTES // max(1, whole)
+    if whole >= _WORTH_TRYING and rows > 1 and leaf_bytes * len(table) > _SMALLEST:
         sample = table.slice((len(table) - rows) // 2, rows)
-        best = size_of(sample, **widths.settings(2 * _SAMPLE_BYTES))
-        lost = size_of(sample, **widths.settings(_SMALLEST)) - best
+        best = _as_file(sample, settings | pages_of(2 * _SAMPLE_BYTES), pa.allocate_buffer).size
+        lost = _as_file(sample, settings | pages_of(_SMALLEST), pa.allocate_buffer).size - best
         bearable = _MOST_LOSS * max(best, sample.nbytes / _BEST_RATIO)
         while page_bytes < _LARGEST and lost * _SMALLEST / page_bytes > bearable:
             page_bytes *= 2
-    return widths.settings(page_bytes)
+    return pages_of(page_bytes)
 
 
-# Huge values
-
-
-def huge_page(column: pa.ChunkedArray, spec: Spec, codec: Codec) -> tuple[Page, pa.Array] | None:
+def _huge_page(column: pa.ChunkedArray, spec: Spec, codec: Codec) -> tuple[Page, pa.Array] | None:
     """For one row of text, bytes or media: its first leaf's page, and the row with that emptied."""
     is_media = kind(spec) in MEDIA
     if len(column) != 1 or not (is_media or (is_bytes_type(column.type) and codec.name == "zstd")):
@@ -269,17 +232,11 @@ def huge_page(column: pa.ChunkedArray, spec: Spec, codec: Codec) -> tuple[Page, 
     data = cell.buffers()[2][first:end]
     # The size of the levels, a run of one level that says "not null", and the size of the value.
     start = bytes([2, 0, 0, 0, 2, 1 + is_media]) + len(data).to_bytes(4, "little")
-    before, body = (start, data) if is_media else (b"", _compressed(start, data, codec.level))
-    raw_size, checksum = len(start) + len(data), crc32(body, crc32(before))
-    numbers = DATA_PAGE, raw_size, len(before) + len(body), (checksum ^ 1 << 31) - (1 << 31)
-    header = _struct(numbers) | {5: (STRUCT, _struct((1, PLAIN, RLE, RLE)))}
-    emptied = {"bytes": b"", "path": others[0][0].as_py()} if is_media else b""
-    page = Page(thrift.dump(header) + before, body, raw_size - len(before), 1, 0)
-    return page, pa.array([emptied], column.type)
-
-
-def _struct(numbers: tuple[int, ...]) -> Struct:
-    return {field: (I32, number) for field, number in enumerate(numbers, 1)}
+    if is_media:
+        page = new_page(PLAIN_HEADER, data, len(data), 1, prefix=start)
+        return page, pa.array([{"bytes": b"", "path": others[0][0].as_py()}], column.type)
+    page = new_page(PLAIN_HEADER, _compressed(start, data, codec.level), len(start) + len(data), 1)
+    return page, pa.array([b""], column.type)
 
 
 def _compressed(start: bytes, data: pa.Buffer, level: int | None) -> pa.Buffer:

@@ -23,6 +23,7 @@ from hfx.parquet.pages import (
     DamageError,
     checked_page,
 )
+from hfx.parquet.thrift import read_varint
 
 _ZSTD = pa.Codec("zstd")
 _ZSTD_NUMBER = 6
@@ -63,17 +64,12 @@ class IntegerDecoder:
         # What it keeps in memory.
         self.nbytes = 0 if is_range else entries.nbytes
 
-    @staticmethod
-    def suits(arrow_type: pa.DataType) -> bool:
-        """Whether a top-level column of this type may have such pages."""
-        return _item_shape(arrow_type) is not None
-
     @classmethod
     def of(
         cls, arrow_type: pa.DataType, codec: int, dictionary_page: bytes | memoryview
     ) -> "IntegerDecoder | None":
         """For a top-level column that was written with this type. `codec` is Parquet's number."""
-        if codec != _ZSTD_NUMBER or (shape := _item_shape(arrow_type)) is None:
+        if codec != _ZSTD_NUMBER or (shape := item_shape_of(arrow_type)) is None:
             return None
         count, raw = _opened(dictionary_page, DICTIONARY_PAGE, PLAIN)
         item = nesting(arrow_type)[1]
@@ -163,8 +159,8 @@ def _opened(data: bytes | memoryview, kind: int, encoding: int) -> tuple[int, me
     return 0, memoryview(b"")
 
 
-def _item_shape(arrow_type: pa.DataType) -> Shape | None:
-    """Deeper lists are decoded only where their type, an ArrayND, tells their shape."""
+def item_shape_of(arrow_type: pa.DataType) -> Shape | None:
+    """None unless a column of this type may be decoded. Deeper lists must be an ArrayND."""
     depth, item = nesting(arrow_type)
     shape = tuple(getattr(arrow_type, "shape", ())[1:])
     is_known = 0 < depth == len(shape) + 1 and all(shape)
@@ -175,12 +171,10 @@ def _runs(data: memoryview, width: int, values: int) -> list[memoryview] | None:
     """None unless `data` is bit-packed runs alone, of this many values."""
     found, groups, position, size = [], -(-values // 8), 0, len(data)
     while position < size:
-        header = shift = 0
-        while position < size and shift < 35:
-            header |= ((byte := data[position]) & 0x7F) << shift
-            position, shift = position + 1, shift + 7
-            if byte < 0x80:
-                break
+        try:
+            header, position = read_varint(data[: position + 5], position)  # At most 32 bits.
+        except IndexError:
+            return None
         if not header & 1 or header < 2:
             return None
         found.append(data[position : (position := position + (header >> 1) * width)])

@@ -21,13 +21,13 @@ import pyarrow as pa
 from hfx.data.batches import offsets_of
 from hfx.data.compare import Vector
 from hfx.data.reshape import Integers, storage_of
-from hfx.parquet.pages import DATA_PAGE, DICTIONARY_PAGE, PLAIN, RLE, RLE_DICTIONARY, Page, crc32
+from hfx.parquet.pages import DICTIONARY_HEADER, INDICES_HEADER, Page, new_page, storage_type
 from hfx.parquet.thrift import varint
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 _DEEPEST = 7
 _FEWEST_VALUES = 4096
@@ -36,16 +36,6 @@ _MOST_ENTRIES = 1 << 16
 _FEWEST_REPEATS = 4
 _LONGEST_ROW = 1 << 29  # A row lies in one page, whose size has 31 bits.
 _CACHED_VALUES = 1 << 16
-
-# PageHeaders in Thrift, written by hand because a shard has thousands. They have blanks for both
-# sizes, the checksum and the number of values. The encodings of values and levels follow.
-_BLANKS = b"\x15%c\x15%%b\x15%%b\x15%%b%c\x15%%b"
-_DICTIONARY_HEADER = (_BLANKS + b"\x15%c\0\0") % (2 * DICTIONARY_PAGE, 0x3C, 2 * PLAIN)
-_DATA_HEADER = (_BLANKS + b"\x15%c\x15%c\x15%c\0\0") % (
-    2 * DATA_PAGE,
-    0x1C,
-    *(2 * encoding for encoding in (RLE_DICTIONARY, RLE, RLE)),
-)
 
 _PAGE_BYTES = 64 << 10  # Smaller pages are faster to read at random, and slower to write.
 _PAGE_FRAMES = 8
@@ -59,6 +49,7 @@ _PROBES, _STILL_SHARE = 512, 0.25
 _LONGEST_RUN = 1 << 19
 
 Shape = tuple[int, ...]
+Compress = Callable[[bytes], pa.Buffer]
 
 
 class Unnested(NamedTuple):
@@ -84,7 +75,7 @@ def integer_pages(column: pa.ChunkedArray, codec: pa.Codec) -> list[Page] | None
         return None
     dictionary, indices = found
     entries = dictionary.astype("<i8" if item == pa.int64() else "<i4")
-    first = _page(_DICTIONARY_HEADER, codec.compress(entries), entries.nbytes, len(entries), 0)
+    first = new_page(DICTIONARY_HEADER, codec.compress(entries), entries.nbytes, len(entries))
     return [first, *_data_pages(column, lists, indices, codec)]
 
 
@@ -124,11 +115,11 @@ def _data_pages(
 ) -> Iterator[Page]:
     """Each holds whole rows, as the page index requires."""
     (depth, _), width = nesting(column.type), 8 * indices.itemsize
-    layout = layout_of(lists, indices, codec)
+    pages, compress = _layout(lists, indices, codec)
     edges = np.concatenate([[0], np.cumsum(lists.lengths)])
-    spans = pairwise(edges[layout.edges].tolist())
-    repetition = _repetition(column, lists, edges, layout.edges)
-    for first, (start, stop), packed in zip(layout.edges, spans, repetition, strict=False):
+    spans = pairwise(edges[pages].tolist())
+    repetition = _repetition(column, lists, edges, pages)
+    for first, (start, stop), packed in zip(pages, spans, repetition, strict=False):
         repeated = runs(packed.data, depth.bit_length())
         pieces = [
             sum(map(len, repeated)).to_bytes(4, "little"),
@@ -138,7 +129,7 @@ def _data_pages(
             *runs(indices[start:stop].data.cast("B"), width),
         ]
         raw = b"".join(pieces)
-        yield _page(_DATA_HEADER, layout.compress(raw), len(raw), stop - start, first)
+        yield new_page(INDICES_HEADER, compress(raw), len(raw), stop - start, first)
 
 
 def _repetition(
@@ -155,39 +146,24 @@ def _repetition(
     return (packed(whole[start:stop], depth) for start, stop in pairwise(edges[pages]))
 
 
-def _page(template: bytes, body: pa.Buffer, raw_size: int, values: int, first_row: int) -> Page:
-    checksum = (crc32(body) ^ 1 << 31) - (1 << 31)  # Thrift has only signed numbers.
-    numbers = raw_size, body.size, checksum, values
-    header = template % tuple(varint(number << 1 ^ number >> 63) for number in numbers)
-    return Page(header, body, raw_size, values, first_row)
-
-
 # The size of pages
 
 
-class Layout(NamedTuple):
-    """The pages of a column."""
-
-    # The first row of each page, and then the number of rows.
-    edges: list[int]
-    compress: Callable[[bytes], pa.Buffer]
-
-
-def layout_of(lists: Unnested, indices: Vector, codec: pa.Codec) -> Layout:
-    """`indices` are the values as the pages will hold them."""
+def _layout(lists: Unnested, indices: Vector, codec: pa.Codec) -> tuple[list[int], Compress]:
+    """The first row of each page and then the number of rows, and how to compress the pages."""
     sizes, data = lists.lengths * indices.itemsize, indices.view(np.uint8)
     shape, rows = lists.item_shape or (), len(sizes)
     # A row with one or two more axes may be a frame. One with two or more may be a clip.
     if len(shape) in (1, 2) and sizes.min() == sizes.max() and _is_still(data, int(sizes[0])):
         frame = int(sizes[0])
         pages = max(1, rows // max(_PAGE_FRAMES, _VIDEO_PAGE_BYTES // frame))
-        return Layout([rows * n // pages for n in range(pages + 1)], _reaching(frame, codec))
+        return [rows * n // pages for n in range(pages + 1)], _reaching(frame, codec)
     edges, ends = [0], [0, *np.cumsum(sizes).tolist()]
     while (first := edges[-1]) < rows:
         edges.append(max(first + 1, bisect_right(ends, ends[first] + _PAGE_BYTES, first) - 1))
     frame = math.prod(shape) * indices.itemsize
     is_clip = len(shape) >= 2 and _is_still(data, frame)
-    return Layout(edges, _reaching(frame, codec) if is_clip else codec.compress)
+    return edges, _reaching(frame, codec) if is_clip else codec.compress
 
 
 def _is_still(data: Vector, frame: int) -> bool:
@@ -199,7 +175,8 @@ def _is_still(data: Vector, frame: int) -> bool:
     return bool((data[probes] == data[probes + frame]).all(axis=1).mean() >= _STILL_SHARE)
 
 
-def _reaching(frame: int, codec: pa.Codec) -> Callable[[bytes], pa.Buffer]:
+def _reaching(frame: int, codec: pa.Codec) -> Compress:
+    """Compression that looks back as far as the frame before."""
     if frame < _DISTANT_FRAME:
         return lambda raw: codec.compress(raw)
     parameter = zstd.CompressionParameter
@@ -216,8 +193,7 @@ def _reaching(frame: int, codec: pa.Codec) -> Callable[[bytes], pa.Buffer]:
 
 def nesting(arrow_type: pa.DataType) -> tuple[int, pa.DataType]:
     """How many lists lie around the innermost values, and the type of those."""
-    if isinstance(arrow_type, pa.BaseExtensionType):
-        return nesting(arrow_type.storage_type)
+    arrow_type = storage_type(arrow_type)
     if not isinstance(arrow_type, pa.ListType | pa.LargeListType):
         return 0, arrow_type
     depth, item = nesting(arrow_type.value_type)

@@ -24,12 +24,12 @@ import pyarrow.parquet as pq
 
 from hfx.data.reshape import Integers, is_list_type, items_of, null_mask, relist, storage_of
 from hfx.parquet import thrift
-from hfx.parquet.thrift import BINARY, I32, LIST, STRUCT, Struct, varint
+from hfx.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, Struct, varint
 
 try:
-    from isal.isal_zlib import crc32 as crc32
+    from isal.isal_zlib import crc32
 except ImportError:  # It has no wheel for this processor.
-    from zlib import crc32 as crc32
+    from zlib import crc32
 
 MAGIC = b"PAR1"
 DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
@@ -48,10 +48,18 @@ _HEADER = re.compile(
 )
 _SMALL = {bytes([2 * number]): number for number in range(64)}
 
+# The same headers for writing, made by hand because a shard has thousands. They have blanks for
+# both sizes, the checksum and the number of values. The encodings of values and levels follow.
+_BLANKS = b"\x15%c\x15%%b\x15%%b\x15%%b%c\x15%%b"
+_OF_DATA = _BLANKS + b"\x15%c\x15%c\x15%c\0\0"
+DICTIONARY_HEADER = (_BLANKS + b"\x15%c\0\0") % (2 * DICTIONARY_PAGE, 0x3C, 2 * PLAIN)
+INDICES_HEADER = _OF_DATA % (2 * DATA_PAGE, 0x1C, 2 * RLE_DICTIONARY, 2 * RLE, 2 * RLE)
+PLAIN_HEADER = _OF_DATA % (2 * DATA_PAGE, 0x1C, 2 * PLAIN, 2 * RLE, 2 * RLE)
+
 # In Thrift, the locations of pages are a plain run of varints: a mark before each of three
 # fields, and a zero. A shard has thousands, so numpy reads and writes them.
-_LIST_FIELD = 16 + thrift.LIST
-_MARKS = [16 + thrift.I64, 16 + thrift.I32, 16 + thrift.I64, 0]
+_LIST_FIELD = 16 + LIST
+_MARKS = [16 + I64, 16 + I32, 16 + I64, 0]
 _VARINTS_A_PAGE = 7
 _SHORT_INDEX = 128  # Bytes. Up to here, plain Python is quicker than numpy.
 _LONG_LIST = 15
@@ -80,6 +88,16 @@ class Page(NamedTuple):
     raw_size: int
     values: int
     first_row: int
+
+
+def new_page(
+    header: bytes, body: pa.Buffer, raw_size: int, values: int, row: int = 0, prefix: bytes = b""
+) -> Page:
+    """Fills in a header. A `prefix` of the body is kept with that, so that the body is no copy."""
+    checksum = (crc32(body, crc32(prefix)) ^ 1 << 31) - (1 << 31)  # Thrift's numbers are signed.
+    numbers = len(prefix) + raw_size, len(prefix) + body.size, checksum, values
+    header %= tuple(varint(number << 1 ^ number >> 63) for number in numbers)
+    return Page(header + prefix, body, raw_size, values, row)
 
 
 class StoredPage(NamedTuple):
@@ -159,7 +177,7 @@ class OffsetIndex:
     @classmethod
     def load(cls, data: bytes) -> "OffsetIndex":
         """Raises ValueError if `data` is no such index."""
-        if len(data) < 3 or data[0] != _LIST_FIELD or data[1] % 16 != thrift.STRUCT:
+        if len(data) < 3 or data[0] != _LIST_FIELD or data[1] % 16 != STRUCT:
             raise ValueError("it does not begin with a list of pages")
         raw = np.frombuffer(data, np.uint8, offset=2)
         ends = np.flatnonzero(raw < 0x80) + 1
@@ -178,8 +196,8 @@ class OffsetIndex:
         fields = np.empty((count, _VARINTS_A_PAGE), np.int64)
         fields[:, ::2] = _MARKS
         fields[:, 1::2] = np.stack([self.offsets, self.sizes, self.first_rows], axis=1) << 1
-        head = bytes([_LIST_FIELD, min(count, _LONG_LIST) * 16 + thrift.STRUCT])
-        length = thrift.varint(count) if count >= _LONG_LIST else b""
+        head = bytes([_LIST_FIELD, min(count, _LONG_LIST) * 16 + STRUCT])
+        length = varint(count) if count >= _LONG_LIST else b""
         return head + length + _varints(fields.ravel()) + self.rest
 
 
@@ -196,7 +214,7 @@ def moved(index: bytes, distance: int) -> bytes:
         return replace(pages, offsets=pages.offsets + distance).dump()
     struct = thrift.load(index)
     for page in thrift.items(struct, 1):
-        page[1] = thrift.I64, page[1][1] + distance
+        page[1] = I64, page[1][1] + distance
     return thrift.dump(struct)
 
 
@@ -307,12 +325,12 @@ class Leaf:
         """What `decode` gives: the column's type with one field left in each struct."""
         return self._open([]).schema_arrow.field(0).type
 
-    def decode(self, runs: Sequence[PageRun]) -> pa.ChunkedArray:
+    def decode(self, runs: Sequence[PageRun]) -> pa.Array:
         """Checks the checksums of the pages that have one."""
         column = self._open(runs).read_all(use_threads=False).column(0)
         if len(column) != sum(run.rows for run in runs):
             raise DamageError("its pages hold other rows than its page index says")
-        return column
+        return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
 
     def _open(self, runs: Sequence[PageRun]) -> pq.ParquetReader:
         pieces: list[bytes | memoryview] = [MAGIC]
@@ -325,12 +343,8 @@ class Leaf:
             pieces += run.pieces
             position += size
         rows = varint(sum(run.rows for run in runs) << 1)
-        footer = b"%b\x16%b\x19\xfc%b%b\0" % (
-            self._schema,
-            rows,
-            varint(len(runs)),
-            b"".join(groups),
-        )
+        count, listed = varint(len(runs)), b"".join(groups)
+        footer = b"%b\x16%b\x19\xfc%b%b\0" % (self._schema, rows, count, listed)
         pieces += footer, len(footer).to_bytes(4, "little"), MAGIC
         reader = pq.ParquetReader()
         reader.open(pa.BufferReader(b"".join(pieces)), page_checksum_verification=True)
@@ -361,7 +375,7 @@ def joined(leaves: Sequence[pa.Array], whole: pa.DataType) -> pa.Array:
     """A column with the nesting of `whole`, from the same rows of each of its leaves."""
     if len(leaves) == 1:
         return leaves[0]
-    whole = _bare(whole)
+    whole = storage_type(whole)
     if is_list_type(whole):
         items = joined([items_of(leaf) for leaf in leaves], whole.value_type)
         return relist(leaves[0], items, pa.list_(items.type))
@@ -373,13 +387,13 @@ def joined(leaves: Sequence[pa.Array], whole: pa.DataType) -> pa.Array:
     return pa.StructArray.from_arrays(children, whole.names, mask=null_mask(leaves[0]))
 
 
-def _bare(arrow_type: pa.DataType) -> pa.DataType:
+def storage_type(arrow_type: pa.DataType) -> pa.DataType:
     return arrow_type.storage_type if isinstance(arrow_type, pa.BaseExtensionType) else arrow_type
 
 
 def _outlines(arrow_type: pa.DataType) -> Iterator[tuple[str | None, ...]]:
     """For each leaf, the way to it: the name of a field, or None for a list."""
-    arrow_type = _bare(arrow_type)
+    arrow_type = storage_type(arrow_type)
     if pa.types.is_struct(arrow_type):
         for member in arrow_type:
             yield from ((member.name, *way) for way in _outlines(member.type))

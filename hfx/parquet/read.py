@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -22,7 +22,7 @@ from hfx.common.text import listed
 from hfx.data.schema import Schema, schema_of
 from hfx.parquet import thrift
 from hfx.parquet.flat_decoder import FlatDecoder
-from hfx.parquet.integer_decoder import IntegerDecoder, take
+from hfx.parquet.integer_decoder import IntegerDecoder, item_shape_of, take
 from hfx.parquet.pages import HEADER_BYTES, MAGIC, ChunkPlace, DamageError, Leaf, Pages, leaves_of
 from hfx.parquet.thrift import Struct
 from hfx.stores.base import File
@@ -161,9 +161,7 @@ class Footer:
     def sizes(self) -> dict[str, int]:
         """For each column, the bytes of its values before compression."""
         return {
-            name: sum(
-                chunks[number].raw_size for chunks in self.chunks for number in column.numbers
-            )
+            name: sum(chunks[n].raw_size for chunks in self.chunks for n in column.numbers)
             for name, column in self.columns.items()
         }
 
@@ -222,17 +220,15 @@ def _place(chunk: Struct) -> ChunkPlace:
 
 @lru_cache(64)
 def _columns(schema: bytes, types: tuple[tuple[str, pa.DataType], ...]) -> dict[str, Column]:
-    elements = islice(
-        thrift.items(thrift.load(schema), thrift.FILE_SCHEMA), 1, None
-    )  # Without the root.
+    _root, *below = thrift.items(thrift.load(schema), thrift.FILE_SCHEMA)
+    elements = iter(below)
     columns, first = {}, 0
     for name, arrow_type in types:
         paths = list(_paths(elements))
         numbers = range(first, first := first + len(paths))
         leaves = leaves_of(paths, arrow_type)
-        columns[name] = Column(
-            arrow_type, numbers, leaves, IntegerDecoder.suits(arrow_type), FlatDecoder.of(leaves)
-        )
+        is_integers = item_shape_of(arrow_type) is not None
+        columns[name] = Column(arrow_type, numbers, leaves, is_integers, FlatDecoder.of(leaves))
     return columns
 
 

@@ -80,7 +80,7 @@ def _value(data: bytes, at: int, kind: int, depth: int = 0) -> tuple[Any, int]:
     return data[at : at + size], at + size
 
 
-def read_varint(data: bytes, at: int) -> tuple[int, int]:
+def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     number = shift = 0
     while (byte := data[at]) >= 0x80:
         number |= (byte & 0x7F) << shift

@@ -1,8 +1,9 @@
 """Pick rows from record batches in any order, without joining the batches first."""
 
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,9 @@ from hfx.data.reshape import Integers
 
 # A range has the step 1.
 Rows = range | Integers
+# Row numbers, none of them twice.
+Ascending = Sequence[int] | Integers
+Kind = TypeVar("Kind", bound=Ascending)
 
 _PORTION_BYTES = 8 << 20
 _FEW_ROWS = 64
@@ -34,6 +38,34 @@ class HeldRows:
         if len(rows) > _FEW_ROWS:
             return gathered(list(self._batches), rows, self._schema)
         return pa.Table.from_batches(_one_by_one(self._batches, self._starts, rows), self._schema)
+
+
+def by_run(rows: Kind, starts: Sequence[int]) -> Iterator[tuple[int, Kind]]:
+    """Ascending rows by the number of the run that holds them, and counted from its start."""
+    done = 0
+    while done < len(rows):
+        number = bisect_right(starts, rows[done]) - 1
+        after = bisect_left(rows, starts[number + 1], done)
+        yield number, counted_from(rows[done:after], starts[number])
+        done = after
+
+
+def counted_from(rows: Ascending, start: int) -> Any:
+    if isinstance(rows, range):
+        return range(rows.start - start, rows.stop - start)
+    return rows - start if isinstance(rows, np.ndarray) else [row - start for row in rows]
+
+
+def in_any_order(
+    read: Callable[[Rows], list[pa.RecordBatch]], rows: Rows, schema: pa.Schema
+) -> pa.Table:
+    """Any rows, where `read` takes only ascending ones, and at least one."""
+    if len(rows) == 1:
+        rows = range(rows[0], rows[0] + 1)
+    if isinstance(rows, range) or np.all(rows[1:] > rows[:-1]):
+        return pa.Table.from_batches(read(rows) if len(rows) else [], schema)
+    rows, order = np.unique(rows, return_inverse=True)
+    return gathered(read(rows), order, schema)
 
 
 def gathered(batches: list[pa.RecordBatch], rows: Integers, schema: pa.Schema) -> pa.Table:

@@ -10,13 +10,14 @@ import pyarrow as pa
 from datasets import Dataset, Features
 from datasets.table import ConcatenationTable, InMemoryTable, list_table_cache_files
 
+from hfx.data.build import without_columns
 from hfx.data.reshape import Integers, conform_table
 from hfx.reader import compat
 from hfx.reader.ahead import numbers_in
-from hfx.reader.gather import HeldRows, Rows, gathered
+from hfx.reader.gather import HeldRows, Rows, by_run, in_any_order
 from hfx.reader.groups import StoredGroup
-from hfx.reader.stored import StoredSplit
-from hfx.reader.table import LazyTable, RowSource
+from hfx.reader.stored import RowSource, StoredSplit
+from hfx.reader.table import LazyTable
 
 
 class _Mix(RowSource):
@@ -65,30 +66,16 @@ class _Stacked(_Mix):
         return self._starts[-1]
 
     def read(self, rows: Rows, schema: pa.Schema, may_keep: bool = False) -> pa.Table:
-        order = None
-        if isinstance(rows, range):
-            edges = np.clip(self._starts, rows.start, rows.stop) - rows.start
-        else:
-            if np.any(rows[1:] < rows[:-1]):
-                rows, order = np.unique(rows, return_inverse=True)
-            edges = rows.searchsorted(self._starts)
-        batches = []
-        for number in np.flatnonzero(np.diff(edges)).tolist():
-            own, start = rows[edges[number] : edges[number + 1]], self._starts[number]
-            own = (
-                range(own.start - start, own.stop - start)
-                if isinstance(own, range)
-                else own - start
-            )
-            member = self._columns(number, schema.names)
-            table = (
-                pa.table({"": pa.nulls(len(own))}) if member is None else member.read(own, may_keep)
-            )
-            batches += conform_table(table, schema).to_batches()
-            del table
-        if order is None:
-            return pa.Table.from_batches(batches, schema)
-        return gathered(batches, order, schema)
+        def read(ascending: Rows) -> list[pa.RecordBatch]:
+            batches = []
+            for number, own in by_run(ascending, self._starts):
+                if (member := self._columns(number, schema.names)) is None:
+                    batches += conform_table(without_columns(len(own)), schema).to_batches()
+                else:
+                    batches += conform_table(member.read(own, may_keep), schema).to_batches()
+            return batches
+
+        return in_any_order(read, rows, schema)
 
     def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows] | None:
         """Rows that were added to those of one split are left out."""
@@ -110,10 +97,9 @@ class _Stacked(_Mix):
 
     def groups(self, rows: range, names: Sequence[str]) -> list[StoredGroup]:
         found = []
-        for number, (start, stop) in enumerate(pairwise(self._starts)):
-            own = range(max(start, rows.start) - start, min(stop, rows.stop) - start)
-            if own and (member := self._columns(number, names)) is not None:
-                found += [group.moved(start) for group in member.groups(own)]
+        for number, own in by_run(rows, self._starts):
+            if (member := self._columns(number, names)) is not None:
+                found += [group.moved(self._starts[number]) for group in member.groups(own)]
         return found
 
 
@@ -127,9 +113,8 @@ class _Joined(_Mix):
         columns: dict[str, pa.ChunkedArray] = {}
         for number in range(len(self.members)):
             if (member := self._columns(number, schema.names)) is not None:
-                columns |= zip(
-                    member.column_names, member.read(rows, may_keep).columns, strict=True
-                )
+                table = member.read(rows, may_keep)
+                columns |= zip(table.column_names, table.columns, strict=True)
         return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
 
     def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows] | None:
@@ -227,13 +212,11 @@ def as_lazy(table: Any) -> LazyTable:
 
 def _members(kind: type[_Mix], tables: Iterable[Any]) -> list[LazyTable]:
     """A mix of the same kind gives its own, so that adding in a loop nests no deeper."""
-    return [
-        member
-        for table in map(as_lazy, tables)
-        for member in (
-            table.source.members if isinstance(table.source, kind) and table.is_whole else [table]
-        )
-    ]
+    found: list[LazyTable] = []
+    for table in map(as_lazy, tables):
+        source = table.source
+        found += source.members if isinstance(source, kind) and table.is_whole else [table]
+    return found
 
 
 def _concatenated(stock: Callable[..., Any]) -> Any:

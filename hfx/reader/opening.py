@@ -25,7 +25,7 @@ from hfx.reader.rows import ShardRows
 from hfx.reader.shard import Shard
 from hfx.reader.state import SavedState
 from hfx.reader.stored import StoredSplit, cache_folder_of, schema_of_split, version_of
-from hfx.reader.table import LazyTable, SplitSource
+from hfx.reader.table import LazyTable
 from hfx.stores.base import Store
 
 # By the cache folder of an export, those of the splits that it had when it was last opened.
@@ -48,15 +48,8 @@ def open_record(snapshot: Snapshot, record: SplitRecord, state: SavedState) -> D
     _SPLIT_FOLDERS[split.cache_folder.parent] = folders
     dataset = _lazy_dataset(split, schema_of_split(snapshot, record), state)
     if len(split):
-        place, is_converted = (snapshot.store.address, record.key), bool(record.details.inputs)
-        origin = OpenedSplit(
-            *place,
-            len(split),
-            split.files[0],
-            split.attachments,
-            dataset.column_names,
-            is_converted,
-        )
+        stored = snapshot.store.address, record.key, len(split), split.files[0], split.attachments
+        origin = OpenedSplit(*stored, dataset.column_names, bool(record.details.inputs))
         mark(dataset.info, [origin])
     return dataset
 
@@ -87,7 +80,7 @@ def as_dataset(
 def _lazy_dataset(split: StoredSplit, schema: Schema, state: SavedState) -> Dataset:
     arrow = schema.features.arrow_schema
     nothing = InMemoryTable(pa.Table.from_batches([], arrow))
-    table = LazyTable.of(SplitSource(split), arrow) if len(split) else nothing
+    table = LazyTable.of(split, arrow) if len(split) else nothing
     return as_dataset(table, None, schema, state, split.fingerprint)
 
 
@@ -110,9 +103,8 @@ def pieces_of(splits: Mapping[str, FoundSplit], wanted: str) -> list[Dataset]:
 
 def _rows(brackets: str, count: int) -> range:
     with suppress(ValueError):
-        (rows,) = datasets.ReadInstruction.from_spec(f"split{brackets}").to_absolute(
-            {"split": count}
-        )
+        instruction = datasets.ReadInstruction.from_spec(f"split{brackets}")
+        (rows,) = instruction.to_absolute({"split": count})
         return range(count)[rows.from_ : rows.to] or range(0)
     raise HfxError(f"{brackets} is not a range of rows such as [:1000] or [10%:20%].")
 

@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfx.common.errors import HfxError
-from hfx.data.reshape import Integers, conform, null_mask
+from hfx.data.reshape import conform, null_mask
 from hfx.parquet.flat_decoder import FlatDecoder
 from hfx.parquet.integer_decoder import IntegerDecoder, PageRows, take
-from hfx.parquet.pages import DamageError, Leaf, PageRun, Pages, contents_of, joined
+from hfx.parquet.pages import DamageError, Leaf, PageRun, Pages, contents_of, joined, storage_type
 from hfx.parquet.read import (
     MOST_BATCH_ROWS,
     READ_BUFFER,
@@ -28,7 +28,7 @@ from hfx.parquet.read import (
     damage_explained,
     damaged,
 )
-from hfx.reader.gather import Rows, gathered, take_from_array
+from hfx.reader.gather import Ascending, Rows, by_run, counted_from, in_any_order, take_from_array
 from hfx.reader.shard import METADATA, ROWS, Range, Shard, for_each
 from hfx.stores.base import File, FileInfo, Store
 
@@ -46,9 +46,6 @@ _FEW_ROWS = 1024
 # Beyond these, pyarrow is quicker than picking values from their pages.
 _MOST_PICKED, _MOST_STEPS, _MOST_PICKED_DICTIONARY = 8, 2000, 4 << 10
 _LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray
-
-# Row numbers, none of them twice.
-Ascending = Sequence[int] | Integers
 
 # Whether to read a column, given its name and its stored type.
 ColumnFilter = Callable[[str, pa.DataType], bool]
@@ -75,7 +72,7 @@ class Selection:
     # Once fetched: the bytes of each run, and of the dictionary page if there is one.
     data: list[bytes] = field(default_factory=list)
     dictionary: bytes = b""
-    # For a chunk of hfx's integer pages. With it, the dictionary is not needed.
+    # For a chunk of hfx's integer pages. It is kept and used in place of the dictionary.
     decoder: IntegerDecoder | None = None
 
     def __post_init__(self) -> None:
@@ -122,21 +119,14 @@ class ShardRows:
 
     def take(self, rows: Rows, schema: pa.Schema, keep_pages: bool = False) -> pa.Table:
         """The columns and types of `schema`. Rows may repeat, and come in any order."""
-        order = None
-        if not len(rows):
-            return pa.Table.from_batches([], schema)
-        if len(rows) == 1:
-            rows = range(rows[0], rows[0] + 1)
-        elif not isinstance(rows, range) and np.any(rows[1:] <= rows[:-1]):
-            rows, order = np.unique(rows, return_inverse=True)
-        if rows[0] < 0 or rows[-1] >= len(self):
-            raise IndexError(f"There are only {len(self):,} rows.")
-        batches = []
-        for layout, wanted in self._rounds(rows if len(rows) > _FEW_ROWS else _listed(rows)):
-            batches += _read(wanted, layout, schema, keep_pages)
-        if order is None:
-            return pa.Table.from_batches(batches, schema)
-        return gathered(batches, order, schema)
+
+        def read(ascending: Rows) -> list[pa.RecordBatch]:
+            if ascending[0] < 0 or ascending[-1] >= len(self):
+                raise IndexError(f"There are only {len(self):,} rows.")
+            rounds = self._rounds(ascending if len(ascending) > _FEW_ROWS else _listed(ascending))
+            return [b for layout, own in rounds for b in _read(own, layout, schema, keep_pages)]
+
+        return in_any_order(read, rows, schema)
 
     def integer_pages(
         self, span: range, is_wanted: ColumnFilter
@@ -151,17 +141,19 @@ class ShardRows:
         if any(footer.columns is not layout for footer in footers):
             return {}
         columns = {name: each for name, each in layout.items() if is_wanted(name, each.type)}
-        return {
-            name: _integer_pages(columns[name], own) or _as_lists(columns[name], own)
-            for name, (own,) in _fetched(wanted, columns).items()
-        }
+        found = {}
+        for name, (own,) in _fetched(wanted, columns).items():
+            column, plain = columns[name], storage_type(columns[name].type)
+            pages = _integer_pages(column, own)
+            found[name] = pages or conform(_decode(column.leaves[0], own), plain)
+        return found
 
     def locate(self, rows: Ascending) -> Iterator[tuple[Footer, GroupRows]]:
         """Ascending rows, by row group."""
-        owners = [(self.shards[n], own) for n, own in _split(rows, self.starts)]
+        owners = [(self.shards[n], own) for n, own in by_run(rows, self.starts)]
         footers = for_each(self.shards[0], lambda owner: owner[0].footer(), owners)
         for (shard, own), footer in zip(owners, footers, strict=True):
-            for group, inside in _split(own, footer.starts):
+            for group, inside in by_run(own, footer.starts):
                 yield footer, GroupRows(shard, group, inside)
 
     def _rounds(self, rows: Ascending) -> Iterator[tuple[dict[str, Column], list[GroupRows]]]:
@@ -210,22 +202,6 @@ def _by_span(rows: Ascending, step: int) -> list[Ascending]:
     starts = range(rows[0], rows[-1] + step + 1, step)
     edges = dict.fromkeys(bisect_left(rows, start) for start in starts)
     return [rows[start:stop] for start, stop in pairwise(edges)]
-
-
-def _split(rows: Ascending, starts: Sequence[int]) -> Iterator[tuple[int, Ascending]]:
-    """Rows by the run that holds them, and counted from its start."""
-    done = 0
-    while done < len(rows):
-        number = bisect_right(starts, rows[done]) - 1
-        after = bisect_left(rows, starts[number + 1], done)
-        yield number, _less(rows[done:after], starts[number])
-        done = after
-
-
-def _less(rows: Ascending, start: int) -> Ascending:
-    if isinstance(rows, range):
-        return range(rows.start - start, rows.stop - start)
-    return rows - start if isinstance(rows, np.ndarray) else [row - start for row in rows]
 
 
 def _read(
@@ -287,38 +263,33 @@ def _fetched(
         for name, column in columns.items()
         if all(number in pages for pages in indexes for number in column.numbers)
     }
-    _fetch(
-        [each for leaves in found.values() for leaf in leaves for each in leaf], True, keep_pages
-    )
+    selections = [each for leaves in found.values() for leaf in leaves for each in leaf]
+    for each in selections:
+        if each.lacks_dictionary and (kept := METADATA.get(each.dictionary_key)):
+            if isinstance(kept, bytes):
+                each.dictionary = kept
+            else:
+                each.decoder = kept
+    _fetch(selections, keep_pages)
     return found
 
 
 def _indexes(wanted: Sequence[GroupRows], numbers: tuple[int, ...]) -> list[dict[int, Pages]]:
     known = [each.shard.known_pages(each.group, numbers) for each in wanted]
     missing = [each for each, pages in zip(wanted, known, strict=True) if pages is None]
-    read = iter(
-        for_each(wanted[0].shard, lambda each: each.shard.pages(each.group, numbers), missing)
-    )
+    found = for_each(wanted[0].shard, lambda each: each.shard.pages(each.group, numbers), missing)
+    read = iter(found)
     return [next(read) if pages is None else pages for pages in known]
 
 
-def _fetch(
-    selections: Sequence[Selection], decoders: bool = False, keep_pages: bool = False
-) -> None:
-    """Fill in their bytes. Of a dictionary page, the bytes or else the decoder are kept."""
+def _fetch(selections: Sequence[Selection], keep_pages: bool) -> None:
+    """Fill in their bytes."""
     by_shard: dict[Shard, list[Selection]] = {}
     for each in selections:
         by_shard.setdefault(each.wanted.shard, []).append(each)
-        if each.lacks_dictionary:
-            kept = METADATA.get(each.dictionary_key)
-            if isinstance(kept, bytes):
-                each.dictionary = kept
-            elif decoders:
-                each.decoder = kept
     if selections:
-        for_each(
-            selections[0].wanted.shard, partial(_fetch_from_shard, keep_pages), by_shard.values()
-        )
+        fetch = partial(_fetch_from_shard, keep_pages)
+        for_each(selections[0].wanted.shard, fetch, by_shard.values())
 
 
 def _fetch_from_shard(keep_pages: bool, selections: Sequence[Selection]) -> None:
@@ -329,9 +300,8 @@ def _fetch_from_shard(keep_pages: bool, selections: Sequence[Selection]) -> None
         own += [(offsets[first], offsets[after]) for first, after in each.runs]
         ranges += own
         owners += [each.pages] * len(own)
-    pieces = (
-        shard.read(ranges) if shard.is_local else _read_keeping(shard, ranges, owners, keep_pages)
-    )
+    is_local = shard.is_local
+    pieces = shard.read(ranges) if is_local else _read_keeping(shard, ranges, owners, keep_pages)
     try:
         for pages, piece, (start, stop) in zip(owners, pieces, ranges, strict=True):
             pages.check_headers(piece, start, stop)
@@ -405,11 +375,6 @@ def _picked(decoder: FlatDecoder, selections: Sequence[Selection]) -> pa.Array |
     return decoder.as_array(values)
 
 
-def _as_lists(column: Column, selections: Sequence[Selection]) -> pa.Array:
-    plain = getattr(column.type, "storage_type", column.type)
-    return conform(_decode(column.leaves[0], selections), plain)
-
-
 def _integer_pages(column: Column, selections: Sequence[Selection]) -> list[PageRows] | None:
     """None if any page is not one of hfx's integer pages, or is damaged."""
     found: list[PageRows] = []
@@ -426,7 +391,7 @@ def _integer_pages(column: Column, selections: Sequence[Selection]) -> list[Page
                 if page is None or page.rows != stop - start:
                     return None
                 reached = bisect_left(rows, stop, done)
-                found.append((decoder, page, _listed(_less(rows[done:reached], start))))
+                found.append((decoder, page, _listed(counted_from(rows[done:reached], start))))
                 done = reached
         if not each.decoder:
             METADATA.put(each.dictionary_key, decoder, 1000 + decoder.nbytes)
@@ -438,7 +403,7 @@ def _decode(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
     if spared := [each for each in selections if each.decoder]:
         for each in spared:
             each.decoder = None
-        _fetch(spared)
+        _fetch(spared, keep_pages=False)
     try:
         return _decode_pages(leaf, selections)
     except (DamageError, pa.ArrowException, OSError):
@@ -472,19 +437,14 @@ def _decode_pages(leaf: Leaf, selections: Sequence[Selection]) -> pa.Array:
         else:
             runs.append(PageRun([dictionary, *each.data], chunk.codec, rows, values))
             is_open = not dictionary
-    column = leaf.decode(runs)
-    array = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+    array = leaf.decode(runs)
     total, first = sum(counts), selections[0].wanted.rows[0] + shifts[0]
     # Two selections of one chunk may both bring the page between them, which leaves a gap.
     has_no_gap = selections[-1].wanted.rows[-1] + shifts[-1] == first + total - 1
     # A slice would keep all that was decoded alive, which is worth it only if that is little more.
     if has_no_gap and 2 * total > decoded:
         return array.slice(first, total)
-    if total == decoded:
-        return array
-    wanted = np.fromiter(
-        chain.from_iterable(each.wanted.rows for each in selections), np.int64, total
-    )
+    wanted = np.fromiter(chain(*(each.wanted.rows for each in selections)), np.int64, total)
     return take_from_array(array, wanted + np.array(shifts).repeat(counts))
 
 
@@ -499,7 +459,7 @@ def _take_from_pieces(wanted: GroupRows, name: str) -> list[pa.Array]:
     step = max(1, min(MOST_BATCH_ROWS, _PIECE_BYTES * count // max(1, size)))
     taken = []
     with damage_explained(shard.file):
-        for number, inside in _split(rows, range(0, count + step, step)):
+        for number, inside in by_run(rows, range(0, count + step, step)):
             piece = _piece(shard, group, name, number * step, step)
             if len(piece) != min(step, count - number * step):
                 raise DamageError("a row group holds other rows than its footer says")
@@ -534,11 +494,8 @@ def _pieces(shard: Shard, group: int, name: str, step: int) -> Iterator[pa.Array
         runs = [
             PageRun([shard.read_range(c.start, c.stop)], c.codec, rows, c.values) for c in chunks
         ]
-        leaves = [leaf.decode([run]) for leaf, run in zip(column.leaves, runs, strict=True)]
-        yield joined(
-            [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in leaves],
-            column.type,
-        )
+        pairs = zip(column.leaves, runs, strict=True)
+        yield joined([leaf.decode([run]) for leaf, run in pairs], column.type)
         return
     file = ExactFile(shard.read_range, shard.file.info.size, footer).for_group(group, [name])
     for batch in file.reader.iter_batches(step, [group], list(column.numbers), use_threads=False):

@@ -2,22 +2,26 @@
 
 import json
 import math
+import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import datasets
+import numpy as np
 import pyarrow as pa
+from datasets.fingerprint import Hasher
 
 from hfx.common.errors import HfxError
 from hfx.common.text import fingerprint, listed
 from hfx.data.build import build_table
-from hfx.data.reshape import conform, is_list_type, items_of, null_mask, relist
+from hfx.data.reshape import Integers, conform, is_list_type, items_of, null_mask, relist
 from hfx.data.schema import Schema, spec_of
 from hfx.data.spec import walk
 from hfx.format.manifest import SplitRecord
@@ -44,8 +48,55 @@ _ASSUMED_RATIO = 3  # Of compression, where no manifest tells it.
 _splits_read: ContextVar["set[StoredSplit] | None"] = ContextVar("splits_read", default=None)
 
 
+class RowSource(ABC):
+    """What a lazy table shows a part of: a split, or a mix of tables."""
+
+    # Whether rows with neighbouring numbers lie apart.
+    is_scattered = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, rows: Rows, schema: pa.Schema, may_keep: bool = False) -> pa.Table:
+        """Some of its columns. `may_keep` allows keeping what a later request may want."""
+
+    @abstractmethod
+    def bytes_of(self, names: Sequence[str]) -> int:
+        """About what all rows of these columns take in memory."""
+
+    @property
+    def splits(self) -> list["StoredSplit"]:
+        return []
+
+    @property
+    def mapped_files(self) -> list[str]:
+        """The Arrow files that it needs."""
+        return []
+
+    def is_remote(self, name: str) -> bool:
+        """Whether any values of a column come from another machine."""
+        return False
+
+    def origin_of(self, rows: Rows) -> tuple["StoredSplit", Rows] | None:
+        """The one split that these rows come from, and their numbers there."""
+        return None
+
+    def addresses(self, rows: Integers, starts: Mapping["StoredSplit", int]) -> Integers:
+        """Where rows are stored, counted from the start of their split. Zero if in no split."""
+        return np.zeros_like(rows)
+
+    def groups(self, rows: range, names: Sequence[str]) -> list[StoredGroup]:
+        """The stored row groups that lie wholly within these rows."""
+        return []
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return str(Hasher.hash([self, list(map(os.path.getmtime, self.mapped_files))]))
+
+
 @dataclass(eq=False)
-class StoredSplit:
+class StoredSplit(RowSource):
     """An open split, which all its tables share. Each `schema` names the columns to read."""
 
     # Its shards. After a compaction these are others, and may hold rows that were appended.
@@ -54,7 +105,7 @@ class StoredSplit:
     # About what all rows take in memory.
     nbytes: int
     # Equal only for equal rows and features.
-    fingerprint: str
+    fingerprint: str = field()
     # Where it was opened.
     store: Store
     key: Key
@@ -70,7 +121,7 @@ class StoredSplit:
     # The bytes of each column in the first shard.
     _sizes: dict[str, int] = field(default_factory=dict, repr=False)
     # For some columns, the random rows that were read, and at how many they will be kept.
-    _rents: dict[tuple[str, ...], tuple[int, float]] = field(default_factory=dict, repr=False)
+    _asked: dict[tuple[str, ...], tuple[int, float]] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, snapshot: Snapshot, record: SplitRecord) -> "StoredSplit":
@@ -98,8 +149,21 @@ class StoredSplit:
     def files(self) -> list[File]:
         return [shard.file for shard in self.rows.shards]
 
+    @property
+    def splits(self) -> list["StoredSplit"]:
+        return [self]
+
+    def is_remote(self, name: str) -> bool:
+        return not self.rows.shards[0].is_local
+
+    def origin_of(self, rows: Rows) -> tuple["StoredSplit", Rows]:
+        return self, rows
+
+    def addresses(self, rows: Integers, starts: Mapping["StoredSplit", int]) -> Integers:
+        return rows + starts[self]
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sizes": {}, "_rents": {}}
+        return vars(self) | {"_sizes": {}, "_asked": {}}
 
     def read(self, rows: Rows, schema: pa.Schema, may_keep: bool = False) -> pa.Table:
         """Rows in any order. Without `may_keep`, only footers and indexes stay in memory."""
@@ -151,26 +215,25 @@ class StoredSplit:
         kept: HeldRows | None = ROWS.get((self._key, names))
         if kept:
             return kept
-        paid, price = self._rents.get(names, (0, 0))
-        if not price and paid + count > _FREE_ROWS:
+        asked, enough = self._asked.get(names, (0, 0))
+        asked += count
+        if not enough and asked > _FREE_ROWS:
             size = self.bytes_of(names)
-            price = _FREE_ROWS + size / _BYTES_FOR_A_RANDOM_ROW + len(self.rows.shards) / 8
-            price = price if size <= _KEPT_BYTES else math.inf
-        self._rents[names] = paid + count, price
-        if not 0 < price <= paid + count:
+            enough = _FREE_ROWS + size / _BYTES_FOR_A_RANDOM_ROW + len(self.rows.shards) / 8
+            enough = enough if size <= _KEPT_BYTES else math.inf
+        self._asked[names] = asked, enough
+        if not 0 < enough <= asked:
             return None
-        self._rents[names] = 0, math.inf  # Unless all goes well.
+        self._asked[names] = 0, math.inf  # Unless all goes well.
         batches, size = [], 0
+        read, row_bytes = partial(self.read, schema=schema), max(1, self.nbytes / len(self))
         with suppress(HfxError):  # Only the rows that are asked for may fail.
-            row_bytes = max(1, self.nbytes / len(self))
-            for table in runs(
-                partial(self.read, schema=schema), range(len(self)), row_bytes, RUN_BYTES
-            ):
+            for table in runs(read, range(len(self)), row_bytes, RUN_BYTES):
                 batches += table.to_batches()
                 if (size := size + table.get_total_buffer_size()) > 1.1 * _KEPT_BYTES:
                     return None
             ROWS.put((self._key, names), kept := HeldRows(batches, schema), size)
-            self._rents[names] = 0, 4 * price  # In case that they do not stay.
+            self._asked[names] = 0, 4 * enough  # In case that they do not stay.
         return kept
 
     def _following(self, read: Callable[[ShardRows], Result]) -> Result:

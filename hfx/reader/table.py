@@ -4,7 +4,6 @@ import operator
 import os
 import re
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,6 +21,7 @@ from datasets.table import InMemoryTable, MemoryMappedTable, cast_array_to_featu
 from hfx.common.errors import HfxError, explained
 from hfx.common.progress import log
 from hfx.common.text import counted, fingerprint
+from hfx.data.build import without_columns
 from hfx.data.cast import cast_array
 from hfx.data.compat import spec_of
 from hfx.data.reshape import Integers, is_list_type, items_of
@@ -29,7 +29,7 @@ from hfx.data.spec import MEDIA, Spec, has_media, is_list, is_struct, kind
 from hfx.reader import ahead, compat
 from hfx.reader.gather import Rows
 from hfx.reader.groups import StoredGroup
-from hfx.reader.stored import StoredSplit
+from hfx.reader.stored import RowSource, StoredSplit
 from hfx.stores.base import Locks, Store
 
 # One request for more than this, such as that of `Dataset.sort`, is unpacked and mapped.
@@ -38,85 +38,6 @@ _MOST_IN_MEMORY = 1 << 30
 _STEP_BYTES = 128 << 10
 # A file on a server, or a member of an archive there.
 REMOTE_PATH = re.compile(r"((zip|tar)://((?!::).)*::)*(https?|hf|s3|gs)://((?!::).)*", re.DOTALL)
-
-
-class RowSource(ABC):
-    """What a lazy table shows a part of: a split, or a mix of tables."""
-
-    # Whether rows with neighbouring numbers lie apart.
-    is_scattered = False
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def read(self, rows: Rows, schema: pa.Schema, may_keep: bool = False) -> pa.Table:
-        """Some of its columns. `may_keep` allows keeping what a later request may want."""
-
-    @abstractmethod
-    def bytes_of(self, names: Sequence[str]) -> int:
-        """About what all rows of these columns take in memory."""
-
-    @property
-    def splits(self) -> list[StoredSplit]:
-        return []
-
-    @property
-    def mapped_files(self) -> list[str]:
-        """The Arrow files that it needs."""
-        return []
-
-    def is_remote(self, name: str) -> bool:
-        """Whether any values of a column come from another machine."""
-        return False
-
-    def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows] | None:
-        """The one split that these rows come from, and their numbers there."""
-        return None
-
-    def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
-        """Where rows are stored, counted from the start of their split. Zero if in no split."""
-        return np.zeros_like(rows)
-
-    def groups(self, rows: range, names: Sequence[str]) -> list[StoredGroup]:
-        """The stored row groups that lie wholly within these rows."""
-        return []
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return str(Hasher.hash([self, list(map(os.path.getmtime, self.mapped_files))]))
-
-
-class SplitSource(RowSource):
-    """All rows of a split."""
-
-    def __init__(self, split: StoredSplit) -> None:
-        self._split, self.fingerprint = split, split.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._split)
-
-    def read(self, rows: Rows, schema: pa.Schema, may_keep: bool = False) -> pa.Table:
-        return self._split.read(rows, schema, may_keep)
-
-    def bytes_of(self, names: Sequence[str]) -> int:
-        return self._split.bytes_of(names)
-
-    @property
-    def splits(self) -> list[StoredSplit]:
-        return [self._split]
-
-    def is_remote(self, name: str) -> bool:
-        return not self._split.rows.shards[0].is_local
-
-    def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows]:
-        return self._split, rows
-
-    def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
-        return rows + starts[self._split]
-
-    def groups(self, rows: range, names: Sequence[str]) -> list[StoredGroup]:
-        return self._split.groups(rows, names)
 
 
 class Derivation(NamedTuple):
@@ -319,7 +240,7 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
     def select(self, columns: Iterable[int | str]) -> Any:
         places = [self._place(key) for key in columns]
         if not places:
-            return InMemoryTable(pa.table({"": pa.nulls(len(self))}).select([]))
+            return InMemoryTable(without_columns(len(self)))
         schema = pa.schema(map(self._schema.field, places), self._schema.metadata)
         return self._with(schema, [self._columns[n] for n in places])
 
@@ -439,7 +360,7 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
         if all(split.store.is_local for split in self.splits):
             return {}
         media = media_columns(self._schema)
-        if not isinstance(self.source, SplitSource):  # The members of a mix check their own.
+        if not isinstance(self.source, StoredSplit):  # The members of a mix check their own.
             media = {n: each for n, each in media.items() if self._columns[self._place(n)].steps}
         return {name: each for name, each in media.items() if self.is_remote(name)}
 
