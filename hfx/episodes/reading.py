@@ -23,7 +23,7 @@ from hfx.episodes.tensors import Tensor, take_tensors
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.pages import storage_type
-from hfx.reader.stored import StoredSplit
+from hfx.reader.stored import Rows, StoredSplit
 from hfx.sources.metadata import Metadata, row_counts
 
 _SMALLEST_FRAME = 1024
@@ -103,7 +103,7 @@ class EpisodeIndex:
         """The positions of the episodes that have this id."""
         return [position for position, own in enumerate(self.ids) if own == id]
 
-    def take(self, rows: Integers, names: Sequence[str]) -> pa.Table:
+    def take(self, rows: Rows, names: Sequence[str]) -> pa.Table:
         return self.rows.read(rows, pa.schema({name: self._types[name] for name in names}))
 
     @cached_property
@@ -113,7 +113,7 @@ class EpisodeIndex:
 
     def _scan(self, names: Sequence[str], at_once: int) -> Iterator[pa.Table]:
         for start in range(0, len(self.rows), at_once):
-            yield self.take(np.arange(start, min(start + at_once, len(self.rows))), names)
+            yield self.take(range(len(self.rows))[start : start + at_once], names)
 
     def _whole(self, names: Sequence[str]) -> dict[str, Vector]:
         tables = list(self._scan(names, _STEPS_AT_ONCE))
@@ -289,7 +289,7 @@ class WindowReader:
     def _take(self, rows: range, names: Sequence[str]) -> dict[str, "Tensor | pa.Array"]:
         found = take_tensors(self._index.rows, rows, {name: self._spec[name] for name in names})
         if others := [name for name in names if name not in found]:
-            table = self._index.take(np.arange(rows.start, rows.stop), others)
+            table = self._index.take(rows, others)
             found |= {name: values.combined(table[name]) for name in others}
         return found
 

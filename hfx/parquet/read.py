@@ -6,7 +6,7 @@ footer says where the offset indexes are, and those have checksums too. All of t
 
 import io
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -167,10 +167,13 @@ class Footer:
 
     @cached_property
     def group_sizes(self) -> list[int]:
-        """About what each row group takes while it is decoded. A dictionary hides much of that."""
-        return [
-            sum(max(chunk.raw_size, 4 * chunk.values) for chunk in chunks) for chunks in self.chunks
-        ]
+        return [self.size_in(group, self.columns) for group in range(len(self.chunks))]
+
+    def size_in(self, group: int, names: Iterable[str]) -> int:
+        """About what some columns of a row group take once decoded. A dictionary hides much."""
+        columns, chunks = self.columns, self.chunks[group]
+        own = (chunks[n] for name in names if name in columns for n in columns[name].numbers)
+        return sum(max(chunk.raw_size, 4 * chunk.values) for chunk in own)
 
     def pages(self, read: ReadRange, group: int, numbers: Sequence[int]) -> dict[int, Pages]:
         """By the number of the leaf. Those without a usable page index are left out."""

@@ -47,6 +47,8 @@ _FEW_ROWS = 1024
 _MOST_PICKED, _MOST_STEPS, _MOST_PICKED_DICTIONARY = 8, 2000, 4 << 10
 _LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray
 
+# The columns of a file.
+Layout = dict[str, Column]
 # Whether to read a column, given its name and its stored type.
 ColumnFilter = Callable[[str, pa.DataType], bool]
 
@@ -123,7 +125,7 @@ class ShardRows:
         def read(ascending: Rows) -> list[pa.RecordBatch]:
             if ascending[0] < 0 or ascending[-1] >= len(self):
                 raise IndexError(f"There are only {len(self):,} rows.")
-            rounds = self._rounds(ascending if len(ascending) > _FEW_ROWS else _listed(ascending))
+            rounds = self._rounds(ascending, schema.names)
             return [b for layout, own in rounds for b in _read(own, layout, schema, keep_pages)]
 
         return in_any_order(read, rows, schema)
@@ -156,14 +158,19 @@ class ShardRows:
             for group, inside in by_run(own, footer.starts):
                 yield footer, GroupRows(shard, group, inside)
 
-    def _rounds(self, rows: Ascending) -> Iterator[tuple[dict[str, Column], list[GroupRows]]]:
+    def _rounds(
+        self, rows: Ascending, names: list[str]
+    ) -> Iterator[tuple[Layout, list[GroupRows]]]:
         """Rows of files that have the same schema, and few enough to decode at once."""
-        layout: dict[str, Column] = {}
+        layout: Layout = {}
         wanted: list[GroupRows] = []
-        size = 0
-        for footer, each in self.locate(rows):
+        size, are_few = 0, len(rows) <= _FEW_ROWS
+        for footer, each in self.locate(_listed(rows) if are_few else rows):
             group_rows = footer.starts[each.group + 1] - footer.starts[each.group]
             whole = footer.group_sizes[each.group]
+            # For many rows, unread columns count too: a dictionary hides how large the others are.
+            if are_few and len(names) < len(footer.columns):
+                whole = footer.size_in(each.group, names)
             row_bytes, parts = whole // group_rows, [each.rows]
             if min(whole, _cost(each.rows, row_bytes)) > _ROUND_BYTES:
                 whole, step = _ROUND_BYTES, max(1, _ROUND_BYTES * group_rows // whole)
@@ -205,7 +212,7 @@ def _by_span(rows: Ascending, step: int) -> list[Ascending]:
 
 
 def _read(
-    wanted: list[GroupRows], layout: dict[str, Column], schema: pa.Schema, keep_pages: bool
+    wanted: list[GroupRows], layout: Layout, schema: pa.Schema, keep_pages: bool
 ) -> list[pa.RecordBatch]:
     names, columns = schema.names, []
     fetched = _fetched(wanted, {name: layout[name] for name in names if name in layout}, keep_pages)

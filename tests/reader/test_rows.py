@@ -73,6 +73,13 @@ def test_a_run_of_rows_that_is_decoded_in_several_rounds(out, monkeypatch):
             assert opened.read(range(start, stop)).equals(table[start:stop].cast(opened.schema))
 
 
+def test_a_few_rows_of_a_small_column_are_decoded_at_once(out, monkeypatch):
+    monkeypatch.setattr(shard_rows, "_ROUND_BYTES", 100_000)
+    hfx.save(numbered(0, 500, 2000), out)
+    ids = hfx.load_from_disk(out).data.select(["id"]).read(range(500))["id"]
+    assert (ids.to_pylist(), ids.num_chunks) == (span(0, 500), 1)
+
+
 WRITERS = {
     "no page index": lambda table, path: pq.write_table(table, path, 2000),
     "pages of version 2": lambda table, path: pq.write_table(
