@@ -79,14 +79,12 @@ class _Stacked(_Mix):
 
     def origin_of(self, rows: Rows) -> tuple[StoredSplit, Rows] | None:
         """Rows that were added to those of one split are left out."""
-        rows, found = np.asarray(rows), []
-        for member, (start, stop) in zip(self.members, pairwise(self._starts), strict=True):
-            if member.splits:
-                origin = member.origin_of(rows[(rows >= start) & (rows < stop)] - start)
-                if origin is None or origin[0] is not self.splits[0]:
-                    return None
-                found.append(np.asarray(origin[1], np.int64))
-        return self.splits[0], np.concatenate(found)
+        rows = np.asarray(rows, np.int64)
+        origins = (member.origin_of(rows[:0]) for member in self.members if member.splits)
+        if len(self.splits) > 1 or not all(origins):
+            return None
+        from_one = self.addresses(rows, {self.splits[0]: 1})  # Added rows get zero.
+        return self.splits[0], from_one[from_one > 0] - 1
 
     def addresses(self, rows: Integers, starts: Mapping[StoredSplit, int]) -> Integers:
         found = np.empty_like(rows)

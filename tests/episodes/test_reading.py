@@ -13,7 +13,7 @@ import minari
 import numpy as np
 import PIL.Image
 import pytest
-from datasets import Dataset, load_dataset
+from datasets import Dataset, interleave_datasets, load_dataset
 
 import hfx
 from hfx import episodes
@@ -470,6 +470,14 @@ def test_metadata_follows_the_rows_through_a_filter(tmp_path, out, rows):
     if rows == "episode":  # As many rows as before, so that the old lengths would seem to fit.
         hfx.save(data.select([3, 2, 1, 0]), kept)
         assert_episodes(kept, expected[::-1], [2, 9, 1, 3], whole=["goal", "states"])
+
+
+def test_interleaved_steps_are_not_taken_for_episodes(tmp_path, out):
+    hfx.convert(write_hdf5(tmp_path / "a.h5", d4rl()), out, rows="step")
+    data = hfx.load_from_disk(out, split="train")
+    hfx.save(interleave_datasets([data.take(5), data.skip(5)]), mixed := tmp_path / "mixed")
+    with pytest.raises(hfx.HfxError, match="rows were moved"):
+        episodes.open(mixed)
 
 
 def test_frames_on_the_hub_share_pages_too(tmp_path, hub):
