@@ -98,7 +98,8 @@ def read(
     index = EpisodeIndex(*_find(path, name, split, Access(storage_options, token, None, revision)))
     if not (index.roles.id or index.roles.by_step):
         raise HfxError(f"{index.where} has no column 'id', so it does not hold episodes.")
-    if len(found := index.find(id)) != 1:
+    found = [position for position, own in enumerate(index.ids) if own == id]
+    if len(found) != 1:
         cure = " Take them by position, from hfx.episodes.open." if found else ""
         raise HfxError(
             f"{index.where} has {len(found):,} episodes with the id {id!r}, not one.{cure}"

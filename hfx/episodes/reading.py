@@ -19,7 +19,7 @@ from hfx.data.schema import Schema
 from hfx.data.spec import Spec, has_media, is_array, walk
 from hfx.episodes import model, values
 from hfx.episodes.model import END_FLAGS, ID, ONE_FOR_EACH_STEP, Names, Roles, Timeline, has_axes
-from hfx.episodes.tensors import Tensor, take_tensors
+from hfx.episodes.values import Tensor, take_tensors
 from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.pages import storage_type
@@ -44,9 +44,8 @@ class EpisodeIndex:
         self._file_rows: list[int] | None = row_counts(calls)
         if len(self._file_rows) < 2:
             self._file_rows = [len(self.rows)]
-        if sum(self._file_rows) != len(self.rows) or any(
-            call.order == "shuffled" for call in calls
-        ):
+        is_shuffled = any(call.order == "shuffled" for call in calls)
+        if is_shuffled or sum(self._file_rows) != len(self.rows):
             self._file_rows = None
         stated = record.details.episode_lengths
         is_whole = (sum if self.roles.by_step else len)(stated) == len(self.rows)
@@ -98,10 +97,6 @@ class EpisodeIndex:
             return list(range(len(self)))
         firsts = self.starts[:-1] if self.roles.by_step else np.arange(len(self))
         return list(self.take(firsts, [self.roles.id]).column(0).to_pylist())
-
-    def find(self, id: Any) -> list[int]:
-        """The positions of the episodes that have this id."""
-        return [position for position, own in enumerate(self.ids) if own == id]
 
     def take(self, rows: Rows, names: Sequence[str]) -> pa.Table:
         return self.rows.read(rows, pa.schema({name: self._types[name] for name in names}))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,10 +11,65 @@ import numpy as np
 import pyarrow as pa
 
 from hfx.common.errors import HfxError, require
+from hfx.data.compare import Vector
 from hfx.data.reshape import is_list_type, storage_of
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, is_array, is_list, kind, list_of, value
 from hfx.episodes.model import Names
+from hfx.parquet.integer_decoder import PageRows
+from hfx.reader.stored import StoredSplit
+
+
+class Tensor:
+    """Neighbouring rows of integers, such as frames, of which only what is asked for is copied.
+
+    Arrow would hold them as lists of lists, whose offsets are larger than the pixels themselves.
+    """
+
+    def __init__(self, pages: Sequence[PageRows]) -> None:
+        self._dtype, self._item_shape = pages[0][0].dtype, pages[0][0].item_shape
+        self._item_size = math.prod(self._item_shape)
+        # Each page with the places of its values at which the rows begin and end.
+        self._pages = [(own, page, page.edges[rows[0] : rows[-1] + 2]) for own, page, rows in pages]
+        sizes = np.concatenate([np.diff(edges) for *_, edges in self._pages])
+        # The first dimension of each row.
+        self.lengths: list[int] = (sizes // self._item_size).tolist()
+
+    def items(self, wanted: range) -> Vector:
+        """Part of the first row, along its first axis."""
+        decoder, page, edges = self._pages[0]
+        out = np.empty((len(wanted), *self._item_shape), self._dtype)
+        start = int(edges[0]) + wanted.start * self._item_size
+        decoder.fill(out.reshape(-1), page.between(start, start + out.size) if wanted else ())
+        return out
+
+    def stacked(self) -> Vector | list[Vector]:
+        """All rows along a new first axis, or as a list if they differ in length."""
+        out = np.empty((sum(self.lengths), *self._item_shape), self._dtype)
+        room = out.reshape(-1)
+        for decoder, page, edges in self._pages:
+            decoder.fill(room, page.between(int(edges[0]), int(edges[-1])))
+            room = room[edges[-1] - edges[0] :]
+        if len(set(self.lengths)) > 1:
+            return np.split(out, np.cumsum(self.lengths[:-1]))
+        return out.reshape(len(self.lengths), -1, *self._item_shape)
+
+
+def take_tensors(rows: StoredSplit, span: range, features: Spec) -> dict[str, "Tensor | pa.Array"]:
+    """Those of `features` that are such tensors. Pages that hfx did not encode give Arrow."""
+    tensors = {n: each for n, each in features.items() if is_array(each) and "int" in each["dtype"]}
+
+    def is_wanted(name: str, stored: pa.DataType) -> bool:
+        return name in tensors and _is_stored_as(stored, tensors[name])
+
+    found = rows.integer_pages(span, is_wanted) if tensors else {}
+    return {name: Tensor(each) if isinstance(each, list) else each for name, each in found.items()}
+
+
+def _is_stored_as(arrow_type: pa.DataType, spec: Spec) -> bool:
+    """Not so in the shards from before an append that widened the column."""
+    stored = list(getattr(arrow_type, "shape", ())), getattr(arrow_type, "value_type", None)
+    return stored == (list(spec["shape"]), spec["dtype"])
 
 
 def paths_of(columns: Iterable[str]) -> dict[str, list[str]]:
@@ -43,8 +99,8 @@ def from_arrow(array: pa.Array, spec: Spec) -> Any:
 def stacked(items: pa.Array, spec: Spec) -> Any:
     """Values of the feature `spec`, along a new first axis."""
     if is_array(spec):
-        depth, spec = len(spec["shape"]), value(spec["dtype"])
-        for _ in range(depth):
+        shape, spec = spec["shape"], value(spec["dtype"])
+        for _ in shape:
             spec = list_of(spec)
     return from_arrow(as_one_list(storage_of(items)), list_of(spec))
 

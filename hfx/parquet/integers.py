@@ -142,7 +142,8 @@ def _repetition(
         rows = (edges[first : after + 1] - edges[first] for first, after in pairwise(pages))
         return (packed_regular(shape, each) for each in rows)
     depth, _ = nesting(column.type)
-    whole = repetition(column, depth)
+    chunks = [_repetition_levels(chunk, depth) for chunk in filter(len, column.chunks)]
+    whole = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
     return (packed(whole[start:stop], depth) for start, stop in pairwise(edges[pages]))
 
 
@@ -220,12 +221,6 @@ def unnested(column: pa.ChunkedArray, depth: int) -> Unnested | None:
     is_regular = all(len(seen) == 1 for seen in sizes[1:])
     shape = tuple(min(seen) for seen in sizes[1:]) if is_regular else None
     return Unnested(values, np.concatenate(lengths), shape)
-
-
-def repetition(column: pa.ChunkedArray, depth: int) -> Vector:
-    """For each innermost value, how many of the lists around it have begun before it."""
-    chunks = [_repetition_levels(chunk, depth) for chunk in filter(len, column.chunks)]
-    return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
 
 
 def packed(levels: Vector, depth: int) -> Vector:
@@ -322,6 +317,7 @@ def _layers(array: pa.Array, depth: int) -> Iterator[pa.Array]:
 
 
 def _repetition_levels(array: pa.Array, depth: int) -> Vector:
+    """For each innermost value, how many of the lists around it have begun before it."""
     *lists, innermost = _layers(array, depth)
     begun, starts = np.full(len(innermost), depth, np.uint8), None
     for level in reversed(range(depth)):

@@ -93,8 +93,6 @@ def info_from_json(content: dict[str, Any]) -> Any:
     """Other releases know other things about a split."""
     if splits := content.get("splits"):
         known = {member.name for member in fields(datasets.SplitInfo)}
-        kept = {
-            name: {key: each[key] for key in known & set(each)} for name, each in splits.items()
-        }
+        kept = {name: {key: own[key] for key in known & set(own)} for name, own in splits.items()}
         content = {**content, "splits": kept}
     return datasets.DatasetInfo.from_dict(content)

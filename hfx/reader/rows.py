@@ -349,11 +349,10 @@ def _decode_column(column: Column, leaves: list[list[Selection]]) -> pa.Array:
     if column.flat_decoder and (array := _picked(column.flat_decoder, leaves[0])):
         return array
     if column.may_have_integer_pages:
-        (first, after), is_alone = leaves[0][0].runs[0], _NUMPY.acquire(blocking=False)
+        first, after = leaves[0][0].runs[0]
+        is_alone = _NUMPY.acquire(blocking=False)
         try:
-            pages = (
-                _integer_pages(column, leaves[0]) if is_alone or after - first < _LONG_RUN else None
-            )
+            pages = (is_alone or after - first < _LONG_RUN) and _integer_pages(column, leaves[0])
             if pages and (array := take(pages)):
                 return array
         finally:

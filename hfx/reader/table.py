@@ -301,9 +301,8 @@ class LazyTable(MemoryMappedTable):  # type: ignore[misc]
         return pa.Table.from_batches([], self._schema)
 
     def _with(self, schema: pa.Schema, columns: Sequence[Derivation] = ()) -> "LazyTable":
-        return LazyTable(
-            self.source, self._span, schema, columns or self._columns, self._source_width
-        )
+        columns = columns or self._columns
+        return LazyTable(self.source, self._span, schema, columns, self._source_width)
 
     def _place(self, key: int | str) -> int:
         if isinstance(key, str) and key not in self._places:

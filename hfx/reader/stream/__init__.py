@@ -66,10 +66,8 @@ class Stream:
 
     def _windows(self, number: int, lanes: range, first: int, taken: int) -> Iterator[Window]:
         """They double in size from `first` on. `datasets` needs the same cuts after resuming."""
-        epoch, count = (
-            Epoch(self.mix, self._block_rows, number),
-            self._rows_before(self.length, lanes),
-        )
+        epoch = Epoch(self.mix, self._block_rows, number)
+        count = self._rows_before(self.length, lanes)
         pairs = zip(self.mix.shares, self.sources, strict=True)
         row_bytes = sum(share * _row_bytes(source) for share, source in pairs)
         largest = min(_BATCH_ROWS, _power_of_two(_BATCH_BYTES / row_bytes))

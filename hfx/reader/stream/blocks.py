@@ -103,9 +103,8 @@ class BlockReader:
         self._sources = sources
         self._whole: dict[int, pa.RecordBatch | None] = dict.fromkeys(kept_whole)
         is_local = all(split.store.is_local for each in sources for split in each.splits)
-        self._pool = ThreadPoolExecutor(
-            _LOCAL_THREADS if is_local else _REMOTE_THREADS, "hfx-stream"
-        )
+        threads = _LOCAL_THREADS if is_local else _REMOTE_THREADS
+        self._pool = ThreadPoolExecutor(threads, "hfx-stream")
         # Each window with the number of blocks that it is the first to need.
         self._planned: deque[tuple[Window, int]] = deque()
         # Blocks are read in groups. Each leaves its group when it is first needed.

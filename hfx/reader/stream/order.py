@@ -107,9 +107,8 @@ class _Pass:
     def __init__(self, mix: Mix, source: int, number: int, block_rows: int, epoch: int) -> None:
         self._source, self._block_rows = source, block_rows
         self._seed = mix.seed, epoch, source, number
-        begin, self.end = (
-            mix.position_after(source, n * mix.sizes[source]) for n in (number, number + 1)
-        )
+        begin = mix.position_after(source, number * mix.sizes[source])
+        self.end = mix.position_after(source, (number + 1) * mix.sizes[source])
         self._earlier = mix.draws_before(source, begin)
         lengths = mix.draws_before(source, self.end) - self._earlier
         # Each lane is cut at places of its own, so that lanes do not all need a block at once. Its
@@ -139,12 +138,10 @@ class _Pass:
         numbers = blocks[firsts[order]]
         starts = in_lane[firsts[order]] - self._in_lane[numbers]
         facts = numbers, self._in_source[numbers], self._sizes[numbers], starts, lengths[order]
-        runs = [
-            Run(
-                Block(self._source, range(row, row + size), (*self._seed, 3, number)), start, length
-            )
-            for number, row, size, start, length in zip(*(f.tolist() for f in facts), strict=True)
-        ]
+        runs = []
+        for number, row, size, start, length in zip(*(f.tolist() for f in facts), strict=True):
+            block = Block(self._source, range(row, row + size), (*self._seed, 3, number))
+            runs.append(Run(block, start, length))
         return runs, np.argsort(firsts[owners], kind="stable")
 
 
@@ -161,12 +158,10 @@ class Epoch:
         sources = self._mix.sources_at(lanes, turns)
         runs, order = [], []
         for source in np.unique(sources).tolist():
-            for one_pass, own in self._by_pass(
-                source, positions, np.flatnonzero(sources == source)
-            ):
-                found, taken = one_pass.runs(
-                    lanes[own], self._mix.draws(source, lanes[own], turns[own])
-                )
+            places = np.flatnonzero(sources == source)
+            for one_pass, own in self._by_pass(source, positions, places):
+                draws = self._mix.draws(source, lanes[own], turns[own])
+                found, taken = one_pass.runs(lanes[own], draws)
                 runs += found
                 order.append(own[taken])
         return Window(runs, np.argsort(np.concatenate(order)))
