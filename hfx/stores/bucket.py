@@ -7,18 +7,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from huggingface_hub import HfFileSystem
+from huggingface_hub import HfFileSystem, constants
 
 from hfx.common.errors import HfxError, MissingError
 from hfx.common.options import Access
 from hfx.stores import compat
-from hfx.stores.base import (
-    FileInfo,
-    Listing,
-    Removal,
-    StepwiseStore,
-    UploadReceipt,
-)
+from hfx.stores.base import FileInfo, Listing, Removal, StepwiseStore, UploadReceipt
 from hfx.stores.hub import HubStore, Login
 from hfx.stores.local import LocalStore
 
@@ -36,8 +30,9 @@ class BucketStore(HubStore, StepwiseStore):
         if not compat.HAS_BUCKETS:
             raise HfxError(f"{url} needs a newer client. Run `pip install -U huggingface_hub`.")
         self._bucket: str = match["bucket"]
+        self._target = {"bucket_id": self._bucket}
         token = options.get("token") if access.token is None else access.token
-        login = Login.of(token, options.get("endpoint"))
+        login = Login(token, options.get("endpoint") or constants.ENDPOINT)
         super().__init__(login, match["folder"] or "", access.private)
 
     def files(self, depth: int | None = None) -> Listing:
@@ -125,10 +120,3 @@ class BucketStore(HubStore, StepwiseStore):
             for entry in self._call(method, **arguments)
             if entry.type == "file"
         }
-
-    def _call(self, method: str, **arguments: Any) -> Any:
-        def request() -> Any:
-            result = getattr(self._client.login.api, method)(self._bucket, **arguments)
-            return list(result) if isinstance(result, Iterator) else result
-
-        return self._request(request)

@@ -14,10 +14,10 @@ from fsspec.asyn import sync
 
 from hfx.common.errors import HfxError, MissingError, explained
 from hfx.common.text import fingerprint
-from hfx.common.threads import map_io
-from hfx.stores.base import FileInfo, Listing, exactly
+from hfx.common.threads import Result, map_io
+from hfx.stores.base import FileInfo, Listing, Range, exactly
 from hfx.stores.remote import Details, FsspecStore
-from hfx.stores.requests import RangeFile, Result, retried
+from hfx.stores.requests import RangeFile
 
 _KEPT_DOWNLOADS = 16
 _BLOCK = 1 << 20
@@ -140,7 +140,7 @@ class HttpStore(FsspecStore):
         return f"{self._path(name)}?{self._query}" if self._query else self._path(name)
 
     def _get(
-        self, name: str, span: tuple[int, int] | None, read: Callable[[Any], Awaitable[Result]]
+        self, name: str, span: Range | None, read: Callable[[Any], Awaitable[Result]]
     ) -> Result:
         async def request(fs: Any) -> Result:
             headers = {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
@@ -153,12 +153,8 @@ class HttpStore(FsspecStore):
                     response.raise_for_status()
                 return await read(response)
 
-        def attempt() -> Result:
-            with self._explained(name):
-                result: Result = sync(self._fs.loop, request, self._fs)
-            return result
-
-        return retried(attempt)
+        result: Result = self._request(lambda: sync(self._fs.loop, request, self._fs), name)
+        return result
 
 
 class _Downloads:

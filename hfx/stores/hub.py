@@ -23,10 +23,11 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
 from hfx.common.text import fingerprint
+from hfx.common.threads import Result
 from hfx.stores import compat
 from hfx.stores.base import Listing, Store, Upload, UploadReceipt, exactly
 from hfx.stores.local import LocalStore
-from hfx.stores.requests import CollisionError, RangeFile, Result, TransientError, retried, scrub
+from hfx.stores.requests import CollisionError, RangeFile, TransientError, retried, scrub
 
 _ATTEMPTS = 8
 _TIMEOUT = 30
@@ -64,10 +65,6 @@ class Login:
     given: str | bool | None = field(repr=False)
     endpoint: str
 
-    @classmethod
-    def of(cls, token: str | bool | None, endpoint: str | None = None) -> "Login":
-        return cls(token, endpoint or constants.ENDPOINT)
-
     @property
     def token(self) -> str | bool:
         """Read for each request, since it may be renewed during a long job."""
@@ -92,6 +89,8 @@ class HubStore(Store):
 
     deduplicates = True
     kind: str
+    # The arguments that name it to the Hub's client.
+    _target: dict[str, str]
 
     def __init__(self, login: Login, folder: str, private: bool | None) -> None:
         self.folder, self._private = folder, private
@@ -147,9 +146,8 @@ class HubStore(Store):
                 "Make it private in its settings on the Hub, or choose another name."
             )
         if is_private and (is_new or self._private is False):
-            state = (
-                "stays" if not is_new else "would be created as" if dry_run else "was created as"
-            )
+            created = "would be created as" if dry_run else "was created as"
+            state = created if is_new else "stays"
             self.notes = [
                 f"The {self.kind} {state} private. To publish it, change its visibility in its "
                 "settings on the Hub. A new one is public with private=False (--no-private)."
@@ -172,6 +170,15 @@ class HubStore(Store):
 
     def _request(self, call: Callable[[], Result], name: str = "") -> Result:
         return self._client.request(call, self.locate(name))
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        """A method of the Hub's client, for this repository or bucket."""
+
+        def request() -> Any:
+            result = getattr(self._client.login.api, method)(**self._target, **arguments)
+            return list(result) if isinstance(result, Iterator) else result
+
+        return self._request(request)
 
     @property
     @abstractmethod
@@ -313,12 +320,17 @@ class HubUpload(Upload):
 
         def upload() -> None:
             try:
-                result.set_result(self._upload())
+                with compat.without_progress_bars():
+                    receipt = self._send(self._path)
+                result.set_result(receipt)
             except BaseException as error:
                 result.set_exception(error)
 
         try:
             self._file.close()
+            if not self._path.exists():  # A leftover of an export that can no longer commit.
+                problem = f"Another writer has ended this export to {self._where}."
+                raise StoppedError(f"{problem} Run again.")
             Thread(target=upload, daemon=True).start()
             while not wait([result], timeout=0.1).done:
                 if stop.is_set():
@@ -326,12 +338,6 @@ class HubUpload(Upload):
             return result.result()
         finally:
             self.discard()
-
-    def _upload(self) -> UploadReceipt:
-        if not self._path.exists():  # Removed as a leftover of an export that can no longer commit.
-            raise StoppedError(f"Another writer has ended this export to {self._where}. Run again.")
-        with compat.without_progress_bars():
-            return self._send(self._path)
 
 
 def _status_of(error: BaseException) -> int | None:

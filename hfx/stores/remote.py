@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from operator import itemgetter
 from threading import Event
 from typing import Any, BinaryIO
@@ -17,21 +18,10 @@ import fsspec.asyn
 from fsspec.utils import infer_storage_options, tokenize
 
 from hfx.common.errors import HfxError, MissingError, OutageError, StoppedError
-from hfx.stores.base import (
-    FileInfo,
-    Listing,
-    StepwiseStore,
-    Upload,
-    UploadReceipt,
-    exactly,
-)
-from hfx.stores.requests import (
-    TransientError,
-    reading_ahead,
-    retried,
-    scrub,
-    without_credentials,
-)
+from hfx.common.threads import Result
+from hfx.stores.base import FileInfo, Listing, StepwiseStore, Upload, UploadReceipt, exactly
+from hfx.stores.compat import GrowingCache
+from hfx.stores.requests import TransientError, retried, scrub, without_credentials
 
 _PART_SIZE = 16 << 20
 _MOST_PARTS = 9000
@@ -67,7 +57,8 @@ class FsspecStore(StepwiseStore):
         self.url = without_credentials(self._given)
         self.given_options = bool(options)
         self.options = dict(options)
-        self._connection = tokenize(self._server, options)
+        without_path = re.sub(r"(?<=://)([^/]*)/.*?(?=::|$)", r"\1", self._given, count=1)
+        self._connection = tokenize(without_path, options)
         with self._explained():
             is_async = fsspec.get_filesystem_class(url.partition("://")[0]).async_impl
         # A cached listing would hide what other writers have done. Some file systems that block
@@ -76,11 +67,6 @@ class FsspecStore(StepwiseStore):
 
     def _add_option(self, group: str, **defaults: Any) -> None:
         self.options[group] = {**defaults, **(self.options.get(group) or {})}
-
-    @property
-    def _server(self) -> str:
-        """What the URL says of the connection: all but the path."""
-        return re.sub(r"(?<=://)([^/]*)/.*?(?=::|$)", r"\1", self._given, count=1)
 
     @property
     def _fs(self) -> Any:
@@ -143,7 +129,9 @@ class FsspecStore(StepwiseStore):
     def open(self, name: str) -> Any:
         with self._explained(name):
             file = self._fs.open(self._path(name), "rb", cache_type="none")
-        return reading_ahead(file, self._explained(name))
+        if hasattr(file, "cache"):  # Its errors are explained, and not those of its reader.
+            file.cache = GrowingCache(self._explained(name)(file.cache.fetcher), file.size)
+        return file
 
     def read(self, name: str) -> bytes | None:
         with self._explained(name), suppress(FileNotFoundError):
@@ -151,11 +139,9 @@ class FsspecStore(StepwiseStore):
         return None
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
-        def request() -> bytes:
-            with self._explained(name):
-                return self._get_range(name, start, stop)
-
-        return exactly(retried(request), start, stop, self.locate(name)) if start < stop else b""
+        request = partial(self._get_range, name, start, stop)
+        data = self._request(request, name) if start < stop else b""
+        return exactly(data, start, stop, self.locate(name))
 
     def _get_range(self, name: str, start: int, stop: int) -> bytes:
         # Without a call for ranges, a file system opens the file, and would read ahead.
@@ -227,6 +213,10 @@ class FsspecStore(StepwiseStore):
             upload.close()
             self._delete(name)
 
+    def _request(self, call: Callable[[], Result], name: str) -> Result:
+        """Repeat `call` while it fails in a way that may pass, and explain the rest."""
+        return retried(self._explained(name)(call))
+
     @contextmanager
     def _explained(self, name: str = "") -> Iterator[None]:
         try:
@@ -272,8 +262,7 @@ class AzureStore(FsspecStore):
 
     def copy(self, name: str, receipt: UploadReceipt | None, new_name: str) -> UploadReceipt:
         def require_finished() -> None:
-            with self._explained(new_name):
-                status = self._ask(new_name, "get_blob_properties").copy.status
+            status = self._ask(new_name, "get_blob_properties").copy.status
             problem = f"Azure did not finish copying {self.locate(name)} to {new_name}"
             if status == "pending":
                 raise TransientError(f"{problem} in time.", _COPY_POLLS)
@@ -281,7 +270,7 @@ class AzureStore(FsspecStore):
                 raise OutageError(f"{problem}: it is {status}. Run again.")
 
         super().copy(name, receipt, new_name)
-        retried(require_finished)
+        self._request(require_finished, new_name)
         return {}
 
     def _find(self) -> Mapping[str, Details]:

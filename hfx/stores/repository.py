@@ -20,6 +20,7 @@ from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationCopy,
     CommitOperationDelete,
+    constants,
     try_to_load_from_cache,
 )
 
@@ -29,7 +30,6 @@ from hfx.stores import compat
 from hfx.stores.base import Change, FileInfo, Listing, Removal, UploadReceipt
 from hfx.stores.hub import HubStore, Login, NoEntryError
 from hfx.stores.local import LocalStore
-from hfx.stores.requests import Result
 
 _URL = re.compile(
     r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)"
@@ -52,10 +52,12 @@ class RepositoryStore(HubStore):
         if named and access.revision not in (None, named):
             raise HfxError(f"{url} and revision={access.revision!r} disagree. Give only one.")
         self.repo_id: str = match["repo"]
+        self._target = {"repo_id": self.repo_id, "repo_type": "dataset"}
         self.revision: str = named or access.revision or "main"
         self._access = access
         self._head: str | None = None
-        super().__init__(Login.of(access.token), match["folder"] or "", access.private)
+        login = Login(access.token, constants.ENDPOINT)
+        super().__init__(login, match["folder"] or "", access.private)
 
     def files(self, depth: int | None = None) -> Listing:
         return self._inside(self._tree(self._refresh(), self.folder, recursive=depth != 1), depth)
@@ -64,9 +66,8 @@ class RepositoryStore(HubStore):
         """Asking about many files of one folder costs one API call, as the Hub allows few."""
         url, path = self._url_at(self.revision, name), self._path(name)
         with suppress(NoEntryError):
-            commit = self._head = self._request(
-                lambda: self._client.metadata(url), name
-            ).commit_hash
+            found = self._request(lambda: self._client.metadata(url), name)
+            commit = self._head = found.commit_hash
             return self._tree(commit, posixpath.dirname(path), recursive=False).get(path)
         return None
 
@@ -77,7 +78,7 @@ class RepositoryStore(HubStore):
     def keep_in_cache(self, name: str) -> None:
         """Put a file of this commit into the cache of the Hub's client."""
         with suppress(HfxError), compat.without_progress_bars():  # The cache may be read-only.
-            self._call(self._api.hf_hub_download, filename=self._path(name), revision=self._commit)
+            self._call("hf_hub_download", filename=self._path(name), revision=self._commit)
 
     def cached(self, name: str) -> LocalStore | None:
         """What is cached of the commit from which `name` came last. Its folder is named so."""
@@ -164,17 +165,17 @@ class RepositoryStore(HubStore):
         return self._scratch_for(self.repo_id)
 
     def _is_private(self) -> bool:
-        return bool(self._call(self._api.repo_info, expand=["private"]).private)
+        return bool(self._call("repo_info", expand=["private"]).private)
 
     def _create(self, private: bool) -> None:
-        self._call(self._api.create_repo, private=private, exist_ok=True)
+        self._call("create_repo", private=private, exist_ok=True)
 
     def _create_branch(self) -> None:
         if self.revision != "main" and not self.revision.startswith("refs/"):
             try:
                 self._refresh()
             except MissingError:
-                self._call(self._api.create_branch, branch=self.revision, exist_ok=True)
+                self._call("create_branch", branch=self.revision, exist_ok=True)
 
     def _upload(self, name: str, path: Path) -> UploadReceipt:
         operation = self._request(lambda: CommitOperationAdd(name, path), name)
@@ -185,7 +186,7 @@ class RepositoryStore(HubStore):
 
     def _preupload(self, operation: Any) -> None:
         target = {"revision": self.revision, "create_pr": self._needs_pull_request}
-        self._call(self._api.preupload_lfs_files, additions=[operation], **target)
+        self._call("preupload_lfs_files", additions=[operation], **target)
         self._refuse_ignored(operation)
 
     def _commit_once(
@@ -212,10 +213,9 @@ class RepositoryStore(HubStore):
             if not (todo := operations(head)):
                 return []
             tried = True
-            done = self._api.create_commit(
-                self.repo_id,
-                todo,
-                repo_type="dataset",
+            done = self._client.login.api.create_commit(
+                **self._target,
+                operations=todo,
                 revision=self.revision,
                 parent_commit=head.revision if conditional else None,
                 create_pr=self._needs_pull_request,
@@ -238,10 +238,10 @@ class RepositoryStore(HubStore):
         return self._access.create_pr and not self.revision.startswith("refs/pr/")
 
     def _find_pull_request(self, mark: str) -> None:
-        refs = self._call(self._api.list_repo_refs, include_pull_requests=True).pull_requests
+        refs = self._call("list_repo_refs", include_pull_requests=True).pull_requests
         newest = sorted((ref.ref for ref in refs or []), key=lambda ref: (len(ref), ref))
         for ref in newest[-_RECENT_PULL_REQUESTS:]:
-            if self._call(self._api.get_paths_info, paths=[mark], revision=ref):
+            if self._call("get_paths_info", paths=[mark], revision=ref):
                 self.revision = ref
 
     @property
@@ -249,10 +249,6 @@ class RepositoryStore(HubStore):
         is_ref = self.revision.startswith("refs/")
         revision = self.revision if is_ref else self.revision.replace("/", "%2F")
         return f"hf://datasets/{self.repo_id}{'' if revision == 'main' else f'@{revision}'}"
-
-    @property
-    def _api(self) -> Any:
-        return self._client.login.api
 
     @property
     def _commit(self) -> str:
@@ -266,9 +262,7 @@ class RepositoryStore(HubStore):
     def _refresh(self) -> str:
         head = self.revision
         if head != self._head:  # Otherwise it is pinned.
-            head = self._head = self._call(
-                self._api.repo_info, revision=self.revision, expand=["sha"]
-            ).sha
+            head = self._head = self._call("repo_info", revision=head, expand=["sha"]).sha
         return head
 
     def _tree(self, commit: str, folder: str, *, recursive: bool) -> Listing:
@@ -283,9 +277,6 @@ class RepositoryStore(HubStore):
     def _url_at(self, revision: str, name: str) -> str:
         root = f"{self._client.login.endpoint}/datasets/{self.repo_id}"
         return f"{root}/resolve/{quote(revision, safe='')}/{quote(self._path(name))}"
-
-    def _call(self, method: Callable[..., Result], **arguments: Any) -> Result:
-        return self._request(lambda: method(repo_id=self.repo_id, repo_type="dataset", **arguments))
 
 
 @lru_cache(maxsize=16)

@@ -6,12 +6,12 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
 
 from fsspec.spec import AbstractBufferedFile
 
 from hfx.common.errors import OutageError
 from hfx.common.progress import log
+from hfx.common.threads import Result
 from hfx.stores.compat import GrowingCache
 
 FIRST_WAIT = 0.5
@@ -21,8 +21,6 @@ _COLLISIONS = 100
 _QUIET_SECONDS = 10
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection_string", re.IGNORECASE)
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
-
-Result = TypeVar("Result")
 
 
 class TransientError(OutageError):
@@ -100,10 +98,3 @@ class RangeFile(AbstractBufferedFile):  # type: ignore[misc]
         super().__init__(None, name, size=size, cache_type="none")
         self.details = {"name": name, "size": size, "type": "file"}
         self.cache = GrowingCache(fetch, size)
-
-
-def reading_ahead(file: Any, explained: Callable[[Any], Any]) -> Any:
-    """An fsspec file whose errors, and only those, are explained."""
-    if hasattr(file, "cache"):
-        file.cache = GrowingCache(explained(file.cache.fetcher), file.size)
-    return file

@@ -51,12 +51,14 @@ class S3Store(FsspecStore):
 
     @property
     def _fs(self) -> Any:
-        return self._connected(self.options, self._connection)
+        return self._client("files")
 
-    def _connected(self, options: Mapping[str, Any], key: str) -> Any:
+    def _client(self, purpose: str, **settings: Any) -> Any:
         """A client reads plain keys only once, so renewed keys need a new one."""
-        options = {**options, "skip_instance_cache": True}
-        return filesystem(self._given, options, f"{key} {_version_of_keys()}")
+        config = {**self.options["config_kwargs"], **settings}
+        options = {**self.options, "config_kwargs": config, "skip_instance_cache": True}
+        key = f"{self._connection} {purpose} {_version_of_keys()}"
+        return filesystem(self._given, options, key)
 
     def open(self, name: str) -> Any:
         def with_current_keys(start: int, stop: int) -> bytes:
@@ -86,7 +88,8 @@ class S3Store(FsspecStore):
                 head = self._call("head_object", name)
             except PermissionError:
                 # To those who may not list, S3 does not tell a missing file from a forbidden one.
-                if self._is_listed(name):
+                bucket, _, key = self._path(name).partition("/")
+                if _first_key(self._fs, bucket, key) == key:
                     raise
                 return None
             return file_info({**head, "size": head["ContentLength"]})
@@ -99,16 +102,6 @@ class S3Store(FsspecStore):
             if self.info(name):
                 raise
         return None
-
-    def _is_listed(self, name: str) -> bool:
-        bucket, _, key = self._path(name).partition("/")
-        try:
-            page = self._fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
-        except PermissionError as error:
-            if _code(error) not in _DENIED:
-                raise
-            return False
-        return any(each["Key"] == key for each in page.get("Contents", []))
 
     def _write(self, name: str, data: bytes) -> None:
         with self._explained(name):
@@ -144,9 +137,7 @@ class S3Store(FsspecStore):
 
     def _signed_url(self, path: str, seconds: int) -> str:
         # For URLs, botocore still defaults to a signature that new buckets refuse.
-        config = {**self.options["config_kwargs"], "signature_version": "s3v4"}
-        options = {**self.options, "config_kwargs": config}
-        return str(self._connected(options, f"{self._connection} signing").url(path, seconds))
+        return str(self._client("signing", signature_version="s3v4").url(path, seconds))
 
     def _path(self, name: str = "") -> str:
         return posixpath.join(self._given.removeprefix("s3://"), name).rstrip("/")
@@ -184,17 +175,10 @@ class S3Store(FsspecStore):
         """Fail at once on a wrong address or key, where the usual retries take minutes."""
         if self._reached:
             return
-        config = {**self.options.get("config_kwargs", {}), **_IMPATIENT}
         with self._explained():
-            bucket, prefix = self._split()
-            options = {**self.options, "config_kwargs": config}
-            probe = self._connected(options, f"{self._connection} probe")
+            probe = self._client("probe", **_IMPATIENT)
             probe.retries = 2
-            try:
-                probe.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
-            except PermissionError as error:
-                if _code(error) not in _DENIED:  # Reading a named file needs no right to list.
-                    raise
+            _first_key(probe, *self._split())
         self._reached = True
 
     def _swap(self, swap: Swap) -> None:
@@ -249,6 +233,17 @@ class S3Store(FsspecStore):
         if isinstance(error, _UNREACHABLE):
             return TransientError(f"The endpoint of {where} cannot be reached. ({detail})")
         return super()._explain(error, where, detail)
+
+
+def _first_key(fs: Any, bucket: str, prefix: str) -> str | None:
+    """None also without the right to list, which reading a named file does not need."""
+    try:
+        page = fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+    except PermissionError as error:
+        if _code(error) not in _DENIED:
+            raise
+        return None
+    return next((each["Key"] for each in page.get("Contents", [])), None)
 
 
 def _version_of_keys() -> int:

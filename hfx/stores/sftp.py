@@ -16,7 +16,7 @@ from hfx.stores.base import PARTIAL, File, Range, Removal, Upload, UploadReceipt
 from hfx.stores.compat import hard_link
 from hfx.stores.local import limits_of
 from hfx.stores.remote import DeniedError, Details, FsspecStore, RemoteUpload, filesystem
-from hfx.stores.requests import RangeFile, retried
+from hfx.stores.requests import RangeFile
 
 # A draft that outlasts a turn. Its name tells whose it is.
 _COPY = ".copy"
@@ -55,13 +55,13 @@ class SftpStore(FsspecStore):
         """One connection has them all in flight. `read` would wait for each 32 kB in turn."""
 
         def request() -> dict[Range, bytes]:
-            with self._explained(name), self._fs.open(self._path(name), "rb") as file:
+            with self._fs.open(self._path(name), "rb") as file:
                 size = file.stat().st_size
                 inside = sorted({(start, stop) for start, stop in ranges if start < stop <= size})
                 pieces = file.readv([(start, stop - start) for start, stop in inside])
                 return dict(zip(inside, pieces, strict=True))
 
-        found = retried(request)
+        found = self._request(request, name)
         return [exactly(found.get(each, b""), *each, self.locate(name)) for each in ranges]
 
     def as_private_as(self, files: Iterable[File]) -> "SftpStore":
@@ -140,11 +140,11 @@ class SftpStore(FsspecStore):
                 raise
 
     def _remove(self, removal: Removal) -> None:
-        if not removal.move_to:
-            return super()._remove(removal)
-        with self._explained(removal.path), suppress(FileNotFoundError):
-            self._move(removal.path, removal.move_to)
-        return None
+        if removal.move_to:
+            with self._explained(removal.path), suppress(FileNotFoundError):
+                self._move(removal.path, removal.move_to)
+        else:
+            self.remove(removal.path)
 
     def _move(self, name: str, new_name: str) -> None:
         self._make_parent(new_name)
