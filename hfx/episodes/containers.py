@@ -5,7 +5,7 @@ import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -23,12 +23,11 @@ _CHUNK_CACHE = 32 << 20
 _SMALLEST_FRAME = 4096
 _CHUNK_ERRORS: Any = OSError, RuntimeError, ValueError, zlib.error
 _TENSOR_DTYPES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BOOL": "?",
+    "C64": "<c8",
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
 }
 _LONGEST_HEADER = 100_000_000  # The limit that safetensors sets.
 
@@ -83,9 +82,8 @@ class _Hdf5Tree(Tree):
             name: None if isinstance(given, self._h5py.Empty) else given
             for name, given in node.attrs.items()
         }
-        if isinstance(node, self._h5py.Dataset) and (
-            names := self._h5py.check_enum_dtype(node.dtype)
-        ):
+        is_array = isinstance(node, self._h5py.Dataset)
+        if is_array and (names := self._h5py.check_enum_dtype(node.dtype)):
             found.setdefault("enum", {name: int(number) for name, number in names.items()})
         return found
 
@@ -109,109 +107,88 @@ def _inflated(node: Any, rows: slice | None) -> Array | None:
     return frames
 
 
+class _Packed(NamedTuple):
+    """An array whose values lie one after the other in a stream."""
+
+    stream: IO[bytes]
+    start: int
+    leaf: Leaf
+    dtype: np.dtype[Any]
+    by_column: bool = False
+
+    def values(self, first: int, count: int) -> Array:
+        self.stream.seek(self.start + first * self.dtype.itemsize)
+        return np.frombuffer(self.stream.read(count * self.dtype.itemsize), self.dtype, count)
+
+
+class _PackedTree(FlatTree):
+    """Packed arrays, grouped by the slashes in their names."""
+
+    def __init__(self, arrays: dict[str, _Packed], about: dict[str, Any], sequential: bool) -> None:
+        super().__init__(list(arrays))
+        self._arrays, self._about, self.sequential = arrays, about, sequential
+        self._whole: dict[str, Array] = {}
+
+    def leaf(self, path: str) -> Leaf | None:
+        return self._arrays[path].leaf if path in self._arrays else None
+
+    def read(self, path: str, rows: slice | None = None) -> Array:
+        array = self._arrays[path]
+        shape = array.leaf.shape
+        if rows is None:
+            flat = array.values(0, math.prod(shape))
+            return flat.reshape(shape, order="F" if array.by_column else "C")
+        if array.by_column:  # Its rows lie scattered through the whole array.
+            if path not in self._whole:
+                self._whole[path] = self.read(path)
+            return self._whole[path][rows]
+        width, count = math.prod(shape[1:]), rows.stop - rows.start
+        return array.values(rows.start * width, count * width).reshape(count, *shape[1:])
+
+    def attributes(self, path: str) -> dict[str, Any]:
+        return {} if path else dict(self._about)
+
+
 @contextmanager
 def open_npz(file: File) -> Iterator[Tree]:
     with file.open() as stream, zipfile.ZipFile(stream) as archive:
         names = [name for name in archive.namelist() if not name.endswith("/")]
         if others := [name for name in names if not name.endswith(".npy")]:
             raise HfxError(f"{file} holds {others[0]!r}, which is not an array.")
-        yield _NpzTree({name.removesuffix(".npy"): _member(archive.open(name)) for name in names})
+        arrays = {name.removesuffix(".npy"): _npy(archive.open(name)) for name in names}
+        yield _PackedTree(arrays, {}, sequential=True)
 
 
-class _Member(NamedTuple):
-    """One array of an archive, and where its values start."""
-
-    stream: IO[bytes]
-    start: int
-    shape: tuple[int, ...]
-    by_column: bool
-    dtype: np.dtype[Any]
-
-
-def _member(stream: IO[bytes]) -> _Member:
+def _npy(stream: IO[bytes]) -> _Packed:
     is_first = npy.read_magic(stream) == (1, 0)
-    header = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
-    return _Member(stream, stream.tell(), *header)
-
-
-class _NpzTree(FlatTree):
-    """The arrays of an archive."""
-
-    sequential = True
-
-    def __init__(self, members: dict[str, _Member]) -> None:
-        super().__init__(list(members))
-        self._members = members
-        self._whole: dict[str, Array] = {}
-
-    def leaf(self, path: str) -> Leaf | None:
-        if (member := self._members.get(path)) is None:
-            return None
-        pickled = member.dtype.hasobject
-        return Leaf(member.shape, "pickled objects" if pickled else dtype_name(member.dtype))
-
-    def read(self, path: str, rows: slice | None = None) -> Array:
-        member = self._members[path]
-        if rows is None:
-            flat = self._values(member, 0, math.prod(member.shape))
-            return flat.reshape(member.shape, order="F" if member.by_column else "C")
-        if member.by_column:  # Its rows lie scattered through the whole array.
-            if path not in self._whole:
-                self._whole[path] = self.read(path)
-            return self._whole[path][rows]
-        width, count = math.prod(member.shape[1:]), rows.stop - rows.start
-        return self._values(member, rows.start * width, count * width).reshape(
-            count, *member.shape[1:]
-        )
-
-    def _values(self, member: _Member, first: int, count: int) -> Array:
-        member.stream.seek(member.start + first * member.dtype.itemsize)
-        return np.frombuffer(member.stream.read(count * member.dtype.itemsize), member.dtype, count)
+    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    shape, by_column, dtype = read_header(stream)
+    leaf = Leaf(shape, "pickled objects" if dtype.hasobject else dtype_name(dtype))
+    return _Packed(stream, stream.tell(), leaf, dtype, by_column)
 
 
 @contextmanager
 def open_safetensors(file: File) -> Iterator[Tree]:
     library = require("safetensors", "safetensors")
     with file.open() as stream:
-        path = file.local_path
-        yield _SafetensorsTree(stream, file.info.size, path and library.safe_open(path, "numpy"))
-
-
-class _SafetensorsTree(FlatTree):
-    """Tensors, grouped by the slashes in their names."""
-
-    def __init__(self, stream: BinaryIO, size: int, local: Any) -> None:
-        self._stream, self._local = stream, local
+        if file.local_path:  # The library checks the header, but only of a file that it can map.
+            library.safe_open(file.local_path, "numpy")
         length = int.from_bytes(stream.read(8), "little")
-        self._header = json.loads(stream.read(min(length, _LONGEST_HEADER)))
-        self._start = 8 + length
-        self._metadata = self._header.pop("__metadata__", None) or {}
-        ends = [entry["data_offsets"][1] for entry in self._header.values()]
-        if self._start + max(ends, default=0) != size:
+        header = json.loads(stream.read(min(length, _LONGEST_HEADER)))
+        about, start = header.pop("__metadata__", None) or {}, 8 + length
+        ends = [entry["data_offsets"][1] for entry in header.values()]
+        if start + max(ends, default=0) != file.info.size:
             raise ValueError("its size is not the one that its header gives")
-        super().__init__(list(self._header))
+        arrays = {name: _tensor(stream, start, entry) for name, entry in header.items()}
+        yield _PackedTree(arrays, about, sequential=False)
 
-    def leaf(self, path: str) -> Leaf | None:
-        entry = self._header.get(path)
-        return entry and Leaf(
-            tuple(entry["shape"]), _TENSOR_DTYPES.get(entry["dtype"], entry["dtype"])
-        )
 
-    def read(self, path: str, rows: slice | None = None) -> Array:
-        leaf = self.leaf(path)
-        assert leaf
-        shape = leaf.shape if rows is None else (rows.stop - rows.start, *leaf.shape[1:])
-        if self._local and math.prod(shape):
-            found = (
-                self._local.get_tensor(path) if rows is None else self._local.get_slice(path)[rows]
-            )
-            return np.asarray(found)
-        dtype = np.dtype(leaf.dtype).newbyteorder("<")
-        skipped = rows.start * math.prod(shape[1:]) * dtype.itemsize if rows else 0
-        self._stream.seek(self._start + self._header[path]["data_offsets"][0] + skipped)
-        return np.frombuffer(self._stream.read(math.prod(shape) * dtype.itemsize), dtype).reshape(
-            shape
-        )
-
-    def attributes(self, path: str) -> dict[str, Any]:
-        return {} if path else dict(self._metadata)
+def _tensor(stream: IO[bytes], start: int, entry: dict[str, Any]) -> _Packed:
+    shape, (first, end) = tuple(entry["shape"]), entry["data_offsets"]
+    if entry["dtype"] not in _TENSOR_DTYPES:  # It is left out, or refused by this name.
+        name = "bfloat16" if entry["dtype"] == "BF16" else entry["dtype"]
+        return _Packed(stream, start + first, Leaf(shape, name), np.dtype("V"))
+    dtype = np.dtype(_TENSOR_DTYPES[entry["dtype"]])
+    if end - first != math.prod(shape) * dtype.itemsize:
+        raise ValueError("a tensor's size does not fit its shape")
+    return _Packed(stream, start + first, Leaf(shape, dtype.name), dtype)

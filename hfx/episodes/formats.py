@@ -22,16 +22,8 @@ from hfx.episodes.containers import open_hdf5, open_npz, open_safetensors
 from hfx.episodes.layouts import Episode, Layout, Location, find_layout, with_frames
 from hfx.episodes.model import ID, timeline
 from hfx.episodes.reading import EpisodeIndex
-from hfx.episodes.rows import (
-    ArrayPart,
-    Opener,
-    RowForm,
-    arrow_dtype,
-    as_json,
-    row_form,
-    without_gaps,
-)
-from hfx.episodes.tree import Leaf, Tree
+from hfx.episodes.rows import ArrayPart, RowForm, arrow_dtype, as_json, row_form, without_gaps
+from hfx.episodes.tree import Leaf, Opener, Tree
 from hfx.episodes.zarr import NODE_FILES, open_zarr_folder, open_zarr_zip
 from hfx.format.manifest import Details
 from hfx.format.names import Key
@@ -76,11 +68,11 @@ def array_source(groups: Groups, request: Request) -> Source:
 
 def _earlier(request: Request, key: Key) -> EpisodeIndex | None:
     """The rows that a split is appended to."""
-    snapshot = request.appended_to
-    records = (
-        [each for each in snapshot.splits if each.key == key and each.shards] if snapshot else []
-    )
-    return EpisodeIndex(snapshot, records[0]) if snapshot and records else None
+    if snapshot := request.appended_to:
+        for record in snapshot.splits:
+            if record.key == key and record.shards:
+                return EpisodeIndex(snapshot, record)
+    return None
 
 
 def _split(
@@ -270,9 +262,8 @@ def _write_array(member: Any, tree: Tree, path: str, leaf: Leaf) -> None:
         npy.write_array(member, array.view(array.dtype.str), allow_pickle=False)
         return
     dtype = np.dtype(leaf.dtype)
-    npy.write_array_header_2_0(
-        member, {"descr": dtype.str, "fortran_order": False, "shape": leaf.shape}
-    )
+    header = {"descr": dtype.str, "fortran_order": False, "shape": leaf.shape}
+    npy.write_array_header_2_0(member, header)
     step = max(1, _VALUES_AT_ONCE // math.prod(leaf.shape[1:]))
     for start in range(0, leaf.shape[0], step):
         rows = tree.read(path, slice(start, min(start + step, leaf.shape[0])))

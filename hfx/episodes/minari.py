@@ -15,13 +15,14 @@ import pyarrow.parquet as pq
 from hfx.common.text import natural_order
 from hfx.data.reshape import is_list_type, list_lengths
 from hfx.episodes.containers import open_hdf5
-from hfx.episodes.tree import Array, FlatTree, Leaf, Tree, WithFrames, dtype_name, join
+from hfx.episodes.tree import Array, Leaf, Tree, WithFrames, dtype_name, join
 from hfx.stores.base import File
 
 METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"
 _PADDED = ("actions", "rewards", "terminations", "truncations")
 
 Space = Mapping[str, Any]
+Arrays = dict[str, tuple[Leaf, Array]]
 
 
 def read_json(file: File) -> dict[str, Any]:
@@ -79,22 +80,26 @@ class _TablesTree(Tree):
     def children(self, path: str) -> list[str]:
         if not path:
             return list(self._files)
-        episode, _, inner = path.partition("/")
-        return self._episode(episode).children(inner)
+        prefix = f"{path}/"
+        inside = [name.removeprefix(prefix) for name in self._of(path) if name.startswith(prefix)]
+        return list(dict.fromkeys(name.partition("/")[0] for name in inside))
 
     def leaf(self, path: str) -> Leaf | None:
-        episode, _, inner = path.partition("/")
-        return self._episode(episode).leaf(inner) if inner else None
+        found = self._of(path).get(path)
+        return found[0] if found else None
 
     def read(self, path: str, rows: slice | None = None) -> Array:
-        episode, _, inner = path.partition("/")
-        return self._episode(episode).read(inner, rows)
+        return self._of(path)[path][1][rows or ...]
 
     def attributes(self, path: str) -> dict[str, Any]:
         files = [file for file in self._files.get(path, ()) if file.name.endswith(METADATA)]
         return dict(_flattened(read_json(files[0]), "")) if files else {}
 
-    def _load(self, episode: str) -> "_Arrays":
+    def _of(self, path: str) -> Arrays:
+        """The arrays of the episode that `path` lies in."""
+        return self._episode(path.partition("/")[0])
+
+    def _load(self, episode: str) -> Arrays:
         tables = []
         for file in self._files[episode]:
             if (suffix := posixpath.splitext(file.name)[1]) != ".json":
@@ -103,25 +108,22 @@ class _TablesTree(Tree):
                     opened = reader(pa.BufferReader(stream.read()))
                 tables.append(opened.read() if suffix == ".parquet" else opened.read_all())
         table = pa.concat_tables(tables)
-        leaves: dict[str, tuple[Leaf, Array]] = {}
+        found: Arrays = {}
         for member, column in zip(table.schema, table.columns, strict=True):
             array = column.combine_chunks()
-            leaves |= self._leaves(
-                array[:-1] if member.name in _PADDED else array, member, member.name
-            )
-        return _Arrays(leaves)
+            steps = array[:-1] if member.name in _PADDED else array
+            found |= self._arrays(steps, member, join(episode, member.name))
+        return found
 
-    def _leaves(
-        self, array: pa.Array, member: pa.Field, path: str
-    ) -> dict[str, tuple[Leaf, Array]]:
+    def _arrays(self, array: pa.Array, member: pa.Field, path: str) -> Arrays:
         if pa.types.is_struct(array.type):
             is_tuple = [each.name for each in array.type] == list(map(str, range(len(array.type))))
-            found: dict[str, tuple[Leaf, Array]] = {}
+            found: Arrays = {}
             for inner, child in zip(array.type, array.flatten(), strict=True):
                 name = f"_index_{inner.name}" if is_tuple else inner.name
-                found |= self._leaves(child, inner, join(path, name))
+                found |= self._arrays(child, inner, join(path, name))
             return found
-        stated, is_image = self._spaces.get(path, (None, False))
+        stated, is_image = self._spaces.get(path.partition("/")[2], (None, False))
         if (given := (member.metadata or {}).get(b"shape")) is not None:
             stated = tuple(int(size) for size in given.split(b",") if size)
         shape = [len(array)]
@@ -137,25 +139,11 @@ class _TablesTree(Tree):
             dtype = f"{item.type} with gaps"
         elif pa.types.is_binary(item.type):
             dtype = "jpeg" if is_image else "binary"
+        elif pa.types.is_string(item.type):
+            dtype = "string"
         else:
-            dtype = (
-                "string" if pa.types.is_string(item.type) else dtype_name(np.asarray(item).dtype)
-            )
+            dtype = dtype_name(np.asarray(item).dtype)
         return {path: (Leaf(tuple(shape), dtype, ragged), values)}
-
-
-class _Arrays(FlatTree):
-    """The arrays of one episode, in memory."""
-
-    def __init__(self, leaves: dict[str, tuple[Leaf, Array]]) -> None:
-        super().__init__(list(leaves))
-        self._leaves = leaves
-
-    def leaf(self, path: str) -> Leaf | None:
-        return self._leaves[path][0] if path in self._leaves else None
-
-    def read(self, path: str, rows: slice | None = None) -> Array:
-        return self._leaves[path][1][rows or ...]
 
 
 def _flattened(content: Mapping[str, Any], path: str) -> Iterator[tuple[str, Any]]:

@@ -3,8 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
@@ -75,23 +74,16 @@ class Roles:
     def of(cls, calls: Sequence[Metadata], spec: Spec) -> "Roles":
         """From the metadata of each call that added rows. Columns may have been dropped since."""
         each = [_stated(call, spec) for call in calls] or [_guessed(spec, _has_steps(spec))]
-        roles = reduce(cls._merge, each)
-        return replace(
-            roles,
-            id=roles.id if roles.id in spec else None,
-            step=roles.step if roles.step in spec else None,
-            next={
-                name: later for name, later in roles.next.items() if {name, later} <= spec.keys()
-            },
-        )
-
-    def _merge(self, later: "Roles") -> "Roles":
-        return replace(
-            self,
-            untimed=list(dict.fromkeys([*self.untimed, *later.untimed])),
-            next={**self.next, **later.next},
-            flags=list(dict.fromkeys([*self.flags, *later.flags])),
-            is_guess=self.is_guess or later.is_guess,
+        first = each[0]
+        later = {name: column for roles in each for name, column in roles.next.items()}
+        return cls(
+            first.by_step,
+            first.id if first.id in spec else None,
+            first.step if first.step in spec else None,
+            list(dict.fromkeys(name for roles in each for name in roles.untimed)),
+            {name: column for name, column in later.items() if {name, column} <= spec.keys()},
+            list(dict.fromkeys(name for roles in each for name in roles.flags)),
+            any(roles.is_guess for roles in each),
         )
 
 

@@ -3,8 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from hfx.data.schema import Schema
 from hfx.data.spec import Spec, list_of, value, with_text_as_strings
 from hfx.episodes.layouts import Episode
 from hfx.episodes.model import ID, NEXT, STEP, Names, Roles
-from hfx.episodes.tree import Array, Leaf, Tree, dtype_name, join
+from hfx.episodes.tree import Array, Leaf, Opener, Tree, dtype_name, join
 from hfx.sources.base import Batch, Part, ReadContext
 from hfx.stores.base import File
 
@@ -29,8 +28,6 @@ _NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _TIMES = re.compile(r"(datetime|timedelta)64\[(s|ms|us|ns)\]")
 # Arrow counts the values of a column in 31 bits, and Parquet the bytes of a page.
 _LARGEST_ROW = 2 * 10**9
-
-Opener = Callable[[], AbstractContextManager[Tree]]
 
 
 def arrow_dtype(dtype: str, name: str) -> str:
@@ -50,10 +47,10 @@ class Column:
 
     name: str
     dtype: str
-    shape: tuple[int | None, ...]
-    ragged: bool
-    is_optional: bool
-    is_promoted: bool
+    shape: tuple[int | None, ...] = ()
+    ragged: bool = False
+    is_optional: bool = False
+    is_promoted: bool = False
     # Whether its first axis is time, so that it can be cut into steps.
     is_timed: bool = False
 
@@ -99,9 +96,8 @@ class Column:
         else:
             values = self._values(flat)
         for axis in range(array.ndim - 1, 0, -1):
-            offsets = (
-                np.arange(math.prod(array.shape[:axis]) + 1, dtype=np.int32) * array.shape[axis]
-            )
+            count = math.prod(array.shape[:axis])
+            offsets = np.arange(count + 1, dtype=np.int32) * array.shape[axis]
             values = pa.ListArray.from_arrays(pa.array(offsets), values)
         return conform(values, target)
 
@@ -150,7 +146,7 @@ class AttributeColumn:
         if self.is_native and given is not None:
             array = np.asarray(given, object if isinstance(given, bytes) else None)[None]
             dtype = "binary" if isinstance(given, bytes) else dtype_name(array.dtype)
-            return Column(self.name, dtype, (), False, False, False).to_arrow(array, target)
+            return Column(self.name, dtype).to_arrow(array, target)
         row, schema = {self.name: as_json(given, self.name)}, Schema({self.name: self.spec})
         return build_table([row], {self.name: self.inferred}, schema).column(0).chunk(0)
 

@@ -4,6 +4,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ FRAME_SIZES = "compress_len"
 _PICTURE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n")
 
 Array = npt.NDArray[Any]
+Opener = Callable[[], AbstractContextManager["Tree"]]
 
 
 class Leaf(NamedTuple):

@@ -82,23 +82,19 @@ class _ZarrTree(FlatTree):
         self._zarr = require("zarr", "zarr")
         self._is_zarr3 = int(self._zarr.__version__.partition(".")[0]) >= 3
         self._read, self._shard = read, shard
-        # A store that is a single array shows it under a name.
-        self._alias = "array" if self._describe("", node_files)[0] else ""
         self._node_files = set(node_files)
-        super().__init__(
-            [self._alias] if self._alias else sorted(map(posixpath.dirname, node_files))
-        )
+        # A store that is a single array shows it under a name.
+        self._is_single = self._array_metadata("") is not None
+        folders = sorted(map(posixpath.dirname, node_files))
+        super().__init__(["array"] if self._is_single else folders)
         self._array = cache(self._open)
         self._held: dict[str, tuple[int, Array]] = {}
 
     def leaf(self, path: str) -> Leaf | None:
-        is_array, meta = self._describe(self._key(path), self._node_files)
-        if not is_array:
+        if (meta := self._array_metadata(self._key(path))) is None:
             return None
-        codecs = {
-            codec.get("id")
-            for codec in [*(meta.get("filters") or []), meta.get("compressor") or {}]
-        }
+        stages = [*(meta.get("filters") or []), meta.get("compressor") or {}]
+        codecs = {codec.get("id") for codec in stages}
         if "pickle" in codecs:
             return Leaf(tuple(meta["shape"]), "pickled objects")
         codecs |= {codec.get("name") for codec in meta.get("codecs", [])}
@@ -118,7 +114,7 @@ class _ZarrTree(FlatTree):
         return held[rows.start - start : rows.stop - start]
 
     def attributes(self, path: str) -> dict[str, Any]:
-        if self._alias and not path:
+        if self._is_single and not path:
             return {}
         key = self._key(path)
         if join(key, "zarr.json") in self._node_files:
@@ -126,25 +122,26 @@ class _ZarrTree(FlatTree):
         return self._json(join(key, ".zattrs"))
 
     def _key(self, path: str) -> str:
-        return "" if self._alias else path
+        return "" if self._is_single else path
 
-    def _describe(self, key: str, node_files: Any) -> tuple[bool, dict[str, Any]]:
-        if join(key, "zarr.json") in node_files:
+    def _array_metadata(self, key: str) -> dict[str, Any] | None:
+        """None for a group."""
+        if join(key, "zarr.json") in self._node_files:
             if not self._is_zarr3:
                 raise HfxError(
                     "Version 3 of Zarr needs zarr 3, and that needs Python 3.11 or later."
                 )
             meta = self._json(join(key, "zarr.json"))
-            return meta.get("node_type") == "array", meta
-        is_array = join(key, ".zarray") in node_files
-        return is_array, self._json(join(key, ".zarray")) if is_array else {}
+            return meta if meta.get("node_type") == "array" else None
+        name = join(key, ".zarray")
+        return self._json(name) if name in self._node_files else None
 
     def _json(self, key: str) -> dict[str, Any]:
         return dict(json.loads(self._read(key) or b"{}"))
 
     def _open(self, path: str) -> Any:
         key = self._key(path)
-        meta = self._describe(key, self._node_files)[1]
+        meta = self._array_metadata(key) or {}
         last = meta.get("compressor") or (meta.get("codecs") or [{}])[-1]
         read = partial(_whole_blosc, self._read) if "blosc" in last.values() else self._read
         if not self._is_zarr3:
