@@ -3,8 +3,9 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,9 @@ from hfx.stores import open_store
 from hfx.stores.base import Store
 from hfx.stores.local import LocalStore
 from hfx.stores.repository import RepositoryStore
+
+# Calls stock `load_dataset` for a config and a split.
+Loader = Callable[[str, Any], Any]
 
 
 def load(
@@ -54,116 +58,103 @@ def load(
     except OutageError as outage:
         if not (repository and (cached := repository.cached(names.CARD))):
             raise
-        return _load_offline(repository, Snapshot.read(cached), name, split, arguments, outage)
+        snapshot = Snapshot.read(cached)
+        try:
+            return _load_offline(repository, snapshot, name, split, arguments)
+        except HfxError as error:
+            raise OutageError(f"{outage} {error}") from None
     _require_export(snapshot)
     if repository and snapshot.manifest_path:
         repository.keep_in_cache(snapshot.manifest_path)
-    return _load(snapshot, name, split, _Loader(snapshot, arguments))
+    return _load(snapshot, name, split, arguments, partial(_by_stock, snapshot, arguments))
 
 
-def _load(snapshot: Snapshot, name: str | None, split: Any, loader: "_Loader") -> Any:
+def _load(
+    snapshot: Snapshot, name: str | None, split: Any, arguments: dict[str, Any], loader: Loader
+) -> Any:
     members = [
         replace(each, config=name, name=key) if name and name != each.config else each
         for key, each in snapshot.members(name).items()
     ]
-    config = members[0].config
     if not any(map(difference_to_stock, members)):
-        return loader.stock(config, split)
+        return loader(members[0].config, split)
+    by_name = {each.name: each for each in members}
+    restored = partial(_restored, by_name, arguments, loader)
     if split is None:
-        whole = IterableDatasetDict if loader.is_streaming else DatasetDict
-        return whole({each.name: loader.restored(members, each.name) for each in members})
+        whole = IterableDatasetDict if arguments["streaming"] else DatasetDict
+        return whole({each: restored(each) for each in by_name})
     if isinstance(split, list):
-        return [loader.restored(members, str(one)) for one in split]
-    return loader.restored(members, str(split))
+        return [restored(str(each)) for each in split]
+    return restored(str(split))
 
 
-class _Loader:
-    """Calls stock `load_dataset` on one export."""
-
-    def __init__(self, snapshot: Snapshot, arguments: dict[str, Any]) -> None:
-        self._snapshot, self._arguments = snapshot, arguments
-        self.is_streaming: bool = arguments["streaming"]
-
-    def stock(self, config: str, split: Any) -> Any:
-        snapshot, store = self._snapshot, self._snapshot.store
-        arguments = {**self._arguments, "split": split}
-        members = [each for each in snapshot.splits if each.card_config == config and each.patterns]
-        if options := store.fsspec_options():
-            arguments["storage_options"] = options
-        if any(each.foreign for each in members) and not store.has_history:
-            # Other tools reuse file names, and stock's caches go by names alone.
-            arguments.setdefault("download_mode", "force_redownload")
-        if arguments.get("filters") is not None:  # Stock would compare with the card's row counts.
-            arguments.setdefault("verification_mode", "no_checks")
-        # Where stock reads the card, it lists the files without the storage options.
-        call = None if options else stock.folder_call(store)
-        if call and names.STATE not in snapshot.files:
-            return _load_dataset(call[0], config, **{**call[1], **arguments})
-        arguments.setdefault("features", Schema(snapshot.features_of(members[0])).features)
-        files = stock.data_files(_plainly_named(store), members)
-        return _load_dataset("parquet", data_files=files, **arguments)
-
-    def restored(self, members: Sequence[SplitRecord], wanted: str) -> Any:
-        """One split by its saved name, which may be sliced or summed as stock allows."""
-        by_name = {each.name: each for each in members}
-        match = re.fullmatch(r"(.*?)(\[[^\[\]]*\])", wanted)
-        name, rows = match.groups() if match and wanted not in by_name else (wanted, "")
-        if name not in by_name:
-            terms = list(by_name) if wanted == "all" else wanted.split("+")
-            if terms == [wanted]:
-                raise HfxError(f"There is no split {wanted!r}. There are: {listed(by_name)}.")
-            return datasets.concatenate_datasets([self.restored(members, t.strip()) for t in terms])
-        split = by_name[name]
-        if split.patterns:
-            return self.stock(split.card_config, split.card_name + rows)
-        features = self._arguments.get("features") or Schema(split.features or {}).features
-        if self.is_streaming:
-            return IterableDataset.from_generator(_no_rows, features=features)
-        nothing = Schema(compat.spec_of(features)).arrow.empty_table()
-        return Dataset(nothing, info=datasets.DatasetInfo(features=features))
+def _restored(
+    splits: dict[str, SplitRecord], arguments: dict[str, Any], loader: Loader, wanted: str
+) -> Any:
+    """One split by its saved name, which may be sliced or summed as stock allows."""
+    match = re.fullmatch(r"(.*?)(\[[^\[\]]*\])", wanted)
+    name, rows = match.groups() if match and wanted not in splits else (wanted, "")
+    if name not in splits:
+        terms = list(splits) if wanted == "all" else wanted.split("+")
+        if terms == [wanted]:
+            raise HfxError(f"There is no split {wanted!r}. There are: {listed(splits)}.")
+        pieces = [_restored(splits, arguments, loader, term.strip()) for term in terms]
+        return datasets.concatenate_datasets(pieces)
+    split = splits[name]
+    if split.patterns:
+        return loader(split.card_config, split.card_name + rows)
+    features = arguments.get("features") or Schema(split.features or {}).features
+    if arguments["streaming"]:
+        return IterableDataset.from_generator(_no_rows, features=features)
+    nothing = Schema(compat.spec_of(features)).arrow.empty_table()
+    return Dataset(nothing, info=datasets.DatasetInfo(features=features))
 
 
-class _OfflineLoader(_Loader):
-    """Takes a repository from stock's cache, provided that it is of the cached card's commit."""
+def _by_stock(snapshot: Snapshot, given: dict[str, Any], config: str, split: Any) -> Any:
+    store, arguments = snapshot.store, {**given, "split": split}
+    members = [each for each in snapshot.splits if each.card_config == config and each.patterns]
+    if options := store.fsspec_options():
+        arguments["storage_options"] = options
+    if any(each.foreign for each in members) and not store.has_history:
+        # Other tools reuse file names, and stock's caches go by names alone.
+        arguments.setdefault("download_mode", "force_redownload")
+    if arguments.get("filters") is not None:  # Stock would compare with the card's row counts.
+        arguments.setdefault("verification_mode", "no_checks")
+    # Where stock reads the card, it lists the files without the storage options.
+    call = None if options else stock.folder_call(store)
+    if call and names.STATE not in snapshot.files:
+        return _load_dataset(call[0], config, **{**call[1], **arguments})
+    arguments.setdefault("features", Schema(snapshot.features_of(members[0])).features)
+    files = stock.data_files(_plainly_named(store), members)
+    return _load_dataset("parquet", data_files=files, **arguments)
 
-    def __init__(
-        self, snapshot: Snapshot, arguments: dict[str, Any], store: RepositoryStore
-    ) -> None:
-        super().__init__(snapshot, arguments)
-        self._store = store
 
-    def stock(self, config: str | None, split: Any) -> Any:
+def _load_offline(
+    store: RepositoryStore, cached: Snapshot, name: str | None, split: Any, given: dict[str, Any]
+) -> Any:
+    """Take a repository from stock's cache, provided that it is of the cached card's commit."""
+
+    def loader(config: str | None, split: Any) -> Any:
         try:
-            loaded = _load_dataset(self._store.repo_id, config, split=split, **self._arguments)
+            loaded = _load_dataset(store.repo_id, config, split=split, **given)
         except (OSError, ValueError) as error:
             raise HfxError(f"The cache does not have what was asked for. ({error})") from None
         # Stock takes the version that it unpacked last, whichever revision is asked for.
-        commit = Path(self._snapshot.store.url).name
+        commit = Path(cached.store.url).name
         for part in _datasets_in(loaded):
             if any(Path(file["filename"]).parent.name != commit for file in part.cache_files):
                 raise HfxError(f"Stock would take another version than {commit} from its cache.")
         return loaded
 
-
-def _load_offline(
-    store: RepositoryStore,
-    cached: Snapshot,
-    name: str | None,
-    split: Any,
-    arguments: dict[str, Any],
-    outage: OutageError,
-) -> Any:
-    if cached.marker and not cached.manifest:
+    if cached.manifest:
+        return _load(cached, name, split, given, loader)
+    if cached.marker:
         warnings.warn(
             f"Only load_dataset has cached {store}, so this gives what load_dataset gives. Splits "
             "that are empty, renamed or in a config of their own need one hfx.load online.",
             stacklevel=3,
         )
-    loader = _OfflineLoader(cached, arguments, store)
-    try:
-        return _load(cached, name, split, loader) if cached.manifest else loader.stock(name, split)
-    except HfxError as error:
-        raise OutageError(f"{outage} {error}") from None
+    return loader(name, split)
 
 
 def _load_dataset(*arguments: Any, **options: Any) -> Any:

@@ -69,21 +69,24 @@ def load_from_disk(
             damaged, or was replaced since.
     """
     splits = find_splits(dataset_path, name, Access(storage_options, token, revision=revision))
-    opened = (
-        [each.open() for each in splits.values()]
-        if split is None
-        else pieces_of(splits, str(split))
-    )
-    if (wanted := column_names(columns)) is not None:
-        # A split may lack a column, as a test set lacks its labels, but not all may.
-        require_columns(wanted, (name for each in opened for name in each.column_names))
-        opened = [d.select_columns([c for c in wanted if c in d.column_names]) for d in opened]
-    opened = [in_memory_if(keep_in_memory, each) for each in opened]
+    if split is None:
+        opened = [each.open() for each in splits.values()]
+    else:
+        opened = pieces_of(splits, str(split))
+    opened = [in_memory_if(keep_in_memory, each) for each in with_columns(opened, columns)]
     if split is not None:
         return datasets.concatenate_datasets(opened) if opened[1:] else opened[0]
     if [each.is_alone for each in splits.values()] == [True]:
         return opened[0]
     return DatasetDict(zip(splits, opened, strict=True))
+
+
+def with_columns(opened: list[Dataset], columns: Sequence[str] | None) -> list[Dataset]:
+    """A split may lack a column, as a test set lacks its labels, but not all may."""
+    if (wanted := column_names(columns)) is None:
+        return opened
+    require_columns(wanted, (name for each in opened for name in each.column_names))
+    return [each.select_columns([c for c in wanted if c in each.column_names]) for each in opened]
 
 
 def find_splits(path: PathLike, config: str | None, access: Access) -> dict[str, FoundSplit]:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from datasets import Dataset, DatasetDict, DatasetInfo, IterableDataset
 
-from hfx.api.load_from_disk import load_from_disk
+from hfx.api.load_from_disk import load_from_disk, with_columns
 from hfx.common.errors import HfxError
 from hfx.common.options import PathLike
 from hfx.common.text import fingerprint, listed
@@ -20,7 +20,7 @@ from hfx.reader.stream import Stream
 from hfx.reader.stream.blocks import Chain, Member
 from hfx.reader.stream.compat import as_iterable_dataset, fingerprint_of
 from hfx.reader.stream.order import Mix
-from hfx.sources.columns import column_names, require_columns
+from hfx.sources.columns import column_names
 
 # 64 times 3, which the usual counts of ranks and workers divide.
 _LANES = 192
@@ -76,11 +76,15 @@ def stream(
     if not given:
         raise HfxError("The list of data is empty.")
     access: Any = {"revision": revision, "storage_options": storage_options, "token": token}
-    opened = _with_columns([_one_split(each, name, split, access) for each in given], columns)
+    wanted = column_names(columns)
+    opened = with_columns([_one_split(each, name, split, access) for each in given], wanted)
+    for number, each in enumerate(opened, 1):
+        if wanted and not each.column_names:
+            raise HfxError(f"Dataset {number} has none of the columns {listed(wanted)}.")
     specs = [(f"dataset {n}", compat.spec_of(each.features)) for n, each in enumerate(opened, 1)]
     features = widest(specs, "Make them one type, or leave it out with columns=").schema.features
-    if columns is not None:
-        features = type(features)({key: features[key] for key in column_names(columns) or ()})
+    if wanted:
+        features = type(features)({key: features[key] for key in wanted})
     members = list(map(_member, opened))
     weights = None if probabilities is None else _shares(probabilities, members)
     if weights is None:
@@ -117,16 +121,6 @@ def _one_split(data: Data, name: str | None, split: str | None, access: Any) -> 
             "Save other data with hfx.save first."
         )
     return data
-
-
-def _with_columns(opened: list[Dataset], columns: Sequence[str] | None) -> list[Dataset]:
-    if (wanted := column_names(columns)) is None:
-        return opened
-    require_columns(wanted, (name for each in opened for name in each.column_names))
-    kept = [[name for name in wanted if name in each.column_names] for each in opened]
-    if not all(kept):
-        raise HfxError(f"Dataset {kept.index([]) + 1} has none of the columns {listed(wanted)}.")
-    return [each.select_columns(names) for each, names in zip(opened, kept, strict=True)]
 
 
 def _member(dataset: Dataset) -> Member:

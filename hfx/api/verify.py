@@ -1,12 +1,14 @@
 """`hfx.verify`: check an export against its manifest."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from hfx.api import summary
-from hfx.api.export import Export, announced
+from hfx.api.export import Export
 from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
+from hfx.common.text import printable
 from hfx.format.manifest import Manifest
 from hfx.format.names import label
 from hfx.format.snapshot import Snapshot
@@ -36,14 +38,16 @@ def verify(
         more = [f"and {len(problems) - _MOST_PROBLEMS:,} more"] * (len(problems) > _MOST_PROBLEMS)
         lines = "\n  ".join(["", *problems[:_MOST_PROBLEMS], *more])
         raise HfxError(f"{store} differs from its manifest. Restore it, or export again.{lines}")
-    warnings = [
+    caveats = [
         f"Split {label(split.key)!r} is foreign: hfx neither wrote nor checked it."
         for split in snapshot.splits
         if split.foreign
     ]
     if snapshot.looks_saved:
-        warnings.append("A save_to_disk directory lies beside the export. Run `hfx migrate`.")
-    return announced(summary.of_snapshot(snapshot, ["Every shard matches the manifest."], warnings))
+        caveats.append("A save_to_disk directory lies beside the export. Run `hfx migrate`.")
+    for caveat in caveats:
+        warnings.warn(printable(caveat), UserWarning, stacklevel=2)
+    return summary.of_snapshot(snapshot, ["Every shard matches the manifest."], caveats)
 
 
 def _manifest(snapshot: Snapshot) -> Manifest:

@@ -73,7 +73,7 @@ def migrate(
             return
         from hfx.cli.migrating import items_for
 
-        items = items_for(paths, to, recursive, _access(arguments))
+        items = items_for(paths, to, recursive, Access(rest["storage_options"], rest["token"]))
         results = [_migrate_one(item, arguments, as_json) for item in items]
         failed = sum("error" in result for result in results)
         if as_json:
@@ -173,10 +173,9 @@ def inspect(path: str, compare_compression: bool, as_json: bool, **rest: Any) ->
         from hfx.api.inspect import examine
         from hfx.sources.formats import Request
 
-        names = "rows", "arrays", "field", "json_fields", "encoding", "csv_options"
-        options = {name: rest[name] for name in names}
-        request = Request(rest["format"], rest["pattern"], rest["split"], None, options)
-        report, source = examine(path, request, _access(rest))
+        access = Access(rest.pop("storage_options"), rest.pop("token"))
+        request = Request(rest.pop("format"), rest.pop("pattern"), rest.pop("split"), None, rest)
+        report, source = examine(path, request, access)
         if compare_compression and source is None:
             raise HfxError(f"There is nothing to sample in this {report.kind}.")
         if not as_json:
@@ -210,10 +209,6 @@ def head(path: str, as_json: bool, **rest: Any) -> None:
             _show_json(found)
         else:
             _show(heads.as_text(found))
-
-
-def _access(arguments: dict[str, Any]) -> Access:
-    return Access(arguments.get("storage_options"), arguments.get("token"))
 
 
 @contextmanager

@@ -29,17 +29,13 @@ class Links:
     def __init__(self) -> None:
         # By directory: every place that one of its files passes on the way to its bytes.
         self._passed: dict[Store, set[Path]] = {}
-        self._depths: dict[str, int] = {}
 
-    def add(self, folder: Store) -> None:
+    def add(self, folder: Store) -> int:
+        """Returns the most links that one of its files passes."""
         chains = [list(_hops(path)) for path in _paths_of(folder)]
         if passed := {place for chain in chains for place in chain}:
             self._passed[folder] = passed
-        self._depths[folder.address] = max(map(len, chains), default=0)
-
-    def depth(self, folder: Store) -> int:
-        """A copy is deeper than what it links to, and is migrated first."""
-        return self._depths.get(folder.address, 0)
+        return max(map(len, chains), default=0)
 
     def require_unneeded(self, folder: Store) -> None:
         own = set(_paths_of(folder)) if self._passed else set()
@@ -77,6 +73,8 @@ class MigrationItem(NamedTuple):
     problem: HfxError | None = None
     # Raises if the items before it have left a reason not to migrate it.
     check: Callable[[], None] = lambda: None
+    # A copy made of links is deeper than what it links to, and is migrated first.
+    depth: int = 0
 
 
 def items_for(
@@ -86,10 +84,9 @@ def items_for(
     if len(paths) > 1 and not dest:
         _require_no_destination(paths[-1], access)
     items, links = [], Links()
-    folders: dict[str, Store] = {}
     for path in paths:
         try:
-            folder = open_store(path, access.for_reading())
+            folder = open_store(path, access)
             inside = _migratable(folder, in_place=not dest) if recursive else [""]
         except HfxError as error:
             items.append(MigrationItem(without_credentials(path), path, None, error))
@@ -99,10 +96,10 @@ def items_for(
             to = dest and _joined(dest, top, name)
             item = MigrationItem(folder.locate(name), _joined(path, name), to)
             if not dest and folder.is_local:
-                links.add(folders.setdefault(item.path, folder.at(name)))
-                item = item._replace(check=partial(links.require_unneeded, folders[item.path]))
+                check = partial(links.require_unneeded, saved := folder.at(name))
+                item = item._replace(check=check, depth=links.add(saved))
             items.append(item)
-    items.sort(key=lambda item: -links.depth(folders[item.path]) if item.path in folders else 0)
+    items.sort(key=lambda item: -item.depth)
     if len(dests := [item.dest for item in items if item.dest]) > len(set(dests)):
         raise HfxError("Two of the paths have the same name, and would share one destination.")
     if dest and dest.startswith("hf://datasets/") and len(items) > 1:
@@ -113,7 +110,7 @@ def items_for(
 def _require_no_destination(last: str, access: Access) -> None:
     """`hfx migrate SOURCE DEST` is an easy slip, and would change the source."""
     with suppress(MissingError):
-        if open_store(last, access.for_reading()).files():
+        if open_store(last, access).files():
             return
     shown = without_credentials(last)
     raise HfxError(
