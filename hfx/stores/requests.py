@@ -77,6 +77,7 @@ def without_credentials(text: str) -> str:
 def scrub(error: BaseException, options: Mapping[str, object]) -> str:
     """The text of a library's error, which may quote what it was given."""
     text = without_credentials(str(error)).strip() or type(error).__name__
+    text = re.sub(r"\?[\w.%-]+=[^\s'\"]*", "", text)  # Some quote a URL without its host.
     secrets = [*_secrets(options), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", "***", text)

@@ -5,13 +5,15 @@ import pickle
 
 import botocore.auth
 import pytest
+import requests
 from botocore.credentials import Credentials
 
 import hfx
 from hfx.common.options import Access
 from hfx.stores import open_store
+from hfx.stores.hub import HubClient, Link
 from tests.support.checks import numbered
-from tests.support.loopback import KEY, SECRET, TOKEN
+from tests.support.loopback import KEY, SECRET, TOKEN, free_port
 
 
 @pytest.fixture(params=["hub", "bucket"])
@@ -77,3 +79,15 @@ def test_renewed_aws_keys_reach_an_open_store_and_file(s3, tmp_path, monkeypatch
         keys.clear()
         assert file.read(3) == store.read_range("a", 0, 3) == b"012"
     assert keys == ["renewed"] * 2
+
+
+def test_a_link_that_cannot_be_reached_is_not_shown(hub, monkeypatch):
+    """Older clients of the Hub use requests, whose errors quote a path and its query."""
+    hub.write({"a": b"0123456789"})
+    store, closed = open_store(hub.url, Access()), f"http://127.0.0.1:{free_port()}"
+    link = Link(f"{closed}/a?Expires=1&Signature=top-secret", 10, None)
+    monkeypatch.setattr(HubClient, "resolve", lambda *_: link)
+    monkeypatch.setattr("hfx.stores.hub.get_session", requests.Session)
+    with pytest.raises(hfx.HfxError, match="cannot be reached") as caught:
+        store.read_range("a", 0, 3)
+    assert "top-secret" not in str(caught.value)
