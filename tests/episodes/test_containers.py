@@ -5,6 +5,7 @@ from unittest import mock
 import h5py
 import numpy as np
 import pytest
+import safetensors.numpy
 import zarr
 
 import hfx
@@ -78,3 +79,10 @@ def test_a_cut_zarr_shard_is_refused(tmp_path, out):
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(hfx.HfxError, match="cut short"):
         hfx.convert(source, out)
+
+
+def test_a_tensor_whose_shape_is_damaged_is_refused(place, out):
+    data = safetensors.numpy.save({"a": np.zeros((4, 3)), "b": np.ones((4, 5))})
+    place.write({"x.safetensors": data.replace(b"[4,3]", b"[4,2]")})
+    with pytest.raises(hfx.HfxError, match="damaged"):
+        hfx.convert(f"{place.url}/x.safetensors", out)
