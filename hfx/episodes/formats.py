@@ -18,12 +18,11 @@ from numpy.lib import format as npy
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.episodes import minari
-from hfx.episodes.containers import open_hdf5, open_npz, open_safetensors
+from hfx.episodes.containers import Leaf, Opener, Tree, open_hdf5, open_npz, open_safetensors
 from hfx.episodes.layouts import Episode, Layout, Location, find_layout, with_frames
 from hfx.episodes.model import ID, timeline
 from hfx.episodes.reading import EpisodeIndex
 from hfx.episodes.rows import ArrayPart, RowForm, arrow_dtype, as_json, row_form, without_gaps
-from hfx.episodes.tree import Leaf, Opener, Tree
 from hfx.episodes.zarr import NODE_FILES, open_zarr_folder, open_zarr_zip
 from hfx.format.manifest import Details
 from hfx.format.names import Key

@@ -12,8 +12,8 @@ import numpy as np
 
 from hfx.common.errors import HfxError
 from hfx.common.text import listed
+from hfx.episodes.containers import FRAME_SIZES, Leaf, Tree, WithFrames, join
 from hfx.episodes.model import END_FLAGS, ID, flagged_ends, paths_to, timeline
-from hfx.episodes.tree import FRAME_SIZES, Leaf, Tree, WithFrames, join
 
 _EPISODE_WORD = "(?:episode|demo|traj(?:ectory)?)"
 _EPISODE_GROUP = re.compile(rf"{_EPISODE_WORD}_(\d+)")

@@ -14,8 +14,7 @@ import pyarrow.parquet as pq
 
 from hfx.common.text import natural_order
 from hfx.data.reshape import is_list_type, list_lengths
-from hfx.episodes.containers import open_hdf5
-from hfx.episodes.tree import Array, Leaf, Tree, WithFrames, dtype_name, join
+from hfx.episodes.containers import Array, Leaf, Tree, WithFrames, dtype_name, join, open_hdf5
 from hfx.stores.base import File
 
 METADATA, MAIN_DATA = "metadata.json", "main_data.hdf5"

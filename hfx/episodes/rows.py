@@ -18,9 +18,9 @@ from hfx.data.infer import RowTypes
 from hfx.data.reshape import conform
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, list_of, value, with_text_as_strings
+from hfx.episodes.containers import Array, Leaf, Opener, Tree, dtype_name, join
 from hfx.episodes.layouts import Episode
 from hfx.episodes.model import ID, NEXT, STEP, Names, Roles
-from hfx.episodes.tree import Array, Leaf, Opener, Tree, dtype_name, join
 from hfx.sources.base import Batch, Part, ReadContext
 from hfx.stores.base import File
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hfx.common.errors import HfxError, require
-from hfx.episodes.tree import Array, FlatTree, Leaf, Tree, dtype_name, join
+from hfx.episodes.containers import Array, FlatTree, Leaf, Tree, dtype_name, join
 from hfx.stores.base import File, Store
 
 NODE_FILES = ("zarr.json", ".zgroup", ".zarray")
