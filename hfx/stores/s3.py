@@ -1,16 +1,24 @@
 """A prefix in S3, or in a store that speaks its protocol."""
 
 import errno
+import http.client
+import math
 import os
 import posixpath
-from collections.abc import Collection, Iterator, Mapping
+import ssl
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import cache, lru_cache
+from itertools import count
 from typing import Any
+from urllib.parse import SplitResult, urlsplit
+from urllib.request import getproxies
 
 from botocore import exceptions
 
 from hfx.common.errors import ConflictError, HfxError, MissingError
-from hfx.stores import signed
 from hfx.stores.base import FileInfo, Listing, Swap
 from hfx.stores.remote import DeniedError, FsspecStore, file_info, filesystem
 from hfx.stores.requests import CollisionError, TransientError, retried
@@ -36,6 +44,19 @@ _RIGHTS = {
     "Copy": "s3:GetObject and s3:PutObject",
 }
 
+# A URL is signed anew every minute, with the credentials that hold then.
+_RENEWAL_SECONDS, _VALID_SECONDS = 60, 900
+_TIMEOUT_SECONDS = _REST_SECONDS = 10
+_KEPT_URLS = 4096
+# Signing costs about as much as a request, so it pays only for a file that is read often.
+_READS_BEFORE_SIGNING = 16
+# The storage options that a signed URL holds all of.
+_PLAIN_OPTIONS = {"anon", "client_kwargs", "endpoint_url", "key", "profile", "secret", "token"}
+_PLAIN_CLIENT_OPTIONS = {"endpoint_url", "region_name"}
+
+# By process and connection.
+_readers: dict[tuple[int, str], "_SignedReader"] = {}
+
 
 class S3Store(FsspecStore):
     """Swaps a file by a conditional write, and drops half-sent uploads."""
@@ -47,7 +68,7 @@ class S3Store(FsspecStore):
         self._add_option("config_kwargs", max_pool_connections=_CONNECTIONS)
         if options.get("requester_pays"):  # Older releases of s3fs say so only in some requests.
             self._add_option("s3_additional_kwargs", RequestPayer="requester")
-        self._reached, self._may_sign = False, signed.is_plain(options)
+        self._reached, self._may_sign = False, _is_plain(options)
 
     @property
     def _fs(self) -> Any:
@@ -125,8 +146,7 @@ class S3Store(FsspecStore):
         return retried(request)
 
     def _get_range(self, name: str, start: int, stop: int) -> bytes:
-        reader = self._may_sign and signed.reader_for(self._connection, self._signed_url)
-        if reader and (data := reader.read(self._path(name), start, stop)):
+        if self._may_sign and (data := self._reader.read(self._path(name), start, stop)):
             return data
         try:
             return super()._get_range(name, start, stop)
@@ -134,6 +154,12 @@ class S3Store(FsspecStore):
             if _code(error) != "InvalidRange":
                 raise
         return b""
+
+    @property
+    def _reader(self) -> "_SignedReader":
+        if (key := (os.getpid(), self._connection)) not in _readers:
+            _readers[key] = _SignedReader(self._signed_url)
+        return _readers[key]
 
     def _signed_url(self, path: str, seconds: int) -> str:
         # For URLs, botocore still defaults to a signature that new buckets refuse.
@@ -233,6 +259,67 @@ class S3Store(FsspecStore):
         if isinstance(error, _UNREACHABLE):
             return TransientError(f"The endpoint of {where} cannot be reached. ({detail})")
         return super()._explain(error, where, detail)
+
+
+class _SignedReader:
+    """Reads ranges by signed URLs, in a fraction of botocore's CPU time.
+
+    Whatever goes wrong is left to botocore. urllib3 would be slower here, and would log the URLs.
+    """
+
+    def __init__(self, sign: Callable[[str, int], str]) -> None:
+        """`sign` gives the URL of a path, valid for so many seconds."""
+        self._url = lru_cache(_KEPT_URLS)(lambda path, _: urlsplit(sign(path, _VALID_SECONDS)))
+        self._reads = lru_cache(_KEPT_URLS)(lambda path: count())
+        self._idle: dict[str, deque[http.client.HTTPConnection]] = {}
+        self._resting_until = math.inf if {"http", "https"} & getproxies().keys() else 0.0
+
+    def read(self, path: str, start: int, stop: int) -> bytes | None:
+        """None unless the server sent just these bytes."""
+        now = time.monotonic()
+        if next(self._reads(path)) < _READS_BEFORE_SIGNING or now < self._resting_until:
+            return None
+        url = self._url(path, now // _RENEWAL_SECONDS)
+        idle = self._idle.setdefault(url.netloc, deque())
+        with suppress(IndexError):  # The server may have closed an idle connection.
+            if data := self._get(idle.pop(), url, start, stop):
+                return data
+        if not (data := self._get(_connect(url), url, start, stop)):
+            self._resting_until = time.monotonic() + _REST_SECONDS
+        return data
+
+    def _get(
+        self, connection: http.client.HTTPConnection, url: SplitResult, start: int, stop: int
+    ) -> bytes | None:
+        with suppress(OSError, http.client.HTTPException):
+            span = f"{start}-{stop - 1}"
+            connection.request("GET", f"{url.path}?{url.query}", headers={"Range": f"bytes={span}"})
+            reply = connection.getresponse()
+            if reply.status == 206 and f" {span}/" in reply.getheader("Content-Range", ""):
+                data = reply.read()
+                self._idle[url.netloc].append(connection)
+                return data
+        connection.close()
+        return None
+
+
+def _connect(url: SplitResult) -> http.client.HTTPConnection:
+    if url.scheme != "https":
+        return http.client.HTTPConnection(url.netloc, timeout=_TIMEOUT_SECONDS)
+    trust = _trust(os.environ.get("AWS_CA_BUNDLE") or None)
+    return http.client.HTTPSConnection(url.netloc, timeout=_TIMEOUT_SECONDS, context=trust)
+
+
+@cache
+def _trust(bundle: str | None) -> ssl.SSLContext:
+    """Loading the certificates takes longer than many requests."""
+    return ssl.create_default_context(cafile=bundle)
+
+
+def _is_plain(options: Mapping[str, Any]) -> bool:
+    """Whether none asks for a proxy, headers or the like, which only botocore knows of."""
+    client = options.get("client_kwargs") or {}
+    return options.keys() <= _PLAIN_OPTIONS and client.keys() <= _PLAIN_CLIENT_OPTIONS
 
 
 def _first_key(fs: Any, bucket: str, prefix: str) -> str | None:

@@ -13,7 +13,8 @@ from s3fs import S3FileSystem
 import hfx
 from hfx.common.errors import MissingError
 from hfx.common.options import Access
-from hfx.stores import open_store, signed
+from hfx.stores import open_store
+from hfx.stores import s3 as signed
 from tests.support import loopback, servers
 from tests.support.crashes import before_s3_calls
 
