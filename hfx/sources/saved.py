@@ -6,9 +6,10 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,127 +36,6 @@ from hfx.stores.local import LocalStore
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def read_schema(file: File) -> pa.Schema:
-    """Also checks the end: a stream cut between two batches reads without an error."""
-    file.refuse_lfs_pointer()
-    with file.open() as stream, _damage_explained(file):
-        stream.seek(max(0, file.info.size - len(_END_OF_STREAM)))
-        if stream.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
-            raise pa.ArrowInvalid("it does not end as an Arrow stream does")
-        stream.seek(0)
-        return pa.ipc.open_stream(stream).schema
-
-
-def parts_of(data: Sequence[File], indices: Sequence[File], schema: Schema) -> list[Part]:
-    media = MediaFiles(data[0].folder, subfolder=posixpath.dirname(data[0].name))
-    if not data[0].folder.is_local:
-        if indices:
-            return [_FetchedPart(data, indices, schema, media)]
-        return [_StreamedPart(file, schema, media) for file in data]
-    if indices:
-        return [_indexed_part(data, indices, schema, media)]
-    tables = [SharedTable(_Mapped([file]), [file]) for file in data]
-    return [
-        TablePart(table, schema, range(table.batches.rows), media, file.name, from_files=True)
-        for file, table in zip(data, tables, strict=True)
-    ]
-
-
-def _indexed_part(
-    data: Sequence[File], indices: Sequence[File], schema: Schema, media: MediaFiles
-) -> TablePart:
-    table = SharedTable(_Mapped(data, validate=True), [*data, *indices])
-    chosen = as_indices(_Mapped(indices, validate=True)().column(0))
-    if len(chosen) and not 0 <= chosen.min() <= chosen.max() < table.batches.rows:
-        raise HfxError(f"{indices[0]} names rows that {data[0]} lacks. Restore both from a copy.")
-    return TablePart(table, schema, chosen, media, data[0].name, from_files=True)
-
-
-@dataclass(frozen=True)
-class _Mapped:
-    """Maps files into memory when it is called."""
-
-    files: Sequence[File]
-    validate: bool = False
-
-    def __call__(self) -> pa.Table:
-        tables = []
-        for file in self.files:
-            with _damage_explained(file), pa.memory_map(file.local_path) as stream:
-                tables.append(pa.ipc.open_stream(stream).read_all())
-                _require_all_read(stream.tell(), file)
-                tables[-1].validate()
-            for batch in tables[-1].to_batches() if self.validate else ():
-                require_valid(batch, file)
-        return pa.concat_tables(tables)
-
-
-class _StreamedPart(Part):
-    """A remote file, read from its start to its end."""
-
-    def __init__(self, file: File, schema: Schema, media: MediaFiles) -> None:
-        self._file, self._schema, self._media = file, schema, media
-        self.name, self.files, self.weight = file.name, [file], file.info.size
-        self.identity = None if schema.has_media else file.identity
-
-    def batches(self, context: ReadContext) -> Iterator[Batch]:
-        return self._media.embedded(self._batches(), self._schema, context)
-
-    def _batches(self) -> Iterator[Batch]:
-        with self._file.open() as stream, _damage_explained(self._file):
-            position = 0
-            for batch in pa.ipc.open_stream(stream):
-                require_valid(batch, self._file)
-                yield Batch(pa.Table.from_batches([batch]), stream.tell() - position)
-                position = stream.tell()
-            _require_all_read(stream.tell(), self._file)
-
-
-class _FetchedPart(Part):
-    """A remote table of `datasets` 1.6 or older whose rows are picked by index.
-
-    Any row may come next, so this one table is copied to a temporary file.
-    """
-
-    def __init__(
-        self, data: Sequence[File], indices: Sequence[File], schema: Schema, media: MediaFiles
-    ) -> None:
-        self._data, self._indices, self._schema, self._media = data, indices, schema, media
-        self.name, self.files = data[0].name, [*data, *indices]
-        self.weight = sum(file.info.size for file in data)
-
-    def for_sampling(self) -> Part:
-        return _StreamedPart(self._data[0], self._schema, self._media)
-
-    def batches(self, context: ReadContext) -> Iterator[Batch]:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            copies = [fetched(file, Path(scratch, str(n))) for n, file in enumerate(self.files)]
-            data, indices = copies[: len(self._data)], copies[len(self._data) :]
-            yield from _indexed_part(data, indices, self._schema, self._media).batches(context)
-
-
-def fetched(file: File, path: Path) -> File:
-    with file.open() as stream, explained(path), path.open("wb") as copy:
-        shutil.copyfileobj(stream, copy, 1 << 24)
-    return File(LocalStore(path.parent), path.name, FileInfo(file.info.size, "", ""))
-
-
-def _require_all_read(position: int, file: File) -> None:
-    if position != file.info.size:
-        raise pa.ArrowInvalid(f"its rows end at byte {position:,} of {file.info.size:,}")
-
-
-@contextmanager
-def _damage_explained(file: File) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        raise HfxError(
-            f"{file} is cut short or damaged. Restore it from a copy, or save the dataset again. "
-            f"({error})"
-        ) from error
-
-
 @dataclass(frozen=True)
 class SavedSplit:
     """The files of one saved dataset."""
@@ -172,12 +52,16 @@ class SavedSplit:
     in_dict: bool
 
     @property
+    def arrow_files(self) -> list[File]:
+        return [*self.data, *self.indices]
+
+    @property
     def files(self) -> list[File]:
-        return [self.state, *filter(None, [self.info]), *self.data, *self.indices]
+        return [self.state, *filter(None, [self.info]), *self.arrow_files]
 
     def open(self, config: str, name: str) -> tuple[Split, dict[str, Any]]:
         schema, state = self.described()
-        parts = parts_of(self.data, self.indices, schema) if self.data else []
+        parts = _parts_of(self, schema) if self.data else []
         details = (state if name == self.name else replace(state, split=name)).details
         details = replace(details, is_migrated=True)
         return Split(config, name, parts, schema, details=details), state.info
@@ -190,10 +74,8 @@ class SavedSplit:
                 "copy, or save the dataset again."
             )
         info = _read_json(self.info) if self.info else {}
-        arrow = [read_schema(file) for file in self.data]
-        for file in self.indices:
-            read_schema(file)
-        for file, other in zip(self.data, arrow, strict=True):
+        arrow = [_read_schema(file) for file in self.arrow_files]
+        for file, other in zip(self.data, arrow, strict=False):
             if not other.equals(arrow[0]):
                 raise HfxError(
                     f"{file} has other columns than {self.data[0]}. Restore it from a copy."
@@ -326,10 +208,10 @@ def find_saved(files: Listing, folder: Store) -> list[str]:
     """The saved directories in a listing. The splits of a DatasetDict do not count."""
     visible = [name for name in files if not re.search(r"(^|/)\.[^/]*/", name)]
     dicts = {posixpath.dirname(name) for name in visible if posixpath.basename(name) == DICT}
+    states = {posixpath.dirname(n): n for n in visible if posixpath.basename(n) == STATE}
     singles = {
         inner
-        for name in visible
-        if posixpath.basename(name) == STATE and (inner := posixpath.dirname(name)) is not None
+        for inner, name in states.items()
         if not (inner and posixpath.dirname(inner) in dicts and name_in_parent(folder.at(inner)))
         if posixpath.join(inner, INFO) in files or is_state(File(folder, name, files[name]))
     }
@@ -377,13 +259,137 @@ def _inside(name: object, file: File) -> str:
     return name
 
 
+# Rows
+
+
+def _read_schema(file: File) -> pa.Schema:
+    """Also checks the end: a stream cut between two batches reads without an error."""
+    file.refuse_lfs_pointer()
+    with file.open() as stream, _damage_explained(file):
+        stream.seek(max(0, file.info.size - len(_END_OF_STREAM)))
+        if stream.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+            raise pa.ArrowInvalid("it does not end as an Arrow stream does")
+        stream.seek(0)
+        return pa.ipc.open_stream(stream).schema
+
+
+def _parts_of(split: SavedSplit, schema: Schema) -> list[Part]:
+    first = split.data[0]
+    media = MediaFiles(first.folder, subfolder=posixpath.dirname(first.name))
+    if split.indices:
+        return [(_indexed_part if first.folder.is_local else _FetchedPart)(split, schema, media)]
+    if not first.folder.is_local:
+        return [_StreamedPart(file, schema, media) for file in split.data]
+    tables = [SharedTable(partial(_table_of, [file]), [file]) for file in split.data]
+    return [
+        TablePart(table, schema, range(table.batches.rows), media, file.name, from_files=True)
+        for file, table in zip(split.data, tables, strict=True)
+    ]
+
+
+def _indexed_part(split: SavedSplit, schema: Schema, media: MediaFiles) -> Part:
+    data, indices = split.data, split.indices
+    table = SharedTable(partial(_table_of, data, validate=True), split.arrow_files)
+    chosen = as_indices(_table_of(indices, validate=True).column(0))
+    if len(chosen) and not 0 <= chosen.min() <= chosen.max() < table.batches.rows:
+        raise HfxError(f"{indices[0]} names rows that {data[0]} lacks. Restore both from a copy.")
+    return TablePart(table, schema, chosen, media, data[0].name, from_files=True)
+
+
+def _table_of(files: Sequence[File], validate: bool = False) -> pa.Table:
+    """Maps the files into memory."""
+    tables = []
+    for file in files:
+        with _damage_explained(file), pa.memory_map(file.local_path) as stream:
+            tables.append(pa.ipc.open_stream(stream).read_all())
+            _require_all_read(stream.tell(), file)
+            tables[-1].validate()
+        for batch in tables[-1].to_batches() if validate else ():
+            require_valid(batch, file)
+    return pa.concat_tables(tables)
+
+
+class _StreamedPart(Part):
+    """A remote file, read from its start to its end."""
+
+    def __init__(self, file: File, schema: Schema, media: MediaFiles) -> None:
+        self._file, self._schema, self._media = file, schema, media
+        self.name, self.files, self.weight = file.name, [file], file.info.size
+        self.identity = None if schema.has_media else file.identity
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        return self._media.embedded(self._batches(), self._schema, context)
+
+    def _batches(self) -> Iterator[Batch]:
+        with self._file.open() as stream, _damage_explained(self._file):
+            position = 0
+            for batch in pa.ipc.open_stream(stream):
+                require_valid(batch, self._file)
+                yield Batch(pa.Table.from_batches([batch]), stream.tell() - position)
+                position = stream.tell()
+            _require_all_read(stream.tell(), self._file)
+
+
+class _FetchedPart(Part):
+    """A remote table of `datasets` 1.6 or older whose rows are picked by index.
+
+    Any row may come next, so this one table is copied to a temporary file.
+    """
+
+    def __init__(self, split: SavedSplit, schema: Schema, media: MediaFiles) -> None:
+        self._split, self._schema, self._media = split, schema, media
+        self.name, self.files = split.data[0].name, split.arrow_files
+        self.weight = sum(file.info.size for file in split.data)
+
+    def for_sampling(self) -> Part:
+        return _StreamedPart(self.files[0], self._schema, self._media)
+
+    def batches(self, context: ReadContext) -> Iterator[Batch]:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            local = _copied(self._split, Path(scratch), _fetch)
+            yield from _indexed_part(local, self._schema, self._media).batches(context)
+
+
+def _copied(split: SavedSplit, folder: Path, copy: Callable[[File, Path], None]) -> SavedSplit:
+    """The split with its Arrow files in a local folder."""
+    copies = []
+    for number, file in enumerate(split.arrow_files):
+        copy(file, path := folder / f"data-{number:05d}.arrow")
+        copies.append(File(LocalStore(folder), path.name, FileInfo(file.info.size, "", "")))
+    return replace(split, data=copies[: len(split.data)], indices=copies[len(split.data) :])
+
+
+def _fetch(file: File, path: Path) -> None:
+    with file.open() as stream, explained(path), path.open("wb") as copy:
+        shutil.copyfileobj(stream, copy, 1 << 24)
+
+
+def _require_all_read(position: int, file: File) -> None:
+    if position != file.info.size:
+        raise pa.ArrowInvalid(f"its rows end at byte {position:,} of {file.info.size:,}")
+
+
+@contextmanager
+def _damage_explained(file: File) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise HfxError(
+            f"{file} is cut short or damaged. Restore it from a copy, or save the dataset again. "
+            f"({error})"
+        ) from error
+
+
+# Opening as a Dataset
+
+
 def tables_of(split: SavedSplit, schema: Schema) -> tuple[Any, Any | None]:
     """Its rows, and the indices that choose among them."""
     if not split.data:
         return InMemoryTable(pa.Table.from_batches([], schema.features.arrow_schema)), None
     if not split.state.folder.is_local:
         split = _downloaded(split)
-    parts_of(split.data, split.indices, schema)  # Refuses damaged files.
+    _parts_of(split, schema)  # Refuses damaged files.
     indices = _mapped(split.indices) if split.indices else None
     return _mapped(split.data).cast(schema.features.arrow_schema), indices
 
@@ -402,25 +408,23 @@ def _mapped(files: list[File]) -> Any:
 
 def _downloaded(split: SavedSplit) -> SavedSplit:
     """An Arrow stream has no index, so its rows cannot be read on demand."""
-    files = [*split.data, *split.indices]
-    folder = cache_folder(fingerprint([version_of(file) for file in files]))
+    folder = cache_folder(fingerprint([version_of(file) for file in split.arrow_files]))
     with explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with Locks(folder).held("downloading.lock"):
-            copies = [_copy(file, folder / f"data-{n:05d}.arrow") for n, file in enumerate(files)]
-    return replace(split, data=copies[: len(split.data)], indices=copies[len(split.data) :])
+            return _copied(split, folder, _fetch_once)
 
 
-def _copy(file: File, path: Path) -> File:
-    if not path.exists():
-        log.warning(
-            "Downloading %s (%s) to %s. After `hfx migrate`, rows are read on demand instead.",
-            *(file, size(file.info.size), path),
-        )
-        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # A mount may have no locks.
-        try:
-            fetched(file, partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    return File(LocalStore(path.parent), path.name, file.info)
+def _fetch_once(file: File, path: Path) -> None:
+    if path.exists():
+        return
+    log.warning(
+        "Downloading %s (%s) to %s. After `hfx migrate`, rows are read on demand instead.",
+        *(file, size(file.info.size), path),
+    )
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # A mount may have no locks.
+    try:
+        _fetch(file, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
