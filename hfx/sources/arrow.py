@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError, explained
 from hfx.common.threads import map_io
+from hfx.data import compat
 from hfx.data.batches import Batches, row_sizes, spans
 from hfx.data.cast import with_json_parsed
 from hfx.data.infer import widest
@@ -155,13 +156,21 @@ def as_indices(column: pa.ChunkedArray) -> Integers:
     return np.asarray(column.to_numpy(), np.uint64).view(np.int64)
 
 
-def features_of(arrow: pa.Schema) -> Schema:
+def chosen_rows(dataset: Any) -> range | Integers:
+    """Those of `dataset.data` that the dataset shows, in its order."""
+    indices = compat.row_indices(dataset)
+    return range(len(dataset)) if indices is None else as_indices(indices)
+
+
+def features_of(arrow: pa.Schema, places: Sequence[int] | None = None) -> Schema:
     """Polars hands out strings as views, a type that most releases of `datasets` lack."""
 
     def plain(node: Spec) -> Spec:
         is_value = kind(node) == "Value"
         return {**node, "dtype": node["dtype"].removesuffix("_view")} if is_value else node
 
+    if places is not None:
+        arrow = pa.schema(map(arrow.field, places), arrow.metadata)
     return Schema(transform(schema_of(arrow).spec, plain))
 
 
@@ -192,7 +201,7 @@ class ArrowPart(Part):
             self.all_columns: list[str] = arrow.names
         self._places = [at for at, name in enumerate(arrow.names) if name in (columns or [name])]
         try:
-            self.schema = features_of(pa.schema(map(arrow.field, self._places), arrow.metadata))
+            self.schema = features_of(arrow, self._places)
         except HfxError as error:
             raise HfxError(f"{file}: {error}") from error
         self.identity = None if self.schema.has_media else file.identity

@@ -4,8 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,8 @@ from hfx.data.schema import Schema, metadata_of, schema_of
 from hfx.data.spec import MEDIA, TypeConflictError, kind
 from hfx.format import names
 from hfx.reader.state import SavedState
-from hfx.reader.stored import Rows
 from hfx.reader.table import LazyTable
-from hfx.sources.arrow import SharedTable, TablePart, as_indices, bounded, features_of, held_part
+from hfx.sources.arrow import SharedTable, TablePart, bounded, chosen_rows, features_of, held_part
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of
 from hfx.sources.columns import Columns, kept, require_columns
 from hfx.sources.media import MediaFiles
@@ -42,83 +41,81 @@ _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 def memory_source(
     data: Any, config: str, split: str | None, append: bool, columns: Columns | None
 ) -> Source:
-    members = _Members(config, append, columns, isinstance(data, Mapping))
-    if not isinstance(data, Mapping):
-        return members.checked(members.source(data, split))
-    if not data:
-        raise HfxError(f"The {type(data).__name__} has no splits, so there is nothing to save.")
-    if split is not None:
-        raise HfxError("split= is for a single Dataset. A DatasetDict names its own splits.")
-    sources = [members.source(member, str(name)) for name, member in data.items()]
-    sizes = [each.stored_bytes or 0 for each in sources if each.splits[0].rows != 0]
-    about: dict[str, str] = {}
-    for each in sources:
-        about = each.about.get(config, {}) | about
-    whole = Source(
-        [each.splits[0] for each in sources],
-        whole_configs=frozenset([] if append else [config]),
-        about={config: about},
-        stored_bytes=sum(sizes) if sizes and all(sizes) else None,
-        notes=[note for each in sources for note in each.notes],
-        warnings=[warning for each in sources for warning in each.warnings],
-        inputs=[file for each in sources for file in each.inputs],
+    members: Mapping[Any, Any] = {split: data}
+    if in_dict := isinstance(data, Mapping):
+        if not data:
+            raise HfxError(f"The {type(data).__name__} has no splits, so there is nothing to save.")
+        if split is not None:
+            raise HfxError("split= is for a single Dataset. A DatasetDict names its own splits.")
+        members = {str(name): member for name, member in data.items()}
+    wanted = _Wanted(columns)
+    splits = [
+        replace(_split(member, config, name, in_dict, wanted), append=append)
+        for name, member in members.items()
+    ]
+    infos = (vars(each.info) for each in members.values() if isinstance(each, _DATASETS))
+    return Source(
+        wanted.checked(splits),
+        whole_configs=frozenset([config] if in_dict and not append else []),
+        is_unnamed=not in_dict and split is None,
+        about={config: about_of(infos)},
+        stored_bytes=_size_of(splits),
     )
-    return members.checked(whole)
+
+
+def _split(data: Any, config: str, given: str | None, in_dict: bool, wanted: "_Wanted") -> Split:
+    """`given` is the name that the caller has chosen."""
+    name, inferred = names.DEFAULT_SPLIT if given is None else str(given), None
+    state = SavedState(in_dict, name)
+    if isinstance(data, _DATASETS):
+        data = wanted.of_dataset(data)
+        part, state = _dataset_part(data), SavedState.of_dataset(data, in_dict)
+        if given is None:
+            name = names.own_split(data.split)
+        elif not in_dict:
+            state = replace(state, split=name)
+    elif hasattr(data, "__arrow_c_stream__"):
+        part, inferred = _frame_part(data, wanted)
+    else:
+        _require_rows(data)
+        builder = TableBuilder()
+        if isinstance(data, Sequence):
+            builder.scan(wanted.of_rows(data))
+        part = _StreamPart(compat.stream_of(wanted.of_rows(data)), builder)
+    types = None if part.schema else RowTypes(is_stream=True)
+    return Split(config, name, [part], part.schema, types, details=state.details, inferred=inferred)
+
+
+def _size_of(splits: Sequence[Split]) -> int | None:
+    """Unknown for a stream, and for media, which may be given by path."""
+    parts = [split.parts[0] for split in splits if split.rows != 0]
+    if all(part.weight and part.schema and not part.schema.has_media for part in parts):
+        return sum(part.weight for part in parts) or None
+    return None
 
 
 @dataclass(frozen=True)
-class _Members:
-    """Makes a source of each split's data, with only the wanted columns."""
+class _Wanted:
+    """Keeps the columns that the caller has named, and sees to it that some split has each."""
 
-    config: str
-    append: bool
     columns: Columns | None
-    in_dict: bool
     # The names of all columns so far. Those of a stream show only as it is read.
     seen: set[str] = field(default_factory=set)
 
-    def source(self, data: Any, split: str | None) -> Source:
-        if isinstance(data, _DATASETS):
-            return self._of_dataset(data, split)
-        if hasattr(data, "__arrow_c_stream__"):
-            part, inferred = _frame_part(data, self.columns, self.seen)
-        else:
-            _require_rows(data)
-            builder = TableBuilder()
-            if isinstance(data, Sequence):
-                builder.scan(self._rows(data))
-            part, inferred = StreamPart(compat.stream_of(self._rows(data)), builder), None
-        name = names.DEFAULT_SPLIT if split is None else str(split)
-        schema, types = (None, RowTypes(is_stream=True)) if part.is_stream else (part.schema, None)
-        details = SavedState(self.in_dict, name).details
-        only = Split(self.config, name, [part], schema, types, self.append, details=details)
-        splits = [replace(only, inferred=inferred)]
-        size = None if schema and schema.has_media else part.weight
-        return Source(splits, is_unnamed=split is None, stored_bytes=size or None)
+    def __contains__(self, name: str) -> bool:
+        return self.columns is None or name in self.columns
 
-    def checked(self, source: Source) -> Source:
-        """A column that no split has is an error, at the latest when the last stream ends."""
+    def of_dataset(self, data: Any) -> Any:
         if not self.columns:
-            return source
-        splits = list(source.splits)
-        if not (unknown := [at for at, each in enumerate(splits) if not each.schema]):
-            require_columns(self.columns, sorted(self.seen))
-        for at in unknown[-1:]:
-            splits[at] = replace(splits[at], parts=[*splits[at].parts, _Check(self)])
-        return replace(source, splits=splits)
+            return data
+        if data.features is None:
+            return compat.stream_of(self.of_rows(data.with_format(None)), data.info, data.split)
+        self.seen.update(data.features)
+        if not (present := list(kept(data.features, self.columns))):
+            require_columns(self.columns, data.features)
+        return data.select_columns(present)
 
-    def _of_dataset(self, data: Any, split: str | None) -> Source:
-        if self.columns and data.features is None:
-            rows = self._rows(data.with_format(None))
-            data = compat.stream_of(rows, data.info, data.split)
-        elif self.columns:
-            self.seen.update(data.features)
-            if not (wanted := list(kept(data.features, self.columns))):
-                require_columns(self.columns, data.features)
-            data = data.select_columns(wanted)
-        return _dataset_source(data, self.config, split, self.append, self.in_dict)
-
-    def _rows(self, rows: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
+    def of_rows(self, rows: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
         for index, row in enumerate(rows):
             if not isinstance(row, Mapping):
                 raise HfxError(f"Row {index:,} is {type(row).__name__}, not a dict. {_FOR_COLUMNS}")
@@ -127,17 +124,35 @@ class _Members:
                 row = {name: row.get(name) for name in self.columns}
             yield row
 
+    def places_in(self, arrow: pa.Schema) -> list[int]:
+        self.seen.update(arrow.names)
+        if self.columns is None:
+            return list(range(len(arrow)))
+        return [place for name in self.columns for place in arrow.get_all_field_indices(name)]
+
+    def checked(self, splits: list[Split]) -> list[Split]:
+        """A column that no split has is an error, at the latest when the last stream ends."""
+        unknown = [split for split in splits if not split.schema]
+        if not (self.columns and unknown):
+            self.require_seen()
+            return splits
+        last = replace(unknown[-1], parts=[*unknown[-1].parts, _Check(self)])
+        return [last if split is unknown[-1] else split for split in splits]
+
+    def require_seen(self) -> None:
+        require_columns(self.columns or (), sorted(self.seen))
+
 
 @dataclass(repr=False)
 class _Check(Part):
     """Holds no rows. It comes after all streams, when their columns are known."""
 
-    members: _Members
+    wanted: _Wanted
     is_stream = True
     weight = 0
 
     def batches(self, context: ReadContext) -> Iterator[Batch]:
-        require_columns(self.members.columns or (), sorted(self.members.seen))
+        self.wanted.require_seen()
         return iter(())
 
 
@@ -156,44 +171,21 @@ def _require_rows(data: Any) -> None:
     raise HfxError(f"{_TAKES}, not {type(data).__name__}. {cure}".rstrip())
 
 
-# Datasets
+# Datasets, streams and dicts
 
 
-def _dataset_source(
-    data: Any, config: str, split: str | None, append: bool, in_dict: bool = False
-) -> Source:
-    name = names.own_split(data.split) if split is None else str(split)
-    state = SavedState.of_dataset(data, in_dict)
-    details = (state if in_dict or split is None else replace(state, split=name)).details
-    only = replace(_split(config, name, data, append), details=details)
-    is_sized = only.schema and not (only.is_stream or only.schema.has_media)
-    return Source(
-        [only],
-        is_unnamed=split is None,
-        about={config: about_of([vars(data.info)])},
-        stored_bytes=(only.parts[0].weight or None) if is_sized else None,
-    )
-
-
-def _split(config: str, name: str, data: Any, append: bool) -> Split:
+def _dataset_part(data: Any) -> Part:
     schema = None if data.features is None else Schema(compat.spec_of(data.features))
-    part: Part
     if isinstance(data, datasets.IterableDataset):
-        part = StreamPart(data, TableBuilder(schema))
-    else:
-        assert schema is not None
-        indices = compat.row_indices(data)
-        chosen = range(len(data)) if indices is None else as_indices(indices)
-        part = _part(data.data, schema, chosen)
-    return Split(config, name, [part], schema, None if schema else RowTypes(is_stream=True), append)
-
-
-def _part(table: Any, schema: Schema, chosen: Rows) -> Part:
-    if isinstance(table, LazyTable):
-        return LazyPart(table, schema, chosen)
-    mapped = [_file(Path(path)) for path in compat.mapped_files(table)]
+        return _StreamPart(data, TableBuilder(schema))
+    assert schema is not None
+    if isinstance(data.data, LazyTable):
+        return LazyPart(data.data, schema, chosen_rows(data))
+    mapped = [_file(Path(path)) for path in compat.mapped_files(data.data)]
     files = [file for file in mapped if file] if all(mapped) else []
-    return TablePart(SharedTable(_TableOf(table), files), schema, chosen, MediaFiles())
+    # A mapped `datasets` table pickles as its paths and the changes made since.
+    table = SharedTable(partial(getattr, data.data, "table"), files)
+    return TablePart(table, schema, chosen_rows(data), MediaFiles())
 
 
 def _file(path: Path) -> File | None:
@@ -202,20 +194,7 @@ def _file(path: Path) -> File | None:
     return File(folder, path.name, info) if info else None
 
 
-@dataclass(frozen=True)
-class _TableOf:
-    """A mapped `datasets` table pickles as its paths and the changes made since."""
-
-    data: Any
-
-    def __call__(self) -> pa.Table:
-        return self.data.table
-
-
-# Streams and dicts
-
-
-class StreamPart(Part):
+class _StreamPart(Part):
     """All rows of a stream."""
 
     is_stream = True
@@ -272,26 +251,24 @@ def _with_media_cast(table: pa.Table, schema: Schema) -> pa.Table:
 # Data frames
 
 
-def _frame_part(data: Any, columns: Columns | None, seen: set[str]) -> tuple[Part, RowTypes | None]:
-    """`seen` gets the names of all its columns, once it has been opened."""
+def _frame_part(data: Any, wanted: _Wanted) -> tuple[Part, RowTypes | None]:
     pandas, inferred = sys.modules.get("pandas"), None
     if pandas and isinstance(data, pandas.DataFrame):
-        data, inferred = _from_pandas(data, columns, seen)
+        data, inferred = _from_pandas(data, wanted)
     if not isinstance(data, pa.Table):
-        return _ArrowStream(_lossless(data, columns), columns, seen), inferred
-    seen.update(data.column_names)
-    table = data.select(_places(data.schema, columns))
+        return _ArrowStream(_lossless(data, wanted), wanted), inferred
+    table = data.select(wanted.places_in(data.schema))
     if any("_view" in str(each) for each in table.schema.types):
-        return _ArrowStream(table, None, seen), inferred  # Views cannot be measured in slices.
+        return _ArrowStream(table, wanted), inferred  # Views cannot be measured in slices.
     return held_part(table, features_of(table.schema), MediaFiles()), inferred
 
 
-def _from_pandas(frame: Any, columns: Columns | None, seen: set[str]) -> tuple[pa.Table, RowTypes]:
+def _from_pandas(frame: Any, wanted: _Wanted) -> tuple[pa.Table, RowTypes]:
     """Cells that hold Python objects get their types as the values of dicts do."""
     named = [(str(name), cells) for name, cells in frame.items()]
     named += _index_levels(frame.index, {name for name, _ in named})
-    seen.update(name for name, _ in named)
-    named = [(name, _uncategorized(cells)) for name, cells in named if name in (columns or [name])]
+    wanted.seen.update(name for name, _ in named)
+    named = [(name, _uncategorized(cells)) for name, cells in named if name in wanted]
     objects = {
         name: cells.where(cells.notna(), None) for name, cells in named if _holds_objects(cells)
     }
@@ -338,7 +315,7 @@ def _typed(name: str, cells: Any) -> pa.Array | pa.ChunkedArray:
         ) from error
 
 
-def _lossless(frame: Any, columns: Columns | None) -> Any:
+def _lossless(frame: Any, wanted: _Wanted) -> Any:
     """Polars and DuckDB hand some types to Arrow as addresses, or with other values."""
     library = type(frame).__module__.lstrip("_").partition(".")[0]
     if not (library in ("polars", "duckdb") and hasattr(frame, "dtypes")):
@@ -346,7 +323,7 @@ def _lossless(frame: Any, columns: Columns | None) -> Any:
     for name, dtype in zip(frame.columns, frame.dtypes, strict=True):
         if not (found := _LOSSY_TYPES.search(_QUOTED.sub("", str(dtype)))):
             continue
-        if name in (columns or [name]):
+        if name in wanted:
             raise HfxError(
                 f"Column {name!r} has the type {found[0]}, whose values would change on their "
                 "way to Arrow. Cast it, to text for instance, or leave it out with columns=."
@@ -356,39 +333,26 @@ def _lossless(frame: Any, columns: Columns | None) -> Any:
     return frame
 
 
-def _places(arrow: pa.Schema, columns: Columns | None) -> list[int]:
-    if columns is None:
-        return list(range(len(arrow)))
-    return [place for name in columns for place in arrow.get_all_field_indices(name)]
-
-
+@dataclass(repr=False, eq=False)
 class _ArrowStream(Part):
     """Opened only when its turn comes: a DuckDB connection has one open result at a time."""
 
+    data: Any
+    wanted: _Wanted
     is_stream = True
     weight = 0
 
-    def __init__(self, data: Any, columns: Columns | None, seen: set[str]) -> None:
-        self._data, self._columns, self._seen = data, columns, seen
-
     def batches(self, context: ReadContext) -> Iterator[Batch]:
-        with _explained(self._data), pa.RecordBatchReader.from_stream(self._data) as reader:
-            self._seen.update(reader.schema.names)
-            places = _places(reader.schema, self._columns)
-            fields = pa.schema([reader.schema.field(at) for at in places], reader.schema.metadata)
-            (schema := features_of(fields)).require_storable()
-            yield Batch(schema.arrow.empty_table(), 0, RowTypes(declared=schema.spec))
-            for batch in reader:
-                pieces = bounded(pa.table(batch.select(places)), context.batch_bytes)
-                yield from MediaFiles().embedded(pieces, schema, context)
-
-
-@contextmanager
-def _explained(data: Any) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        reason = "; ".join(map(str, error.args))
-        raise HfxError(
-            f"The {type(data).__name__} cannot be read as a table of Arrow columns. ({reason})"
-        ) from error
+        try:
+            with pa.RecordBatchReader.from_stream(self.data) as reader:
+                places = self.wanted.places_in(reader.schema)
+                (schema := features_of(reader.schema, places)).require_storable()
+                yield Batch(schema.arrow.empty_table(), 0, RowTypes(declared=schema.spec))
+                for batch in reader:
+                    pieces = bounded(pa.table(batch.select(places)), context.batch_bytes)
+                    yield from MediaFiles().embedded(pieces, schema, context)
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+            what, reason = type(self.data).__name__, "; ".join(map(str, error.args))
+            raise HfxError(
+                f"The {what} cannot be read as a table of Arrow columns. ({reason})"
+            ) from error

@@ -25,6 +25,7 @@ from hfx.reader.origins import OpenedSplit, origins_of
 from hfx.reader.stored import Rows, StoredSplit
 from hfx.reader.table import LazyTable
 from hfx.sources import metadata
+from hfx.sources.arrow import chosen_rows
 from hfx.sources.base import (
     ROW_GROUP_BYTES,
     Attachment,
@@ -212,9 +213,7 @@ class DatasetOrigin(Origin):
         """Those that the rows have in their split, if they still lie there."""
         if self._lazy is None:
             return None
-        chosen = compat.row_indices(self._data)
-        rows = range(len(self._lazy)) if chosen is None else np.asarray(chosen, np.int64)
-        origin = self._lazy.origin_of(rows)
+        origin = self._lazy.origin_of(chosen_rows(self._data))
         return None if origin is None else origin[1]
 
     def _is_loaded_from(self, snapshot: Snapshot, split: SplitRecord) -> bool:
