@@ -6,12 +6,16 @@ pyarrow and `datasets` alone would take 2.5 for 2 and 7 for true, and drop unkno
 import datetime
 import math
 import reprlib
+import struct
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from itertools import chain
+from operator import countOf
 from types import NoneType
 from typing import Any, TypeVar
 
@@ -22,7 +26,18 @@ from hfx.common.errors import HfxError
 from hfx.data import compat, json_text
 from hfx.data.batches import is_bytes_type, is_view_type
 from hfx.data.cast import cast_array, cast_table
-from hfx.data.infer import REFUSALS, Media, Row, RowTypes, as_arrow, is_image, joined
+from hfx.data.infer import (
+    REFUSALS,
+    Field,
+    Media,
+    NumberList,
+    Row,
+    RowTypes,
+    as_arrow,
+    by_type,
+    is_image,
+    joined,
+)
 from hfx.data.json_text import Number
 from hfx.data.reshape import conform
 from hfx.data.schema import Schema, arrow_type_of, spec_of
@@ -42,7 +57,10 @@ from hfx.data.spec import (
 
 _BATCH_ROWS, _BATCH_BYTES = 1000, 16 << 20
 _FEW_KEYS = 64
+_SHORT_LIST, _LISTS_IN_A_RUN = 16, 32
 _SMALL = {int, float, bool, NoneType}
+_SCALARS = {*_SMALL, str}
+_TYPECODES: dict[type, str] = {int: "q", float: "d"}
 _MISFITS = (*REFUSALS, HfxError)
 
 Columns = Mapping[str, Collection[Any]]
@@ -51,6 +69,12 @@ Result = TypeVar("Result")
 
 class MisfitError(Exception):
     """A value does not fit the features that were asked for."""
+
+
+class _Brief(reprlib.Repr):
+    """Shows a value as the caller gave it."""
+
+    repr_NumberList = reprlib.Repr.repr_list
 
 
 class TableBuilder:
@@ -85,7 +109,7 @@ class TableBuilder:
         tables = [cast_table(table, self.schema, own) for table, own in built]
         if not self.schema.spec:  # Joining those would lose their rows.
             return without_columns(sum(map(len, tables)))
-        return pa.concat_tables(tables or [self.schema.arrow.empty_table()])
+        return pa.concat_tables(tables or [self.schema.empty_table()])
 
     def tables(
         self, rows: Iterable[Mapping[str, Any]], batch_bytes: int = _BATCH_BYTES
@@ -127,14 +151,93 @@ def build_table(rows: list[Row], spec: Spec, schema: Schema) -> pa.Table:
     return _Builder().table(rows, spec, schema)
 
 
-def plain_values(values: list[Any]) -> list[Any]:
-    """The same, made of dicts, lists, flat arrays and scalars."""
-    return values if set(map(type, values)) <= {*_SMALL, str} else list(map(_Batch().plain, values))
+def build_cells(columns: Mapping[str, list[Any]]) -> tuple[dict[str, Any], RowTypes]:
+    """The arrays for columns of a frame, with the types that their cells would have in rows."""
+    arrays, facts = {}, dict[str, Field]()
+    for name, values in columns.items():
+        if (column := PythonColumn(name, values)).is_plain:
+            with suppress(TypeConflictError, MisfitError):
+                arrays[name] = column.built(RowTypes(column.facts).spec[name])
+                facts |= column.facts.fields
+    # The others go by rows, which bounds their copies and names a row at fault.
+    others = {name: values for name, values in columns.items() if name not in arrays}
+    builder = TableBuilder()
+    builder.scan(others)
+    table = builder.table(others)
+    arrays |= {name: table[name] for name in others}
+    return arrays, RowTypes(Field(fields=facts | builder.types.records.fields))
 
 
-def build_column(values: list[Any], name: str, spec: Spec, like_datasets: bool) -> pa.Array:
-    """Of plain values. Raises MisfitError."""
-    return _Builder(like_datasets).array(values, spec, arrow_type_of(spec), name)
+class PythonColumn:
+    """The values of one column on their way to Arrow, which is faster than by rows."""
+
+    def __init__(self, name: str, values: list[Any]) -> None:
+        self._name, self._given, self._runs = name, values, _runs_of_numbers(values)
+        # Whether they can be built as they are, without a copy.
+        self.is_plain = bool(self._runs) or _are_plain(values)
+
+    @cached_property
+    def facts(self) -> Field:
+        """As those of rows that have only this column."""
+        return Field(fields={self._name: Field.of(self._runs or self._values, self._name)})
+
+    @property
+    def are_bools(self) -> bool:
+        return all(isinstance(each, bool | np.bool_ | None) for each in self._values)
+
+    def built(self, spec: Spec, like_datasets: bool = False) -> pa.Array:
+        """Raises MisfitError."""
+        builder, target = _Builder(like_datasets), arrow_type_of(spec)
+        if self._runs and is_list(spec):
+            with suppress(*_MISFITS):  # List by list, the error names the one at fault.
+                items = builder.items(self._runs, spec, target, self._name)
+                return _as_lists(items, self._values, target)
+        return builder.array(self._values, spec, target, self._name)
+
+    @cached_property
+    def _values(self) -> list[Any]:
+        return self._given if self.is_plain else list(map(_Batch().plain, self._given))
+
+
+def _runs_of_numbers(values: list[Any]) -> list[NumberList]:
+    """The items of lists such as token ids, many lists to a run. Empty for other values."""
+    if not set(map(type, values)) <= {list, NoneType}:
+        return []
+    runs = []
+    for start in range(0, len(values), _LISTS_IN_A_RUN):
+        if items := joined(filter(None, values[start : start + _LISTS_IN_A_RUN])):
+            if (run := _number_list(items)) is None:
+                return []
+            runs.append(run)
+    return runs
+
+
+def _number_list(items: Collection[Any]) -> NumberList | None:
+    """None unless all are ints of 64 bits, or all floats. Arrow would take a bool for either."""
+    own = type(next(iter(items), None))
+    if own not in _TYPECODES or countOf(map(type, items), own) < len(items):
+        return None
+    try:  # Nearly twice as fast as the array's own conversion.
+        return NumberList(_TYPECODES[own], struct.pack(f"{len(items)}{_TYPECODES[own]}", *items))
+    except struct.error:
+        return None
+
+
+def _are_plain(values: Sequence[Any], levels: int = 4) -> bool:
+    """Whether `_Batch.plain` would only copy them. It is far slower, going one by one."""
+    groups = by_type(values)
+    if groups.keys() <= _SCALARS:
+        return True
+    if not (levels and groups.keys() <= {*_SCALARS, list, dict, np.ndarray}):
+        return False
+    forms = {(each.ndim, each.dtype) for each in groups.get(np.ndarray, ())}
+    if not all(ndim == 1 and dtype.kind in "biuf" and dtype.isnative for ndim, dtype in forms):
+        return False
+    lists, objects = groups.get(list, ()), groups.get(dict, ())
+    if sum(map(len, lists)) > _SHORT_LIST * len(lists):  # Long ones gain by becoming NumberLists.
+        return False
+    members = joined(map(dict.values, objects))
+    return _are_plain(joined(lists), levels - 1) and _are_plain(members, levels - 1)
 
 
 def without_columns(rows: int) -> pa.Table:
@@ -179,15 +282,12 @@ class _Batch:
         own = type(given)
         if own in _SMALL:
             self.size += 8
-        elif isinstance(given, str | bytes):
+        elif isinstance(given, (str, bytes)):
             self.size += len(given)
-        elif isinstance(given, Mapping):
+        elif isinstance(given, (list, tuple, set)):
+            return self._plain_list(given)
+        elif isinstance(given, (dict, Mapping)):  # The first is the quicker test.
             return {name: self.plain(child) for name, child in given.items()}
-        elif isinstance(given, list | tuple | set):
-            if not set(map(type, given)) <= _SMALL:
-                return [self.plain(item) for item in given]
-            self.size += 8 * len(given)
-            return list(given)
         elif isinstance(given, np.ndarray):
             return self._plain_array(given)
         elif isinstance(given, Media):
@@ -204,6 +304,13 @@ class _Batch:
             if type(converted := compat.python_objects(given)) is not own:
                 return self.plain(converted)
         return given
+
+    def _plain_list(self, items: Collection[Any]) -> Any:
+        numbers = _number_list(items)
+        if numbers is None and not set(map(type, items)) <= _SMALL:
+            return list(map(self.plain, items))
+        self.size += 8 * len(items)
+        return numbers or list(items)
 
     def _plain_array(self, array: Any) -> Any:
         if not array.ndim:
@@ -234,13 +341,12 @@ class _Builder:
         try:
             return self._convert(values, spec, target, path)
         except _MISFITS as error:
-            for given in values:
-                try:
-                    self._convert([given], spec, target, path)
-                except _MISFITS as cause:
-                    raise MisfitError(
-                        f"the value {reprlib.repr(given)} of {path!r} does not fit {describe(spec)}"
-                    ) from cause
+            if len(values) == 1:
+                culprit = f"the value {_Brief().repr(values[0])} of {path!r}"
+                raise MisfitError(f"{culprit} does not fit {describe(spec)}") from error
+            middle = len(values) // 2
+            for half in filter(None, (values[:middle], values[middle:])):
+                self.array(half, spec, target, path)
             raise MisfitError(f"the values of {path!r} do not fit one array ({error})") from error
 
     def _convert(self, values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:
@@ -275,15 +381,15 @@ class _Builder:
             return given
         if not (self.like_datasets or is_image(given)):
             raise TypeError
+        given = given.tolist() if isinstance(given, NumberList) else given
         return _Batch().plain(compat.encoded_by_stock(given, spec))
 
     def _structs(self, values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:
-        for given in values:
-            if not isinstance(given, dict | None):
-                raise TypeError
-            if given and not given.keys() <= spec.keys():
-                extra = next(name for name in given if name not in spec)
-                raise MisfitError(f"the key {join(path, str(extra))!r} is not in the features")
+        if not all(issubclass(own, dict | None) for own in set(map(type, values))):
+            raise TypeError
+        for name in dict.fromkeys(chain.from_iterable(filter(None, values))):
+            if name not in spec:
+                raise MisfitError(f"the key {join(path, str(name))!r} is not in the features")
         if len(spec) > _FEW_KEYS and is_plain_json(spec):
             children = list(self._sparse_fields(values, spec, target, path))
         else:
@@ -310,16 +416,25 @@ class _Builder:
             yield array if len(own) == len(values) else _spread(array, own, len(values))
 
     def _lists(self, values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:
-        present, item = [given for given in values if given is not None], spec["feature"]
-        if not set(map(type, present)) <= {list, np.ndarray}:
+        present = [given for given in values if given is not None]
+        return _as_lists(self.items(present, spec, target, path), values, target)
+
+    def items(self, lists: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:
+        """Those of lists of this type. Arrays of one dtype do not pass through Python."""
+        spec, target, path = spec["feature"], target.value_type, f"{path}[]"
+        types = set(map(type, lists))
+        if not types <= {list, NumberList, np.ndarray}:
             raise TypeError
-        dtypes = {getattr(given, "dtype", None) for given in present}
-        if len(dtypes) == 1 and dtypes.pop() is not None and kind(item) == "Value":
-            items = conform(pa.array(np.concatenate(present)), target.value_type)
-        else:
-            items = self.array(joined(present), item, target.value_type, f"{path}[]")
-        offsets = np.cumsum([0, *(0 if given is None else len(given) for given in values)])
-        return conform(pa.LargeListArray.from_arrays(offsets, items, mask=_nulls(values)), target)
+        is_value = kind(spec) == "Value"
+        if is_value and types == {np.ndarray} and len({each.dtype for each in lists}) == 1:
+            return conform(pa.array(np.concatenate(lists)), target)
+        if is_value and NumberList in types and _is_number(target):
+            filled = list(filter(len, lists))
+            runs = NumberList.joined(filled) if set(map(type, filled)) == {NumberList} else []
+            if len(runs) == 1:
+                with suppress(HfxError):  # One by one, the error names the value.
+                    return cast_array(pa.array(runs[0]), spec, target, path)
+        return self.array(joined(lists), spec, target, path)
 
     def _scalars(self, values: list[Any], spec: Spec, target: pa.DataType, path: str) -> pa.Array:
         """The values of each Python type become Arrow as they are, and are then cast."""
@@ -348,13 +463,16 @@ class _Builder:
 
 def _require_same_kind(own: type, spec: Spec, target: pa.DataType) -> None:
     """Arrow would cast between bools, numbers and text. Text may still spell a date or a label."""
-    is_number = pa.types.is_integer(target) or pa.types.is_floating(target)
     if own in (bool, str, int, float, Number) and (own is bool) != pa.types.is_boolean(target):
         raise TypeError
-    if own is str and is_number and kind(spec) != "ClassLabel":
+    if own is str and _is_number(target) and kind(spec) != "ClassLabel":
         raise TypeError
     if own in (int, float, Number) and (is_bytes_type(target) or is_view_type(target)):
         raise TypeError
+
+
+def _is_number(target: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(target) or pa.types.is_floating(target))
 
 
 def _as_written(number: Number, target: pa.DataType) -> float | int | Decimal:
@@ -372,6 +490,12 @@ def _spread(array: pa.Array, places: Sequence[int], length: int) -> pa.Array:
     sources = np.full(length, -1)
     sources[places] = np.arange(len(places))
     return array.take(pa.array(sources, mask=sources < 0))
+
+
+def _as_lists(items: pa.Array, lists: list[Any], target: pa.DataType) -> pa.Array:
+    """With the lengths and nulls of `lists`."""
+    offsets = np.cumsum([0] + [0 if given is None else len(given) for given in lists])
+    return conform(pa.LargeListArray.from_arrays(offsets, items, mask=_nulls(lists)), target)
 
 
 def _nulls(values: list[Any]) -> pa.Array:

@@ -16,11 +16,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from functools import cached_property, reduce
-from itertools import chain
 from types import NoneType
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from hfx.common.errors import HfxError
@@ -47,6 +47,7 @@ from hfx.data.widening import holds_tools, is_message, varied_fields, widen
 MAX_COLUMNS = 10_000
 # An object with more keys, or more leaves at any depth, holds data in its keys.
 MAX_KEYS, MAX_LEAVES = 1000, 5000
+_EXACT_IN_FLOAT = 2**53
 # What Python and Arrow raise for a value that they cannot convert.
 REFUSALS = (pa.ArrowException, TypeError, ValueError, ArithmeticError, KeyError, AttributeError)
 
@@ -56,6 +57,20 @@ HUGE, OVERFLOW = "beyond 64 bits", "beyond float64"
 MANY_KEYS, VARIED_KEYS = "many keys", "varied keys"
 # These two hold for the field itself, or for anything nested in it.
 ANY_HUGE, NOT_JSON = "beyond 64 bits at any depth", "not JSON at any depth"
+
+
+class NumberList(array):  # type: ignore[type-arg]
+    """A list of only ints or only floats, such as token ids, that numpy can read as it is."""
+
+    @staticmethod
+    def joined(lists: Sequence["NumberList"]) -> list[npt.NDArray[Any]]:
+        """One array for the ints and one for the floats, where there are any."""
+        return [
+            np.frombuffer(b"".join([each for each in lists if each.typecode == code]), code)
+            for code in {each.typecode for each in lists}
+        ]
+
+
 _KINDS: dict[type, str] = {
     bool: "bool",
     int: "int",
@@ -63,6 +78,7 @@ _KINDS: dict[type, str] = {
     Number: "float",
     str: "string",
     list: "list",
+    NumberList: "list",
     np.ndarray: "list",
     dict: "object",
 }
@@ -242,7 +258,7 @@ class Field:
 
     @classmethod
     def of(cls, values: Sequence[Any], path: str | None = None) -> "Field":
-        groups = _by_type(values)
+        groups = by_type(values)
         facts = {_KINDS[own] for own in groups if own in _KINDS}
         facts.update([NULLS] if NoneType in groups else [], _number_facts(groups))
         others = [
@@ -254,13 +270,7 @@ class Field:
         if not all(map(is_plain_json, others)):
             facts.add(NOT_JSON)
 
-        item = None
-        if "list" in facts:
-            # One number stands for those of all arrays of its dtype.
-            dtypes = {each.dtype for each in groups.get(np.ndarray, ())}
-            firsts = (np.zeros(1, dtype) for dtype in dtypes)
-            item = cls.of(joined(chain(groups.get(list, ()), firsts)), f"{path}[]")
-
+        item = cls.of(_items_of(groups), f"{path}[]") if "list" in facts else None
         columns = _columns(objects := groups.get(dict, ()), path)
         if any(len(column) < len(objects) for column in columns.values()):
             facts.add(VARIED_KEYS)
@@ -333,7 +343,7 @@ def joined(lists: Iterable[Iterable[Any]]) -> list[Any]:
     return items
 
 
-def _by_type(values: Sequence[Any]) -> Mapping[type, Sequence[Any]]:
+def by_type(values: Sequence[Any]) -> Mapping[type, Sequence[Any]]:
     types = set(map(type, values))
     if len(types) == 1:
         return {types.pop(): values}
@@ -341,6 +351,17 @@ def _by_type(values: Sequence[Any]) -> Mapping[type, Sequence[Any]]:
     for given in values:
         groups[type(given)].append(given)
     return groups
+
+
+def _items_of(groups: Mapping[type, Sequence[Any]]) -> list[Any]:
+    """The items of all lists. Of arrays, only a few that stand for all."""
+    items = joined(groups.get(list, ()))
+    for dtype in {each.dtype for each in groups.get(np.ndarray, ())}:
+        items.append(np.zeros(1, dtype)[0])
+    for numbers in NumberList.joined(groups.get(NumberList, ())):
+        low, high = numbers.min().item(), numbers.max().item()
+        items += numbers.tolist() if max(-low, high) > _EXACT_IN_FLOAT else [low, high]
+    return items
 
 
 def as_arrow(values: Sequence[Any], own: type) -> pa.Array | pa.ChunkedArray:
@@ -368,7 +389,7 @@ def _number_facts(groups: Mapping[type, Sequence[Any]]) -> Iterator[str]:
         yield from (OVERFLOW, ANY_HUGE)
     if not (integers := groups.get(int)):
         return
-    try:  # Much faster for token ids.
+    try:  # Faster than `min` and `max`.
         numbers = np.frombuffer(array("q", integers), np.int64)
         low, high = int(numbers.min()), int(numbers.max())
     except OverflowError:
@@ -380,7 +401,7 @@ def _number_facts(groups: Mapping[type, Sequence[Any]]) -> Iterator[str]:
         return
     if high >= 2**63:
         yield UNSIGNED
-    if max(-low, high) > 2**53 and any(float(integer) != integer for integer in integers):
+    if max(-low, high) > _EXACT_IN_FLOAT and any(float(integer) != integer for integer in integers):
         yield INEXACT
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from array import array
 from collections.abc import Callable
 from decimal import Decimal
 from functools import lru_cache
@@ -15,6 +16,7 @@ from hfx.data import compat
 _NESTED_FLOAT = re.compile(r"[:,\[]-?(\d+[.e]|Infinity)")
 # The decoder of `datasets` takes no more digits before the point.
 _MOST_DIGITS = 18
+_ARRAYS = (np.ndarray, np.generic, array)
 
 
 class Number(float):
@@ -47,8 +49,8 @@ def is_json(text: str) -> bool:
 
 
 def _compact(given: Any, spell: Callable[[float], str]) -> str:
-    if isinstance(given, np.ndarray | np.generic):
-        given = _from_numpy(given)
+    if isinstance(given, _ARRAYS):
+        given = _from_array(given)
     if isinstance(given, float):
         return spell(given)
     text = _ENCODER.encode(given)
@@ -87,12 +89,12 @@ def _exact_spelling(number: float) -> str:
     return usual
 
 
-def _from_numpy(given: Any) -> Any:
-    if not isinstance(given, np.ndarray | np.generic) or given.dtype.kind not in "biufUO":
+def _from_array(given: Any) -> Any:
+    if not isinstance(given, _ARRAYS) or np.asarray(given).dtype.kind not in "biufUO":
         raise TypeError(f"JSON cannot hold a {type(given).__name__}")
     return given.tolist()
 
 
 _ENCODER = json.JSONEncoder(
-    ensure_ascii=False, separators=(",", ":"), check_circular=False, default=_from_numpy
+    ensure_ascii=False, separators=(",", ":"), check_circular=False, default=_from_array
 )

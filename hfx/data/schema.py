@@ -98,6 +98,10 @@ class Schema:
         """The schema of the Parquet files."""
         return Schema(self.stored_spec).arrow.with_metadata(metadata_of(self.stored_spec))
 
+    def empty_table(self) -> pa.Table:
+        """Arrow's own fails on Json or an array feature inside a list or a struct."""
+        return pa.table([pa.nulls(0, each) for each in self.arrow.types], schema=self.arrow)
+
     def only(self, names: Iterable[str]) -> "Schema":
         return Schema({name: self.spec[name] for name in names})
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError
 from hfx.data import compat
-from hfx.data.build import TableBuilder
+from hfx.data.build import TableBuilder, build_cells
 from hfx.data.cast import cast_table, with_json_parsed
 from hfx.data.infer import REFUSALS, RowTypes
 from hfx.data.schema import Schema, metadata_of, schema_of
@@ -270,14 +270,14 @@ def _from_pandas(frame: Any, wanted: _Wanted) -> tuple[pa.Table, RowTypes]:
     wanted.seen.update(name for name, _ in named)
     named = [(name, _uncategorized(cells)) for name, cells in named if name in wanted]
     objects = {
-        name: cells.where(cells.notna(), None) for name, cells in named if _holds_objects(cells)
+        name: cells.where(cells.notna(), None).tolist()
+        for name, cells in named
+        if _holds_objects(cells)
     }
-    builder = TableBuilder()
-    builder.scan(objects)
-    built = builder.table(objects)
+    built, types = build_cells(objects)
     arrays = [built[name] if name in objects else _typed(name, cells) for name, cells in named]
     titles = [name for name, _ in named]
-    return pa.table(arrays, titles, metadata=metadata_of(builder.schema.spec)), builder.types
+    return pa.table(arrays, titles, metadata=metadata_of(types.schema.spec)), types
 
 
 def _index_levels(index: Any, taken: set[str]) -> Iterator[tuple[str, Any]]:
@@ -347,7 +347,7 @@ class _ArrowStream(Part):
             with pa.RecordBatchReader.from_stream(self.data) as reader:
                 places = self.wanted.places_in(reader.schema)
                 (schema := features_of(reader.schema, places)).require_storable()
-                yield Batch(schema.arrow.empty_table(), 0, RowTypes(declared=schema.spec))
+                yield Batch(schema.empty_table(), 0, RowTypes(declared=schema.spec))
                 for batch in reader:
                     pieces = bounded(pa.table(batch.select(places)), context.batch_bytes)
                     yield from MediaFiles().embedded(pieces, schema, context)

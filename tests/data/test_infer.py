@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from pyarrow import feather
 
 import hfx
-from hfx.data.build import TableBuilder
+from hfx.data.build import TableBuilder, build_cells
 from hfx.data.cast import cast_table
 from hfx.data.infer import RowTypes
 from hfx.data.json_text import for_json_feature
@@ -40,6 +40,9 @@ COLUMNS = {
     "an integer that no float holds": [0.7, 2**53 + 1],
     "both ends of 64 bits": [-1, 2**63],
     "deep inside": [{"y": [1], "z": "a"}, {"y": ["a"], "z": "b"}],
+    "a bool among token ids": [[1] * 20, [1] * 20 + [True]],
+    "a bool among floats": [[0.5] * 20, [0.5, True]],
+    "lists of floats, and of integers that none holds": [[0.5], [0, 2**53 + 1, 2**60]],
     "a list, then none": [[0.7], 0.1],
     "empty objects": [{}, {}],
     "a chat": [[{"role": "user", "content": "hi"}], [{"role": "user", "content": [{"a": "hi"}]}]],
@@ -89,6 +92,21 @@ def test_json_and_dicts_build_the_same_table(rows):
     table = builder.table(rows)
     assert builder.types.spec == parsed.types.spec
     assert repr(table.to_pylist()) == repr(pa.concat_tables(parsed.tables).to_pylist())
+
+
+_NUMBERS = st.sampled_from([0, -1, 2**53 + 1, 2**60, 2**63, 2**70, 0.5, -0.0, True, np.True_, None])
+_LISTS = st.builds(list.__mul__, st.lists(_NUMBERS, max_size=2), st.sampled_from([1, 20]))
+
+
+@settings(max_examples=300)
+@given(st.lists(_VALUES, min_size=1, max_size=4) | st.lists(st.none() | _LISTS, min_size=1))
+def test_the_cells_of_a_frame_build_the_table_that_rows_do(cells):
+    builder = TableBuilder()
+    expected = builder.table({"x": cells})
+    arrays, types = build_cells({"x": cells})
+    table = pa.table(arrays)
+    assert (types.spec, table.schema) == (builder.types.spec, expected.schema)
+    assert repr(table.to_pylist()) == repr(expected.to_pylist())
 
 
 def test_the_types_of_batches_and_processes_merge():

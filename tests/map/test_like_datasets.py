@@ -242,6 +242,22 @@ def test_a_value_that_does_not_fit_its_column_is_not_forced(out):
     assert result.features["label"] == Value("int64")
 
 
+@pytest.mark.parametrize("is_given", [False, True])
+def test_lists_of_integers_keep_a_fixed_length(out, is_given):
+    features = Features(x=Sequence(Value("int32"), length=3))
+    data = Dataset.from_dict({"x": [[1, 2, 3]]}, features)
+    hfx.map(data, lambda row: {"x": [4, 5, 6]}, out, features=features if is_given else None)
+    result = hfx.load_from_disk(out)
+    assert (result.features, result[0]) == (features, {"x": [4, 5, 6]})
+
+
+@pytest.mark.skipif(not HAS_JSON_FEATURE, reason="needs Json")
+@pytest.mark.parametrize("other", [True, np.True_])
+def test_a_bool_among_integers_stays_one(out, other):
+    hfx.map(numbered(0, 2), lambda row: {"x": [5, other]}, out)
+    assert repr(hfx.load_from_disk(out)[1]["x"]) == "[5, True]"
+
+
 @pytest.mark.skipif(not HAS_JSON_FEATURE, reason="needs Json")
 def test_json_and_arrays_that_are_looked_at_stay_as_they_are(tmp_path, out):
     hfx.save([{"any": "5"}, {"any": 0.1 + 0.2}, {"any": {"a": [1]}}], tmp_path / "in")

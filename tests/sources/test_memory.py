@@ -10,6 +10,7 @@ import pytest
 from datasets import Dataset
 
 import hfx
+from hfx.data.compat import HAS_JSON_FEATURE
 from tests.support.checks import ids, stream
 from tests.support.inputs import loaded
 
@@ -67,6 +68,13 @@ def test_a_stream_is_written_while_it_is_read(out):
         num_proc=1,
     )
     assert stored[-1] > 1_000_000
+
+
+@pytest.mark.skipif(not HAS_JSON_FEATURE, reason="needs Json")
+def test_a_stream_of_arrow_may_have_json_inside_a_list(out):
+    texts = pa.ListArray.from_arrays([0, 1], pa.array(["1"], pa.json_()))
+    hfx.save(pa.table({"x": texts}).to_reader(), out)
+    assert hfx.load_from_disk(out)[0] == {"x": [1]}
 
 
 def test_the_categories_of_polars_are_text(out):

@@ -204,7 +204,7 @@ def _each(
 ) -> Iterator[Batch]:
     schema = types.schema if types else context.schema
     for piece in pieces:
-        table = schema.arrow.empty_table()
+        table = schema.empty_table()
         if len(piece.table):
             table = cast_table(piece.completed(), schema, piece.schema)
         batch = Batch(table, piece.input.weight_of(piece.rows), types)

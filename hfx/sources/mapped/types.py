@@ -4,22 +4,19 @@ As in `datasets`, a column keeps its feature if the new values fit that. Unlike 
 decide, and not the first batch.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hfx.common.errors import HfxError
 from hfx.data import compat
-from hfx.data.build import MisfitError, build_column, plain_values
+from hfx.data.build import MisfitError, PythonColumn
 from hfx.data.cast import cast_array, with_json_parsed
-from hfx.data.infer import REFUSALS, Field, InferredTypes, Remark, RowTypes
+from hfx.data.infer import Field, InferredTypes, Remark, RowTypes
 from hfx.data.schema import Schema, arrow_type_of
 from hfx.data.spec import (
     NULL,
@@ -42,7 +39,6 @@ _TOKEN_TYPES = {"input_ids": value("int32")} | dict.fromkeys(
     ("attention_mask", "special_tokens_mask", "token_type_ids"), value("int8")
 )
 _INT64 = value("int64")
-_INTEGER_LISTS = pa.list_(pa.int64())
 
 
 @dataclass(frozen=True)
@@ -80,9 +76,9 @@ class MappedTypes(InferredTypes):
         return replace(self, rows=rows, own=frozenset(passed))
 
     def with_values(self, name: str, values: list[Any]) -> tuple["MappedTypes", pa.Array]:
-        column = _Column(name, values)
+        column = PythonColumn(name, values)
         wanted = self.before.get(name)
-        if wanted and (array := column.fitted(wanted)) is not None:
+        if wanted and (array := _fitted(column, wanted)) is not None:
             if is_plain_json(wanted) and not (has_rules(wanted) or column.are_bools):
                 return self.merge(self._showing(column.facts)), array
             is_known = array.null_count < len(array)
@@ -90,7 +86,7 @@ class MappedTypes(InferredTypes):
         shown = self._showing(column.facts)
         if not wanted and name in _TOKEN_TYPES:
             types = self.merge(shown)
-            if (array := column.fitted(types.spec[name])) is not None:
+            if (array := _fitted(column, types.spec[name])) is not None:
                 return types, array
         if wanted or name in _TOKEN_TYPES:
             shown = replace(shown, misfits=frozenset([name]))
@@ -143,7 +139,7 @@ def with_feature(name: str, given: "list[Any] | pa.Array", features: Schema) -> 
         raise MisfitError(f"the column {name!r} is not in the features")
     spec = features.spec[name]
     if isinstance(given, list):
-        return _Column(name, given).built(spec, like_datasets=True)
+        return PythonColumn(name, given).built(spec, like_datasets=True)
     table = pa.table({name: given})
     if has_media(spec):
         table = compat.cast_as_stock_does(table, features.only([name]).features)
@@ -151,46 +147,12 @@ def with_feature(name: str, given: "list[Any] | pa.Array", features: Schema) -> 
     return cast_array(array, spec, arrow_type_of(spec), name)
 
 
-class _Column:
-    """Python values on their way to Arrow."""
-
-    def __init__(self, name: str, values: list[Any]) -> None:
-        self._name, self._lists = name, _integer_lists(values)
-        if self._lists is None:
-            self._values = plain_values(values)
-        else:  # One list of their extremes shows all there is to know.
-            self._values = [list(pc.min_max(self._lists.values).as_py().values())]
-
-    @property
-    def facts(self) -> Field:
-        return Field(fields={self._name: Field.of(self._values, self._name)})
-
-    @property
-    def are_bools(self) -> bool:
-        return all(isinstance(each, bool | np.bool_ | None) for each in self._values)
-
-    def built(self, spec: Spec, like_datasets: bool = False) -> pa.Array:
-        array = build_column(self._values, self._name, spec, like_datasets)
-        return (
-            array if self._lists is None else cast_array(self._lists, spec, array.type, self._name)
-        )
-
-    def fitted(self, spec: Spec) -> pa.Array | None:
-        """True is 1 in a column of integers, but 7 is never true, nor "007" a number."""
-        is_lax = has_media(spec) or kind(spec).startswith("Translation")
-        with suppress(MisfitError, HfxError):
-            is_count = pa.types.is_integer(arrow_type_of(spec))
-            return self.built(spec, is_lax or (is_count and self.are_bools))
-        return None
-
-
-def _integer_lists(values: Sequence[Any]) -> pa.Array | None:
-    """Token ids are most of what functions return, and Arrow converts them fastest."""
-    sample = (each[0] for each in islice(values, 8) if type(each) is list and each)
-    if type(next(sample, None)) is int and set(map(type, values)) == {list}:
-        with suppress(*REFUSALS):
-            lists = pa.array(values)
-            return lists if isinstance(lists, pa.Array) and lists.type == _INTEGER_LISTS else None
+def _fitted(column: PythonColumn, spec: Spec) -> pa.Array | None:
+    """True is 1 in a column of integers, but 7 is never true, nor "007" a number."""
+    is_lax = has_media(spec) or kind(spec).startswith("Translation")
+    with suppress(MisfitError, HfxError):
+        is_count = pa.types.is_integer(arrow_type_of(spec))
+        return column.built(spec, is_lax or (is_count and column.are_bools))
     return None
 
 
