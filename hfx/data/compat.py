@@ -116,14 +116,10 @@ def row_indices(dataset: Any) -> pa.ChunkedArray | None:
     return None if dataset._indices is None else dataset._indices.table.column(0)
 
 
-def blocks_of(table: Any) -> list[Any]:
-    """The tables that a `datasets` table was concatenated from, or itself."""
-    return [block for row in getattr(table, "blocks", [[table]]) for block in row]
-
-
 def mapped_files(table: Any) -> list[str]:
     """The files behind a `datasets` table; none if any of its rows live in memory alone."""
-    files = [list_table_cache_files(block) for block in blocks_of(table)]
+    blocks = getattr(table, "blocks", [[table]])  # Those that it was concatenated from.
+    files = [list_table_cache_files(block) for row in blocks for block in row]
     return sorted({name for names in files for name in names}) if all(files) else []
 
 

@@ -183,7 +183,7 @@ def _nested(tensors: pa.Array) -> pa.Array:
 
 def _conform_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_struct(array.type):
-        given = dict(zip((member.name for member in array.type), array.flatten(), strict=True))
+        given = dict(zip(array.type.names, array.flatten(), strict=True))
     elif target.names == ["bytes", "path"] and array.type in _BARE_MEDIA:
         given = {_BARE_MEDIA[array.type]: array}
     else:

@@ -188,7 +188,7 @@ def spec_of(actual: pa.DataType, described: Spec | None = None, path: str = "") 
     if not (is_struct(described) or is_list(described)) and _describes(described, actual):
         return described
     if pa.types.is_struct(actual):
-        names = [member.name for member in actual]
+        names = actual.names
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise HfxError(f"Two columns are named {join(path, twice)!r}. Rename one.")
@@ -240,8 +240,8 @@ def _describes(leaf: Spec, actual: pa.DataType) -> bool:
     if kind(leaf) == "ClassLabel":
         return bool(pa.types.is_integer(actual))
     if kind(leaf) in ("Value", "Json"):
-        return bool(Schema({"leaf": leaf}).arrow.field(0).type == actual)
-    return _outline(Schema({"leaf": leaf}).arrow.field(0).type) == _outline(actual)
+        return bool(arrow_type_of(leaf) == actual)
+    return _outline(arrow_type_of(leaf)) == _outline(actual)
 
 
 def _outline(arrow_type: pa.DataType) -> object:

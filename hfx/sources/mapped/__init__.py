@@ -30,6 +30,7 @@ from hfx.sources.stored import LazyPart
 _PIECE_BYTES = 8 << 20
 _FIRST_ROWS, _SAMPLE_ROWS, _GROWTH = 16, 256, 8
 _LONG_ENOUGH = 0.25  # Seconds. Longer pieces gain nothing.
+_COMPARED = ("filter", "function", "arguments", "keywords", "removed", "columns", "features")
 
 
 @dataclass
@@ -147,10 +148,7 @@ def _next_size(piece: Piece, seconds: float) -> int:
 
 
 def identity_of_transform(transform: Transform) -> str | None:
-    return identity_of([value for name, value in vars(transform).items() if name in _COMPARED])
-
-
-_COMPARED = ("filter", "function", "arguments", "keywords", "removed", "columns", "features")
+    return identity_of([getattr(transform, name) for name in _COMPARED])
 
 
 def mapped_parts(

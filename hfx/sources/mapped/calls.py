@@ -204,9 +204,8 @@ class _Cells:
 
     def __init__(self, column: pa.Table, formatter: Any, is_media: bool) -> None:
         self._column, self._formatter, self.is_media = column, formatter, is_media
-        self._is_flat = not pa.types.is_nested(column.schema.types[0]) and not isinstance(
-            column.schema.types[0], pa.BaseExtensionType
-        )
+        self._name, own = column.field(0).name, column.field(0).type
+        self._is_flat = not (pa.types.is_nested(own) or isinstance(own, pa.BaseExtensionType))
 
     def values(self, rows: range) -> list[Any]:
         if self.is_media:
@@ -227,10 +226,6 @@ class _Cells:
                 stored = self._column[rows.start : rows.stop].column(0).to_pylist()
                 return [stored[at] if same[at] else cell for at, cell in enumerate(cells)]
         return PASSED if all(same) else given
-
-    @cached_property
-    def _name(self) -> str:
-        return str(self._column.column_names[0])
 
     @cached_property
     def _all(self) -> list[Any]:

@@ -19,8 +19,7 @@ from hfx.reader.groups import StoredGroup
 from hfx.reader.table import require_no_local_paths
 from hfx.sources.base import ROW_GROUP_BYTES, Batch, ReadContext
 from hfx.sources.mapped.calls import named_rows
-from hfx.sources.mapped.transform import Result, Transform, misfit
-from hfx.sources.mapped.types import MappedTypes
+from hfx.sources.mapped.transform import MappedTypes, Result, Transform, misfit
 from hfx.sources.media import MediaFiles
 from hfx.sources.stored import LazyPart
 
