@@ -31,6 +31,11 @@ _LEAST_REMOTE_SIZE = 1 << 20
 # The size of a remote file is unknown. So large a one lets a row's size count those files too.
 _REMOTE = 1 << 40
 _ROWS_AT_ONCE = 1 << 16
+_MEDIA_BUILDERS = re.compile(".*folder|fast[aq]|genbank|pdb|mmcif")
+_MEDIA_SUFFIXES = (
+    *(each for each, name in compat.BUILDER_BY_SUFFIX.items() if _MEDIA_BUILDERS.fullmatch(name)),
+    *(".obj", ".off", ".pcm", ".svg"),
+)
 _URL = re.compile(r"(https?|hf|s3|gs)://")
 # The members of archives that `datasets` puts ahead of a path, as in `zip://a.png::all.zip`.
 _MEMBERS = re.compile(r"((zip|tar|gzip)://((?!::).)*::)*")
@@ -140,10 +145,16 @@ class MediaFiles:
 
     def _read(self, path: str, column: str) -> bytes:
         try:
-            if (data := self._contents(path)) is not None:
+            data = self._contents(path)
+            if data is not None and not _is_text(data, path):
                 return data
             problem = f"lies outside {self.folder}. Remote rows never name files of this machine."
-            if self._is_local or _URL.match(_MEMBERS.sub("", path, count=1)):
+            if data is not None:
+                problem = (
+                    "is text, and may be a secret that a stranger's rows ask for. If it is media, "
+                    "give it the suffix of its format."
+                )
+            elif self._is_local or _URL.match(_MEMBERS.sub("", path, count=1)):
                 problem = (
                     f"lies outside {self.folder}. If you trust these rows, name the folder or URL "
                     "that it is under with media_root= (--media-root)."
@@ -156,7 +167,7 @@ class MediaFiles:
 
     def _contents(self, path: str) -> bytes | None:
         """None if the rows may not name that file."""
-        if self._is_local and not self.is_confined and "://" in path:
+        if self._is_local and not self.is_confined and "://" in path.removeprefix("file://"):
             return compat.read_url(path, self._token(path))
         places = self._places(file := _MEMBERS.sub("", path, count=1))
         for place in filter(self._is_allowed, places):
@@ -235,6 +246,17 @@ class MediaFiles:
     def _token(self, path: str) -> str | bool | None:
         match = re.search(r"/datasets/([^/]+/[^/@]+)", path)
         return self.tokens.get(match[1]) if match else None
+
+
+def _is_text(data: bytes, path: str) -> bool:
+    """Keys and settings are text. So are a few formats of media, which their suffix tells."""
+    if not data or ("::" not in path and path.lower().endswith(_MEDIA_SUFFIXES)):
+        return False
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _paths_to_read(array: pa.StructArray) -> dict[int, str]:

@@ -1,11 +1,12 @@
 """Where rows may name media, where it is found, and how much is held at once."""
 
+import gzip
 import zipfile
 
 import fsspec
 import pyarrow as pa
 import pytest
-from datasets import Features, Image, Value, load_dataset
+from datasets import Dataset, Features, Image, Value, load_dataset
 
 import hfx
 from hfx.common.options import Access
@@ -97,6 +98,24 @@ def test_remote_rows_never_name_local_files(s3, tmp_path, out, home, route, monk
     s3.write({"in/a.parquet": naming(route.format(home=home, url=s3.url))["a.parquet"]})
     with pytest.raises(hfx.HfxError, match="Remote rows never name files of this machine"):
         hfx.convert(f"{s3.url}/in", out, media_root=home)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("route", ["{key}", "file://{key}", "gzip://a.png::{key}.gz"])
+def test_rows_that_stock_has_loaded_cannot_fetch_a_key(hub, tmp_path, out, route, streaming):
+    key = b"-----BEGIN PRIVATE KEY-----"
+    written(tmp_path, {"id_rsa": key, "id_rsa.gz": gzip.compress(key)})
+    hub.write({"train.parquet": naming(route.format(key=tmp_path / "id_rsa"))["a.parquet"]})
+    rows = load_dataset(hub.url.removeprefix("hf://datasets/"), streaming=streaming)
+    with pytest.raises(hfx.HfxError, match="is text, and may be a secret"):
+        hfx.save(rows, out)
+
+
+@pytest.mark.parametrize(("name", "data"), [("a.SVG", b"<svg/>"), ("3f9c", png(0)), ("a", b"")])
+def test_media_needs_its_suffix_only_if_it_is_text(tmp_path, out, name, data):
+    paths = [str(written(tmp_path, {name: data}) / name)]
+    hfx.save(Dataset.from_dict({"image": paths}, FEATURES), out)
+    assert picture(out) == data
 
 
 @pytest.mark.parametrize("path", ["{url}/media/a.png", "a.png"])
