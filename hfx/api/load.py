@@ -106,7 +106,7 @@ def _restored(
     features = arguments.get("features") or Schema(split.features or {}).features
     if arguments["streaming"]:
         return IterableDataset.from_generator(_no_rows, features=features)
-    nothing = Schema(compat.spec_of(features)).arrow.empty_table()
+    nothing = Schema(compat.spec_of(features)).empty_table()
     return Dataset(nothing, info=datasets.DatasetInfo(features=features))
 
 

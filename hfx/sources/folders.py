@@ -129,7 +129,7 @@ def _read(metadata: Sequence[Input], request: Request) -> Iterator[tuple[Schema,
         context = replace(context, schema=(scan.types or split.types).schema, types=scan.types)
     for part in split.parts:
         tables = [rows.table for rows in RowReader([part], context)]
-        yield context.schema, pa.concat_tables([context.schema.arrow.empty_table(), *tables])
+        yield context.schema, pa.concat_tables([context.schema.empty_table(), *tables])
 
 
 def _names_files(name: str, spec: Spec) -> bool:

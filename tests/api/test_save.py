@@ -17,6 +17,7 @@ from datasets import (
 )
 
 import hfx
+from hfx.data.compat import HAS_JSON_FEATURE
 from tests.support.checks import (
     PUSHED_CARD,
     assert_no_leftovers,
@@ -244,6 +245,14 @@ def test_nothing_but_empty_splits(out):
         load_dataset(str(out))
     hfx.save(numbered(0, 2), out, append=True)
     assert ids(out) == {"train": [0, 1]}
+
+
+@pytest.mark.skipif(not HAS_JSON_FEATURE, reason="needs Json")
+def test_an_empty_split_may_have_json_inside_a_list(out):
+    hfx.save([{"any": [1, "a"]}], out)
+    with pytest.warns(UserWarning, match="is empty"):
+        hfx.save(hfx.load_from_disk(out).select([]), out, split="test")
+    assert hfx.load(out).num_rows == {"train": 1, "test": 0}
 
 
 def test_names_that_differ_only_in_case_get_files_that_do_not(out):

@@ -185,7 +185,7 @@ class CsvPart(LinesPart):
             assert self.schema
             build = partial(with_features, schema=self.schema, options=options)
             tables, misfits = fitting(cells, build, (HfxError,), not context.skip_bad_lines)
-            table = pa.concat_tables([self.schema.arrow.empty_table(), *tables])
+            table = pa.concat_tables([self.schema.empty_table(), *tables])
             records = sorted_out(block, header)[0] if misfits else []
             places = range(len(cells)) if filled is None else np.flatnonzero(filled)
             for row, fault in misfits.items():
