@@ -34,6 +34,8 @@ def format_named(name: str | None) -> str | None:
 
 def format_of(path: str) -> str | None:
     base = _ROTATION.sub("", posixpath.basename(path))
+    if "." not in base:  # Spares compiling the suffixes of all media.
+        return None
     matching = (f for f in FORMATS.values() if f.suffix and re.search(f"(?i){f.suffix}$", base))
     return next((each.name for each in matching), None)
 

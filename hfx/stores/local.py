@@ -9,6 +9,7 @@ import stat
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from io import BytesIO
 from pathlib import Path
 from threading import Event
@@ -101,7 +102,7 @@ class LocalStore(StepwiseStore):
     def locate(self, name: str) -> str:
         return str(self._root / name)
 
-    @property
+    @cached_property
     def address(self) -> str:
         return self._root.resolve().as_posix()
 

@@ -58,6 +58,8 @@ class Column(NamedTuple):
     # Bit 31 of the first is set once a cell was 3.1, and of the second once one was 3.10.
     bare: int = 0
     padded: int = 0
+    # Whether a cell was a mark for a missing value. Only the cells that are being typed count.
+    has_marks: bool = False
 
     @property
     def type(self) -> str:
@@ -69,7 +71,8 @@ class Column(NamedTuple):
     def merge(self, other: "Column") -> "Column":
         bare, padded = self.bare | other.bare, self.padded | other.padded
         readings = frozenset() if bare & padded else self.readings & other.readings
-        return Column(readings, bare, padded) if readings else Column(readings)
+        has_marks = self.has_marks or other.has_marks
+        return Column(readings, bare, padded, has_marks) if readings else Column(readings)
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,7 @@ class CsvTypes(InferredTypes):
         """`cells` must be among those that these types come from."""
         there = set(cells.column_names)
         fields = pa.schema(each for each in self.schema.arrow if each.name in there)
-        columns = [_typed(cells[each.name], each.type, options) for each in fields]
+        columns = [_typed(cells[name], self.columns[name], options) for name in fields.names]
         return pa.Table.from_arrays(columns, schema=fields) if columns else cells.select([])
 
     def ambiguity(self, header: Header, options: CsvOptions) -> str | None:
@@ -168,13 +171,13 @@ def _after(column: Column, cells: pa.ChunkedArray, options: CsvOptions) -> Colum
         wanted -= {"bool"}
     if not all(re.match(_WITH_GROUPS, each) for each in glance):
         wanted -= {_GROUPS}
-    return column.merge(_column_of(cells.combine_chunks(), wanted, options))
+    if (is_mark := _are_marks(joined := cells.combine_chunks())) is not None:
+        joined, column = joined.filter(pc.invert(is_mark)), column._replace(has_marks=True)
+    return column.merge(_column_of(joined, wanted, options))
 
 
 def _column_of(cells: pa.Array, wanted: frozenset[str], options: CsvOptions) -> Column:
-    """It may lack the readings that are not `wanted`."""
-    if (is_mark := _are_marks(cells)) is not None:
-        cells = cells.filter(pc.invert(is_mark))
+    """Of cells without marks. It may lack the readings that are not `wanted`."""
     if not len(cells):
         return Column(_UNSEEN - {"null"})
     if "bool" in wanted and not pc.is_in(cells, pa.array(_BOOLEANS)).false_count:
@@ -222,15 +225,15 @@ def _as_plain_numbers(cells: pa.Array, options: CsvOptions) -> pa.Array:
     return pc.if_else(fits, pc.replace_substring(plain, point, "."), None)
 
 
-def _typed(cells: pa.ChunkedArray, target: pa.DataType, options: CsvOptions) -> Any:
-    if target == pa.null():
+def _typed(cells: pa.ChunkedArray, column: Column, options: CsvOptions) -> Any:
+    if column.type == "null":
         return pa.nulls(len(cells))
-    if target == pa.string():
+    if column.type == "string":
         return cells
-    chunks = [_without_marks(each) for each in cells.chunks]
-    if target != pa.bool_():
+    chunks = list(map(_without_marks, cells.chunks)) if column.has_marks else cells.chunks
+    if column.type != "bool":
         chunks = [_as_plain_numbers(each, options) for each in chunks]
-    return pa.chunked_array(chunks, pa.string()).cast(target)
+    return pa.chunked_array(chunks, pa.string()).cast(column.type)
 
 
 def _numbers(cells: pa.Array, arrow_type: pa.DataType) -> npt.NDArray[Any] | None:
