@@ -26,9 +26,8 @@ from hfx.data.schema import Schema
 from hfx.data.spec import Spec, describe
 from hfx.format import names
 from hfx.format.manifest import Manifest
-from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key, label
+from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key, builder_of, label
 from hfx.format.operations import difference_to_stock
-from hfx.format.patterns import builder_of
 from hfx.format.snapshot import Snapshot
 from hfx.parquet.encode import Encoder
 from hfx.parquet.join import Bytes, JoinedFile, RowGroup

@@ -18,6 +18,7 @@ from hfx.format.manifest import SplitRecord
 from hfx.format.snapshot import Snapshot, choose_config
 from hfx.reader.opening import (
     FoundSplit,
+    SavedState,
     as_dataset,
     in_memory_if,
     open_record,
@@ -25,7 +26,6 @@ from hfx.reader.opening import (
     pieces_of,
 )
 from hfx.reader.shard import Shard
-from hfx.reader.state import SavedState
 from hfx.reader.table import media_columns, require_no_local_paths
 from hfx.sources.base import Split, about_of
 from hfx.sources.columns import column_names, require_columns

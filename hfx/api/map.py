@@ -39,8 +39,7 @@ from hfx.sources.mapped import (
     mapped_parts,
 )
 from hfx.sources.mapped.calls import Arguments
-from hfx.sources.mapped.processes import Caller, caller_for
-from hfx.sources.mapped.transform import Transform
+from hfx.sources.mapped.transform import Caller, Transform, caller_for
 from hfx.sources.memory import memory_source
 from hfx.sources.stored import DatasetOrigin, LazyPart
 from hfx.stores import open_store

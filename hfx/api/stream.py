@@ -16,8 +16,7 @@ from hfx.common.options import PathLike
 from hfx.common.text import fingerprint, listed
 from hfx.data import compat
 from hfx.data.infer import widest
-from hfx.reader.stream import Stream
-from hfx.reader.stream.blocks import Chain, Member
+from hfx.reader.stream import Chain, Member, Stream
 from hfx.reader.stream.compat import as_iterable_dataset, fingerprint_of
 from hfx.reader.stream.order import Mix
 from hfx.sources.columns import column_names

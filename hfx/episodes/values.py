@@ -16,7 +16,7 @@ from hfx.data.reshape import is_list_type, storage_of
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, is_array, is_list, kind, list_of, value
 from hfx.episodes.model import Names
-from hfx.parquet.integer_decoder import PageRows
+from hfx.parquet.decoders import PageRows
 from hfx.reader.stored import StoredSplit
 
 

@@ -12,8 +12,8 @@ from hfx.data.spec import for_card
 from hfx.data.widening import Widening
 from hfx.format import cleanup, names
 from hfx.format.manifest import FORMAT, Manifest, SplitRecord, StoredFile
+from hfx.format.names import PatternResolver, literal_prefix, pinned
 from hfx.format.operations import Commit, Layout
-from hfx.format.patterns import PatternResolver, literal_prefix, pinned
 from hfx.format.snapshot import NOTHING, Entry, Snapshot
 from hfx.format.writers import OtherWriters, Scope
 from hfx.parquet.read import open_parquet

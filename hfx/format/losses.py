@@ -15,9 +15,16 @@ from hfx.common.text import counted, listed
 from hfx.data.spec import Spec, is_list, is_struct, join
 from hfx.format import cleanup, inputs
 from hfx.format.manifest import SplitRecord
-from hfx.format.names import DEFAULT_CONFIG, STATE, exports_in, label
+from hfx.format.names import (
+    DEFAULT_CONFIG,
+    STATE,
+    are_parquet,
+    builder_of,
+    exports_in,
+    label,
+    suffix_of,
+)
 from hfx.format.operations import Commit, Replace
-from hfx.format.patterns import are_parquet, builder_of, suffix_of
 from hfx.format.snapshot import Snapshot
 
 _APPEND = "To add the new rows instead, pass append=True (--append)."

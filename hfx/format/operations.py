@@ -13,8 +13,7 @@ from hfx.format import names
 from hfx.format.card import Card
 from hfx.format.inputs import InputFiles
 from hfx.format.manifest import Details, SplitRecord, StoredFile, version_of
-from hfx.format.names import Key
-from hfx.format.patterns import pinned
+from hfx.format.names import Key, pinned
 from hfx.format.snapshot import Snapshot
 from hfx.stores.base import Removal
 

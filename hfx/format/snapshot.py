@@ -16,8 +16,7 @@ from hfx.data.spec import Spec
 from hfx.format import names
 from hfx.format.card import Card
 from hfx.format.manifest import Manifest, SplitRecord, StoredFile, require_known_format
-from hfx.format.names import CARD
-from hfx.format.patterns import PatternResolver, are_parquet, pinned, suffix_of
+from hfx.format.names import CARD, PatternResolver, are_parquet, pinned, suffix_of
 from hfx.parquet.read import open_parquet
 from hfx.stores.base import File, Listing, Store
 

@@ -21,8 +21,7 @@ from hfx.common.errors import HfxError
 from hfx.common.text import listed
 from hfx.data.schema import Schema, schema_of
 from hfx.parquet import thrift
-from hfx.parquet.flat_decoder import FlatDecoder
-from hfx.parquet.integer_decoder import IntegerDecoder, item_shape_of, take
+from hfx.parquet.decoders import FlatDecoder, IntegerDecoder, item_shape_of, take
 from hfx.parquet.pages import HEADER_BYTES, MAGIC, ChunkPlace, DamageError, Leaf, Pages, leaves_of
 from hfx.parquet.thrift import Struct
 from hfx.stores.base import File

@@ -17,7 +17,7 @@ from hfx.data.infer import InferredTypes
 from hfx.data.schema import Schema
 from hfx.format import cleanup, names
 from hfx.format.manifest import FORMAT, StoredFile, checksum, from_json
-from hfx.format.patterns import PatternResolver
+from hfx.format.names import PatternResolver
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.tasks import ExportContext, Task, UploadedFile, Written
 from hfx.stores.base import Change, Store, UploadReceipt

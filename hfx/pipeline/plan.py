@@ -26,7 +26,7 @@ from hfx.format.names import CARD, Key, ShardNames, harmless_stem
 from hfx.format.snapshot import Snapshot
 from hfx.pipeline.runner import Runner, Worker
 from hfx.pipeline.tasks import ExportContext, Task
-from hfx.reader.groups import runs_by_shard
+from hfx.reader.shard import runs_by_shard
 from hfx.sources.base import Part, ReadContext, Split
 from hfx.sources.lines import COMPRESSED
 from hfx.sources.rows import RowRanges, RowReader

@@ -27,7 +27,7 @@ from hfx.common import text
 from hfx.common.errors import DiskFullError, HfxError, explained
 from hfx.common.progress import log, progress
 from hfx.common.threads import map_io
-from hfx.data.batches import row_sizes, spans
+from hfx.data.batches import Rows, gathered, row_sizes, spans
 from hfx.data.reshape import Integers, conform_table
 from hfx.data.schema import Schema
 from hfx.data.spec import Spec, kind, transform
@@ -37,7 +37,6 @@ from hfx.pipeline.shards import OutgoingFile
 from hfx.pipeline.splits import SplitState
 from hfx.pipeline.tasks import ExportContext
 from hfx.reader.ahead import runs
-from hfx.reader.gather import Rows, gathered
 from hfx.reader.table import LazyTable
 from hfx.sources.arrow import bounded
 from hfx.sources.base import Batch, Part, ReadContext, Source

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from hfx.common.errors import HfxError, OutageError
 from hfx.common.threads import io_pool
-from hfx.reader.gather import Rows
+from hfx.data.batches import Rows
 from hfx.reader.shard import ROWS
 
 # For rows that lie apart. All walks that are under way share it.

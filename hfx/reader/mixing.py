@@ -10,12 +10,12 @@ import pyarrow as pa
 from datasets import Dataset, Features
 from datasets.table import ConcatenationTable, InMemoryTable, list_table_cache_files
 
+from hfx.data.batches import HeldRows, Rows, by_run, in_any_order
 from hfx.data.build import without_columns
 from hfx.data.reshape import Integers, conform_table
 from hfx.reader import compat
 from hfx.reader.ahead import numbers_in
-from hfx.reader.gather import HeldRows, Rows, by_run, in_any_order
-from hfx.reader.groups import StoredGroup
+from hfx.reader.shard import StoredGroup
 from hfx.reader.stored import RowSource, StoredSplit
 from hfx.reader.table import LazyTable
 

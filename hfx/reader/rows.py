@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfx.common.errors import HfxError
+from hfx.data.batches import Ascending, Rows, by_run, counted_from, in_any_order, take_from_array
 from hfx.data.reshape import conform, null_mask
-from hfx.parquet.flat_decoder import FlatDecoder
-from hfx.parquet.integer_decoder import IntegerDecoder, PageRows, take
+from hfx.parquet.decoders import FlatDecoder, IntegerDecoder, PageRows, take
 from hfx.parquet.pages import DamageError, Leaf, PageRun, Pages, contents_of, joined, storage_type
 from hfx.parquet.read import (
     MOST_BATCH_ROWS,
@@ -28,7 +28,6 @@ from hfx.parquet.read import (
     damage_explained,
     damaged,
 )
-from hfx.reader.gather import Ascending, Rows, by_run, counted_from, in_any_order, take_from_array
 from hfx.reader.shard import METADATA, ROWS, Range, Shard, for_each
 from hfx.stores.base import File, FileInfo, Store
 

@@ -20,6 +20,8 @@ from datasets.fingerprint import Hasher
 
 from hfx.common.errors import HfxError
 from hfx.common.text import fingerprint, listed
+from hfx.data.batches import HeldRows
+from hfx.data.batches import Rows as Rows
 from hfx.data.build import build_table
 from hfx.data.reshape import Integers, conform, is_list_type, items_of, null_mask, relist
 from hfx.data.schema import Schema, spec_of
@@ -27,14 +29,11 @@ from hfx.data.spec import walk
 from hfx.format.manifest import SplitRecord
 from hfx.format.names import Key
 from hfx.format.snapshot import Snapshot
-from hfx.parquet.integer_decoder import PageRows
+from hfx.parquet.decoders import PageRows
 from hfx.parquet.read import damaged
 from hfx.reader.ahead import RUN_BYTES, runs
-from hfx.reader.gather import HeldRows
-from hfx.reader.gather import Rows as Rows
-from hfx.reader.groups import StoredGroup
 from hfx.reader.rows import ColumnFilter, ShardRows
-from hfx.reader.shard import ROWS, ReplacedError, Shard
+from hfx.reader.shard import ROWS, ReplacedError, Shard, StoredGroup
 from hfx.stores.base import File, Store
 
 Result = TypeVar("Result")

@@ -21,14 +21,14 @@ from datasets.table import InMemoryTable, MemoryMappedTable, cast_array_to_featu
 from hfx.common.errors import HfxError, explained
 from hfx.common.progress import log
 from hfx.common.text import counted, fingerprint
+from hfx.data.batches import Rows
 from hfx.data.build import without_columns
 from hfx.data.cast import cast_array
 from hfx.data.compat import spec_of
 from hfx.data.reshape import Integers, is_list_type, items_of
 from hfx.data.spec import MEDIA, Spec, has_media, is_list, is_struct, kind
 from hfx.reader import ahead, compat
-from hfx.reader.gather import Rows
-from hfx.reader.groups import StoredGroup
+from hfx.reader.shard import StoredGroup
 from hfx.reader.stored import RowSource, StoredSplit
 from hfx.stores.base import Locks, Store
 

@@ -16,7 +16,7 @@ from hfx.format.manifest import Details, Settings, SplitRecord, StoredFile
 from hfx.format.names import Key
 from hfx.format.operations import Operation, RowsRead
 from hfx.format.snapshot import Snapshot
-from hfx.reader.groups import StoredGroup
+from hfx.reader.shard import StoredGroup
 from hfx.stores.base import File, Removal, Store
 
 ROW_GROUP_BYTES = 32 << 20

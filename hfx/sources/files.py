@@ -18,8 +18,7 @@ from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
 from hfx.common.text import counted, listed, natural_order
 from hfx.format.inputs import InputFiles, copies_among, known_among
-from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key
-from hfx.format.patterns import builder_of
+from hfx.format.names import DEFAULT_CONFIG, DEFAULT_SPLIT, Key, builder_of
 from hfx.format.snapshot import Snapshot
 from hfx.sources.base import Source
 from hfx.sources.columns import as_requested, column_names

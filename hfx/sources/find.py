@@ -15,8 +15,7 @@ from hfx.common.errors import HfxError
 from hfx.common.options import Access, PathLike
 from hfx.common.text import natural_order
 from hfx.common.threads import map_io
-from hfx.format.names import CARD, DICT, INFO, PRIVATE, STATE, exports_in
-from hfx.format.patterns import builder_of
+from hfx.format.names import CARD, DICT, INFO, PRIVATE, STATE, builder_of, exports_in
 from hfx.format.snapshot import Snapshot
 from hfx.sources.formats import Input
 from hfx.sources.registry import FORMATS, format_named, format_of, sniff

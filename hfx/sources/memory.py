@@ -20,7 +20,7 @@ from hfx.data.infer import REFUSALS, RowTypes
 from hfx.data.schema import Schema, metadata_of, schema_of
 from hfx.data.spec import MEDIA, TypeConflictError, kind
 from hfx.format import names
-from hfx.reader.state import SavedState
+from hfx.reader.opening import SavedState
 from hfx.reader.table import LazyTable
 from hfx.sources.arrow import SharedTable, TablePart, bounded, chosen_rows, features_of, held_part
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of

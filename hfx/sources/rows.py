@@ -15,7 +15,7 @@ from hfx.data.batches import row_sizes
 from hfx.data.cast import cast_table
 from hfx.data.infer import is_outgrown
 from hfx.data.schema import Schema
-from hfx.reader.groups import StoredGroup
+from hfx.reader.shard import StoredGroup
 from hfx.sources.base import Batch, Part, ReadContext, Unread
 
 _MAX_GROUP_ROWS = 1 << 20

@@ -25,7 +25,7 @@ from hfx.data.spec import modernize
 from hfx.format import names
 from hfx.format.manifest import is_inside
 from hfx.format.names import DICT, INFO, STATE
-from hfx.reader.state import SavedState
+from hfx.reader.opening import SavedState
 from hfx.reader.stored import cache_folder, version_of
 from hfx.sources.arrow import SharedTable, TablePart, as_indices, require_valid
 from hfx.sources.base import Batch, Part, ReadContext, Source, Split, about_of

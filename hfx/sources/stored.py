@@ -20,8 +20,8 @@ from hfx.data.spec import has_media
 from hfx.format.manifest import SplitRecord
 from hfx.format.operations import Operation, Replace, RowsRead
 from hfx.format.snapshot import Snapshot
-from hfx.reader.groups import StoredGroup
 from hfx.reader.origins import OpenedSplit, origins_of
+from hfx.reader.shard import StoredGroup
 from hfx.reader.stored import Rows, StoredSplit
 from hfx.reader.table import LazyTable
 from hfx.sources import metadata

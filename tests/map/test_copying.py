@@ -12,7 +12,7 @@ import hfx
 from hfx.api import map as mapping
 from hfx.parquet import encode
 from hfx.pipeline import plan
-from hfx.sources.mapped import pieces
+from hfx.sources import mapped
 from tests.support.arrays import write_hdf5
 from tests.support.checks import (
     assert_no_leftovers,
@@ -111,7 +111,7 @@ def test_a_new_column_leaves_the_others_undecoded(stored, out, encoded, batched,
     function = lambda n: {"half": np.array(n) / 2}  # noqa: E731
     with (
         mock.patch.object(mapping, "_PART_BYTES", 4 << 20),
-        mock.patch.object(pieces, "_MOST_HELD", most_held),
+        mock.patch.object(mapped, "_MOST_HELD", most_held),
     ):
         hfx.map(folder, function, out, **options)
     assert encoded["long"] < ROWS / 4 if most_held > 1000 else encoded["long"] == ROWS

@@ -18,7 +18,7 @@ from PIL import Image as Pillow
 
 import hfx
 from hfx.data.compat import HAS_JSON_FEATURE
-from hfx.pipeline import copying
+from hfx.pipeline import write
 from tests.support.checks import assert_same, ids, numbered, png, span, splits, values
 
 FEATURES = Features(
@@ -138,7 +138,7 @@ def test_any_map_of_any_rows(tmp_path_factory, data):
     )
     dest = folder / draw(st.sampled_from(["in", "out"]))
 
-    with ThreadPoolExecutor(3) as threads, mock.patch.object(copying, "_WORTH_COPYING", 0):
+    with ThreadPoolExecutor(3) as threads, mock.patch.object(write, "_WORTH_COPYING", 0):
         where = draw(st.sampled_from([{}, {}, {"executor": threads}]))
         arguments = {**options, **how, **where, "filter": predicate, "overwrite": True}
         hfx.map(view(opened), function, dest, **arguments)

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hfx
-from hfx.parquet.integer_decoder import IntegerDecoder, take
+from hfx.parquet.decoders import IntegerDecoder, take
 from hfx.parquet.integers import integer_pages, zstd
 from hfx.parquet.pages import checked_page
 from tests.support.checks import assert_same, shards

@@ -16,7 +16,7 @@ from datasets import Array2D, Dataset, Features, Image, Sequence, Value, load_da
 import hfx
 from hfx.data import batches as huge
 from hfx.parquet import encode
-from hfx.parquet.integer_decoder import IntegerDecoder
+from hfx.parquet.decoders import IntegerDecoder
 from hfx.pipeline import verify
 from hfx.sources.json import parse
 from tests.support.checks import assert_same, jsonl, shards

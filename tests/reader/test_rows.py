@@ -20,8 +20,9 @@ import pytest
 from datasets import Dataset
 
 import hfx
+from hfx.data import batches
 from hfx.parquet.pages import Leaf
-from hfx.reader import ahead, gather, stored
+from hfx.reader import ahead, stored
 from hfx.reader import rows as shard_rows
 from hfx.reader import shard as caches
 from hfx.reader.shard import Shard
@@ -173,7 +174,7 @@ WALKS = {
 def test_a_shuffled_walk_reads_ahead_in_its_own_order(out, reads, monkeypatch, walk):
     monkeypatch.setattr(stored, "_KEPT_BYTES", 0)
     monkeypatch.setattr(ahead, "_WINDOW_BYTES", 600_000)
-    monkeypatch.setattr(gather, "_PORTION_BYTES", 100_000)
+    monkeypatch.setattr(batches, "_PORTION_BYTES", 100_000)
     export = hfx.save(numbered(0, 1000, 2000), out, num_shards=2)
     order = np.random.default_rng(0).permutation(1000).tolist()
     assert WALKS[walk](hfx.load_from_disk(out).select(order)) == order

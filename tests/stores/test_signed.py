@@ -14,7 +14,7 @@ import hfx
 from hfx.common.errors import MissingError
 from hfx.common.options import Access
 from hfx.stores import open_store
-from hfx.stores import s3 as signed
+from hfx.stores import s3 as s3_module
 from tests.support import loopback, servers
 from tests.support.crashes import before_s3_calls
 
@@ -23,7 +23,7 @@ NAME, DATA, READS = "data/a #1?ü+.parquet", bytes(range(256)), 40
 
 @pytest.fixture(autouse=True)
 def _new_readers(monkeypatch):
-    monkeypatch.setattr(signed, "_readers", {})
+    monkeypatch.setattr(s3_module, "_readers", {})
 
 
 def calls_of_botocore(store):
@@ -36,7 +36,7 @@ def calls_of_botocore(store):
 
 def test_only_the_first_reads_go_through_botocore(s3):
     s3.write({NAME: DATA})
-    assert calls_of_botocore(open_store(s3.url, Access())) == signed._READS_BEFORE_SIGNING
+    assert calls_of_botocore(open_store(s3.url, Access())) == s3_module._READS_BEFORE_SIGNING
 
 
 def test_options_that_only_botocore_knows_hold_for_every_read(s3):
@@ -46,7 +46,7 @@ def test_options_that_only_botocore_knows_hold_for_every_read(s3):
 
 
 def test_a_failure_is_explained_as_usual(s3, monkeypatch):
-    monkeypatch.setattr(signed, "_REST_SECONDS", 0)
+    monkeypatch.setattr(s3_module, "_REST_SECONDS", 0)
     s3.write({NAME: DATA})
     calls_of_botocore(store := open_store(s3.url, Access()))
     with pytest.raises(hfx.HfxError, match="cut short"):
@@ -60,7 +60,7 @@ def test_a_failure_is_explained_as_usual(s3, monkeypatch):
 def test_a_connection_that_was_closed_is_replaced(s3):
     s3.write({NAME: DATA})
     calls_of_botocore(store := open_store(s3.url, Access()))
-    ((idle,),) = (reader._idle.values() for reader in signed._readers.values())
+    ((idle,),) = (reader._idle.values() for reader in s3_module._readers.values())
     for connection in idle:
         connection.close()
         connection.sock = socket.socket()
@@ -90,7 +90,7 @@ def test_tls_trusts_the_bundle_that_botocore_trusts(tmp_path, monkeypatch):
         files.mkdir("tls")
         files.pipe_file(f"tls/{NAME}", DATA)
         store = open_store("s3://tls", Access(options))
-        assert calls_of_botocore(store) == signed._READS_BEFORE_SIGNING
-        signed._readers.clear()
+        assert calls_of_botocore(store) == s3_module._READS_BEFORE_SIGNING
+        s3_module._readers.clear()
         monkeypatch.setenv("AWS_CA_BUNDLE", other)  # botocore's client keeps the first.
         assert calls_of_botocore(store) == READS

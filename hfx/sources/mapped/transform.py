@@ -1,16 +1,22 @@
-"""A filter and a function as one step from Arrow to Arrow, which can run in any process.
+"""A filter and a function as one step from Arrow to Arrow, run in this thread or in processes.
 
 As in `datasets`, a column keeps its feature if the new values fit that. Unlike there, all rows
 decide, and not the first batch.
 """
 
+import multiprocessing
+import os
 import pickle
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import chain, compress, repeat
+from threading import Thread
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -39,7 +45,7 @@ from hfx.data.spec import (
     with_text_as_strings,
 )
 from hfx.data.widening import widen
-from hfx.sources.arrow import features_of
+from hfx.sources.arrow import Packed, features_of
 from hfx.sources.columns import require_columns
 from hfx.sources.mapped.calls import PASSED, Arguments, Call, Calls, named_rows
 
@@ -49,6 +55,9 @@ _TOKEN_TYPES = {"input_ids": value("int32")} | dict.fromkeys(
     ("attention_mask", "special_tokens_mask", "token_type_ids"), value("int8")
 )
 _INT64 = value("int64")
+
+# Those of a child process, by split.
+_transforms: dict[str, "Transform"] = {}
 
 
 @dataclass(frozen=True)
@@ -387,3 +396,62 @@ def _joined(given: list[Any], counts: list[int], is_batched: bool) -> "list[Any]
 
 def _unpickled(data: bytes) -> Transform:
     return Transform(*pickle.loads(data))
+
+
+class Caller:
+    """Runs a transform at once."""
+
+    # How many tables may be under way.
+    depth = 1
+
+    def submit(self, transform: Transform, table: pa.Table, rows: range) -> "Future[Result]":
+        (future := Future[Result]()).set_result(transform(table, rows))
+        return future
+
+
+class _Processes(Caller):
+    """Gives each process a table to work on, and one to go on with."""
+
+    def __init__(self, pool: ProcessPoolExecutor, count: int) -> None:
+        self._pool, self.depth = pool, 2 * count
+
+    def submit(self, transform: Transform, table: pa.Table, rows: range) -> "Future[Result]":
+        return self._pool.submit(_run, transform.split, Packed([table]), rows)
+
+
+@contextmanager
+def caller_for(transforms: Sequence[Transform], count: int | None) -> Iterator[Caller]:
+    """Enter it before an export begins, so that no child inherits its locks."""
+    if count is None:
+        yield Caller()
+        return
+    # As bytes even for a fork, so that what works here works on every system.
+    pool = ProcessPoolExecutor(count, initializer=_start, initargs=(pickle.dumps(transforms),))
+    is_done = False
+    try:
+        pool.submit(int).result()
+        yield _Processes(pool, count)
+        is_done = True
+    except BrokenProcessPool as error:
+        raise HfxError(
+            "A process that ran the function has died, so nothing was changed. It may have run "
+            "out of memory: lower num_proc or batch_size. Without num_proc, its error shows."
+        ) from error
+    finally:
+        pool.shutdown(wait=is_done, cancel_futures=True)
+
+
+def _start(transforms: bytes) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The parent reports an interrupt.
+    Thread(target=_end_with_parent, daemon=True).start()
+    _transforms.update((each.split, each) for each in pickle.loads(transforms))
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _run(split: str, table: Packed, rows: range) -> Result:
+    return _transforms[split](table(), rows)

@@ -1,12 +1,15 @@
-"""Decode the pages of `integers` straight into numpy or Arrow.
+"""Decode the pages that need no pyarrow: those of `integers`, and single values of flat columns.
 
-Their values are whole bytes and their levels predictable, so little is left to do once they are
-decompressed. Whatever is not exactly such a page, a damaged one too, gives None, and is left to
-pyarrow.
+Integer pages hold whole bytes and predictable levels, so little is left to do once they are
+decompressed. Picking a flat value takes less than setting pyarrow up. Any other page, one with
+nulls and a damaged one give None, and are left to pyarrow.
 """
 
 import math
+import struct
+from array import array
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ import pyarrow as pa
 
 from hfx.data.compare import Vector
 from hfx.data.reshape import Integers
+from hfx.parquet import thrift
 from hfx.parquet.integers import Shape, definition, nesting, regular_edges
 from hfx.parquet.pages import (
     DATA_PAGE,
@@ -21,6 +25,7 @@ from hfx.parquet.pages import (
     PLAIN,
     RLE_DICTIONARY,
     DamageError,
+    Leaf,
     checked_page,
 )
 from hfx.parquet.thrift import read_varint
@@ -29,6 +34,13 @@ _ZSTD = pa.Codec("zstd")
 _ZSTD_NUMBER = 6
 _INDEX_TYPES = {8: "u1", 16: "<u2"}
 _MOST_VALUES = 2**31 - 1
+
+# By Parquet's numbers for them.
+_CODECS = {0: None, 1: pa.Codec("snappy"), _ZSTD_NUMBER: _ZSTD}
+_WIDTHS = {1: 4, 2: 8, 4: 4, 5: 8, 6: 0}  # Of INT32, INT64, FLOAT, DOUBLE and BYTE_ARRAY.
+_OPTIONAL = thrift.I32, 1
+
+_length_at = struct.Struct("<I").unpack_from
 
 
 class DecodedPage(NamedTuple):
@@ -71,7 +83,7 @@ class IntegerDecoder:
         """For a top-level column that was written with this type. `codec` is Parquet's number."""
         if codec != _ZSTD_NUMBER or (shape := item_shape_of(arrow_type)) is None:
             return None
-        count, raw = _opened(dictionary_page, DICTIONARY_PAGE, PLAIN)
+        count, raw = _integer_body(dictionary_page, DICTIONARY_PAGE, PLAIN)
         item = nesting(arrow_type)[1]
         stored = np.dtype("<i8" if item == pa.int64() else "<i4")
         if not 0 < len(raw) == count * stored.itemsize:
@@ -81,7 +93,8 @@ class IntegerDecoder:
 
     def decode(self, page: bytes | memoryview) -> DecodedPage | None:
         """`page` is the bytes of one data page with its header, as the offset index places it."""
-        (values, raw), depth = _opened(page, DATA_PAGE, RLE_DICTIONARY), len(self.item_shape) + 1
+        values, raw = _integer_body(page, DATA_PAGE, RLE_DICTIONARY)
+        depth = len(self.item_shape) + 1
         end = 4 + int.from_bytes(raw[:4], "little")
         levels = definition(max(0, values), depth)
         start = end + len(levels) + 1
@@ -148,7 +161,7 @@ def take(wanted: Sequence[PageRows]) -> pa.Array | None:
     return _lists(decoder.type, edges, decoder.item_shape, values)
 
 
-def _opened(data: bytes | memoryview, kind: int, encoding: int) -> tuple[int, memoryview]:
+def _integer_body(data: bytes | memoryview, kind: int, encoding: int) -> tuple[int, memoryview]:
     """The number of values, and the decompressed body. Nothing for any other page."""
     try:
         page = checked_page(data)
@@ -195,3 +208,85 @@ def _lists(arrow_type: pa.DataType, edges: Vector, shape: Shape, values: Vector)
     offsets = edges.astype(np.int64 if pa.types.is_large_list(arrow_type) else np.int32, copy=False)
     buffers = [None, pa.py_buffer(offsets)]
     return pa.Array.from_buffers(arrow_type, len(edges) - 1, buffers, children=[items])
+
+
+class FlatDecoder:
+    """Decodes numbers, times, text and bytes that are plain or lie in a dictionary."""
+
+    def __init__(self, arrow_type: pa.DataType, stored_width: int) -> None:
+        self._type, self._stored_width = arrow_type, stored_width
+        # Small integers are stored in four bytes, the lowest first.
+        self._width = arrow_type.byte_width if stored_width else 0
+        # Values of other lengths are found only by stepping over all those before them.
+        self.must_step = not stored_width
+
+    @classmethod
+    def of(cls, leaves: Sequence[Leaf]) -> "FlatDecoder | None":
+        """For a column with these leaves."""
+        if len(leaves) != 1 or len(leaves[0].path) != 1:
+            return None
+        (element,), arrow_type, types = leaves[0].path, leaves[0].type, pa.types
+        width = _WIDTHS.get(element[thrift.ELEMENT_TYPE][1])
+        is_number = types.is_integer(arrow_type) or types.is_floating(arrow_type)
+        is_known = (
+            is_number or types.is_temporal(arrow_type) or arrow_type in (pa.utf8(), pa.binary())
+        )
+        is_optional = element.get(thrift.ELEMENT_REPETITION) == _OPTIONAL
+        return cls(arrow_type, width) if width is not None and is_known and is_optional else None
+
+    def value(
+        self, page: bytes, dictionary: bytes, codec: int, rows: int, row: int
+    ) -> bytes | None:
+        """The bytes of one of the `rows` values of a page."""
+        try:
+            count, encoding, raw = _flat_body(page, DATA_PAGE, codec)
+            # The levels must be one run that says "not null".
+            levels = thrift.varint(rows << 1) + b"\1"
+            start = 4 + len(levels)
+            if count != rows or _length_at(raw)[0] != len(levels) or raw[4:start] != levels:
+                return None
+            if encoding == RLE_DICTIONARY:
+                row = _index_at(raw, start, row)
+                (count, encoding, raw), start = _flat_body(dictionary, DICTIONARY_PAGE, codec), 0
+            return self._plain_at(raw, start, row) if encoding == PLAIN and row < count else None
+        except (ValueError, LookupError, OSError, struct.error, pa.ArrowException):
+            return None
+
+    def as_array(self, values: Sequence[bytes]) -> pa.Array:
+        buffers = [None, pa.py_buffer(b"".join(values))]
+        if self.must_step:
+            buffers.insert(1, pa.py_buffer(array("i", accumulate(map(len, values), initial=0))))
+        return pa.Array.from_buffers(self._type, len(values), buffers, 0)
+
+    def _plain_at(self, raw: bytes, at: int, number: int) -> bytes | None:
+        if self.must_step:
+            for _ in range(number):
+                at += 4 + _length_at(raw, at)[0]
+            at, size = at + 4, _length_at(raw, at)[0]
+        else:
+            at, size = at + number * self._stored_width, self._width
+        return raw[at : at + size] if at + size <= len(raw) else None
+
+
+def _flat_body(data: bytes, kind: int, codec: int) -> tuple[int, int | None, bytes]:
+    """The number of values, their encoding, and the decompressed body."""
+    page, decompressor = checked_page(data), _CODECS[codec]
+    if page.kind != kind:
+        raise ValueError("it is another kind of page")
+    if decompressor is None:
+        return page.values, page.encoding, bytes(page.body)
+    return page.values, page.encoding, decompressor.decompress(page.body, page.raw_size, True)
+
+
+def _index_at(raw: bytes, at: int, number: int) -> int:
+    """One of the indices that follow their width in bits, in runs that are packed or repeated."""
+    width, at = raw[at], at + 1
+    while True:
+        header, at = thrift.read_varint(raw, at)
+        is_packed, count = header & 1, header >> 1
+        values, size = (8 * count, count * width) if is_packed else (count, -(-width // 8))
+        if number < values:
+            byte, bit = divmod(number * width * is_packed, 8)
+            word = int.from_bytes(raw[at + byte : min(at + byte + 5, at + size)], "little")
+            return word >> bit & (1 << width) - 1
+        number, at = number - values, at + size
