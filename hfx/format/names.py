@@ -262,7 +262,7 @@ def are_parquet(names: Iterable[str]) -> bool:
 
 def _longest_word(pattern: str) -> str:
     """Letters that every match holds, which are far quicker to look for than the pattern."""
-    outside_sets = re.sub(r"\[.*\]", "*", pattern, flags=re.DOTALL)
+    outside_sets = re.sub(r"\[!?\]?[^]/]*\]", "*", pattern)
     return max(re.findall(r"\w+", outside_sets), key=len, default="")
 
 
