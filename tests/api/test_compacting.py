@@ -59,6 +59,7 @@ def test_rows_that_are_appended_during_a_compaction_stay(place):
     assert_no_leftovers(place)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compactions", [1, 2])
 @pytest.mark.parametrize("kind", ["local", "s3"])
 def test_a_killed_append_is_known_again_after_a_compaction(request, kind, compactions):

@@ -179,6 +179,7 @@ def test_saved_splits_are_migrated_not_lost(local):
     assert local.rows() == {"train": [7], "extra": [3, 4]}
 
 
+@pytest.mark.slow
 def test_appending_to_a_saved_directory_once_whenever_it_is_killed(local):
     for budget in range(100):
         place = local.fresh()

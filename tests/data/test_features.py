@@ -39,6 +39,7 @@ MEDIA = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.data())
 def test_random_nested_features(tmp_path_factory, data):

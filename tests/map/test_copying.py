@@ -58,6 +58,7 @@ def stored(tmp_path_factory):
     return data, folder
 
 
+@pytest.mark.slow
 def test_saving_and_merging_open_exports_copies_their_row_groups(stored, out, encoded):
     data, folder = stored
     mix = lambda each: concatenate_datasets([each, each]).rename_column("nested", "n")  # noqa: E731
@@ -69,6 +70,7 @@ def test_saving_and_merging_open_exports_copies_their_row_groups(stored, out, en
     hfx.verify(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -84,6 +86,7 @@ def test_so_do_changes_that_leave_most(stored, remote, encoded, change):
     assert values(remote.load(split="train")) == values(change(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"compression": "snappy"}, {"compression_level": 5}, {"max_shard_size": "300kB"}]
 )
@@ -161,6 +164,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_in_place_writes_only_the_shards_that_change(place, edit):
     function, options, changed = EDITS[edit]

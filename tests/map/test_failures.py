@@ -109,6 +109,7 @@ def scaled_by(factor):
     return lambda row: {"n": row["id"] * factor, "late": 0.5 if row["id"] == 399 else None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_same", [True, False])
 def test_a_killed_call_goes_on_only_with_the_same_function(place, tmp_path, is_same, capsys):
     hfx.save(numbered(0, 400, 1000), tmp_path / "in")
@@ -173,6 +174,7 @@ def is_good(row): return any(size(each) > LIMIT for each in row)
 """
 
 
+@pytest.mark.slow
 def test_the_identity_of_a_function_is_that_of_all_it_uses(tmp_path):
     def identity(added, limit):
         (tmp_path / "rules.py").write_text(RULES.format(added))

@@ -111,6 +111,7 @@ def predicate_for(options, is_kept):
     return predicate
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Split 'train' has too few rows for num_shards")
 @settings(max_examples=100)
 @given(st.data())

@@ -122,6 +122,7 @@ def test_save_migrate_and_arrays_on_every_target(client, place, tmp_path, out):
     assert_no_leftovers(place)
 
 
+@pytest.mark.slow
 def test_the_command_line_joins_a_scheduler(client, tmp_path, out):
     (tmp_path / "a.jsonl").write_bytes(jsonl([{"id": 1}]))
     before = len(client.cluster.scheduler.transition_log)

@@ -26,6 +26,7 @@ def test_a_retry_is_logged(hub, caplog):
     assert re.search(r"The Hub failed .*503.* Trying again in 0 s\.", caplog.text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [("-v", "convert"), ("convert", "--verbose"), ("convert",)])
 def test_only_the_flag_shows_the_log(tmp_path, out, words):
     (tmp_path / "in.jsonl").write_bytes(jsonl([{"id": 1}]))

@@ -95,6 +95,7 @@ def readings(dataset, random):
     return found
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(st.data())
 def test_random_chains_on_random_features(tmp_path_factory, data):

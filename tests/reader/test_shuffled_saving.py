@@ -129,6 +129,7 @@ def test_it_saves_onto_its_source_and_knows_a_rerun(opened, tmp_path, out):
     assert ids(tmp_path / "source") == ORDER
 
 
+@pytest.mark.slow
 def test_from_and_to_any_store_with_or_without_an_executor(opened, place):
     hfx.save(opened, place.url)
     remote = hfx.load_from_disk(place.url)
@@ -203,6 +204,7 @@ def test_what_killed_workers_leave_goes_with_the_next_run(opened, local):
     assert_no_leftovers(local)
 
 
+@pytest.mark.slow
 def test_the_room_is_checked_first(opened, out, s3, executor, monkeypatch):
     def save_with(room, dest):
         free = room * sum(file.info.size for file in opened.data.splits[0].files)

@@ -131,6 +131,7 @@ def is_same(stored, original, path, text_fields):
     return repr(stored) == repr(original)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(st.data())
 def test_drifting_records_equal_what_python_reads_with_either_parser(tmp_path_factory, data):

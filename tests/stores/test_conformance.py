@@ -324,6 +324,7 @@ def test_killed_at_80_percent_writes_only_the_rest(place, kind):
     assert_no_leftovers(place)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_stream", [False, True])
 def test_a_fingerprint_is_no_proof(place, as_stream):
     first = numbered(0, 200, 1000)

@@ -40,6 +40,7 @@ def test_shards_that_were_read_back_do_not_stay_in_the_page_cache(tmp_path, out)
     assert_same(out, data)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="sets a limit on file sizes")
 @pytest.mark.parametrize("limit", [6 * MB, 6 * MB + 1, 11 * MB])
 def test_a_write_that_stops_inside_a_shard_fails_the_save_and_keeps_the_old_rows(local, limit):

@@ -101,6 +101,7 @@ def test_a_replaced_export_gives_the_old_rows_or_says_so(place):
     assert list(hfx.load_from_disk(place.url)["id"]) == span(50, 70)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*widen")
 def test_it_goes_on_after_appends_and_compactions(place):
     rows = [{"id": n, "turns": [{"role": f"r{n}"}], "meta": {"a": n}} for n in range(9)]

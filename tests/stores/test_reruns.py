@@ -35,6 +35,7 @@ def test_the_same_rows_change_nothing(place, tmp_path, kind):
     assert (again.rows, again.bytes, again.load_call) == (first.rows, first.bytes, first.load_call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_stream", [False, True])
 @pytest.mark.parametrize("damage", ["missing", "in a page", "in the footer"])
 def test_a_rerun_repairs(place, damage, as_stream):
