@@ -1,4 +1,4 @@
-"""`hfx.inspect`: what lies at a path, and whether `load_dataset` reads it."""
+"""`hfx.inspect`: what lies at a path, whether `load_dataset` reads it, and how it compresses."""
 
 import json
 import os

@@ -1,6 +1,6 @@
-"""Save rows that lie apart in two passes, since a row alone costs a page of each column.
+"""Save shuffled rows by a merge sort in two passes, since a row alone costs a page of each column.
 
-It is a merge sort by the place that each row will have. The first pass reads the rows as they are
+It sorts by the place that each row will have. The first pass reads the rows as they are
 stored, a run at a time, sorts each run, and puts it into a temporary file in small blocks. The
 second pass is the export itself, whose tasks merge the blocks that hold their rows.
 """

@@ -1,4 +1,4 @@
-"""Which split each file of `find.py` goes to, and the `Source` that they make for `convert`."""
+"""Assign the input files of `convert` to splits, and make their `Source`."""
 
 import os
 import posixpath

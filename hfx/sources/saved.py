@@ -1,4 +1,4 @@
-"""A directory written by `save_to_disk`, of any release. Nothing in it is unpickled."""
+"""Read a directory of `save_to_disk`, of any release. Nothing in it is unpickled."""
 
 import json
 import posixpath
