@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
@@ -20,11 +21,12 @@ from hfx.data.batches import is_huge
 from hfx.data.build import MisfitError, build_table
 from hfx.data.infer import INEXACT, NEGATIVE, NULLS, VARIED_KEYS, Field, RowTypes, is_outgrown
 from hfx.data.json_text import Number
+from hfx.data.reshape import Integers
 from hfx.data.schema import Schema
 from hfx.data.spec import is_struct, kind, walk
 from hfx.data.widening import holds_tools, is_message
 from hfx.sources.columns import kept
-from hfx.sources.lines import Record, after_last, fitting, places_of
+from hfx.sources.lines import Record, after_last, fitting
 
 MAX_DEPTH = 32
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
@@ -36,6 +38,7 @@ _BLANK = re.compile(rb"[ \t\r]*")
 
 _PLAIN_DTYPES = re.compile(r"null|bool|string|float(32|64)|u?int(8|16|32|64)")
 _NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
+_SCANNED_AT_ONCE = 1 << 20
 # Arrow visits every absent key of every row, so beyond this Python is quicker.
 _MOST_CELLS_PER_BYTE = 16
 # The fewest digits of an integer that a float of this width may not hold.
@@ -227,7 +230,7 @@ def parse_fast(data: memoryview, schema: Schema, types: RowTypes | None) -> pa.T
         return None
     if not _is_plain(schema) or (types and types.spec != schema.spec):
         return None
-    if not (lines := _lines_of_one_object(data)):
+    if not (lines := _lines_of_one_object(np.frombuffer(data, np.uint8))):
         return None
     if lines * schema.width > _MOST_CELLS_PER_BYTE * len(data):
         return None
@@ -260,18 +263,31 @@ def _is_plain(schema: Schema) -> bool:
     )
 
 
-def _lines_of_one_object(data: memoryview) -> int:
+def _lines_of_one_object(text: npt.NDArray[np.uint8]) -> int:
     """The number of lines, if each starts with { and ends with }.
 
     Arrow's reader ignores line ends. No JSON value holds "}", a line end and "{", so where the
     counts agree too, each line is exactly one record.
     """
-    text, ends = np.frombuffer(data, np.uint8), places_of(data, b"\n")
+    starts = range(0, len(text), _SCANNED_AT_ONCE)
+    ends = np.concatenate([at + _line_ends(text[at : at + _SCANNED_AT_ONCE]) for at in starts])
     if text[-1] != _NEWLINE:
         ends = np.append(ends, len(text))
     firsts, lasts = np.append(0, ends[:-1] + 1), ends - 1
     lasts -= text[lasts] == _RETURN
     return len(ends) if np.all(text[firsts] == _OPEN) and np.all(text[lasts] == _CLOSE) else 0
+
+
+def _line_ends(text: npt.NDArray[np.uint8]) -> Integers:
+    """They are few, so it pays to look at eight bytes at a time first."""
+    is_end = text == _NEWLINE
+    if len(is_end) % 8:
+        return np.flatnonzero(is_end)
+    words = is_end.view(np.uint64)
+    found = np.flatnonzero(words != 0)
+    inside = np.flatnonzero(words[found].view(bool))
+    ends: Integers = found[inside >> 3] * 8 + (inside & 7)
+    return ends
 
 
 class _Member(NamedTuple):
