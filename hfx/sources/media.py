@@ -181,7 +181,7 @@ class MediaFiles:
     def _places(self, path: str) -> list[str]:
         """The local paths and URLs that it may mean, the nearest first."""
         path = path.removeprefix("file://")
-        if is_url(path) or os.path.isabs(path):
+        if os.path.isabs(path) or is_url(path):
             return [path]
         names = [(self.folder, posixpath.join(self.subfolder, path))] if self.subfolder else []
         names += [(self.folder, path), (self.media_root, path)]
@@ -213,7 +213,9 @@ class MediaFiles:
         return compat.read_url(members + place, self._token(place))
 
     def _size_of(self, path: str) -> int:
-        for place in self._places(path):
+        # Most paths of a dataset in memory are the file itself, and each is asked about thrice.
+        is_plain = self.folder is None and self.media_root is None and "://" not in path
+        for place in [path] if is_plain else self._places(path):
             if member := self._member_at(place):
                 return member.info.size
             with suppress(OSError, ValueError):
