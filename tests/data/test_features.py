@@ -135,7 +135,7 @@ def test_what_parquet_cannot_hold_is_refused_before_anything_is_written(out, tab
 
 @pytest.mark.parametrize("kind", MEDIA)
 def test_media_by_path_is_embedded_at_any_depth(out, tmp_path, kind):
-    (file := tmp_path / "file.bin").write_bytes(b"on disk")
+    (file := tmp_path / "file.bin").write_bytes(b"\x89 on disk")
     media = kind(decode=False)
     features = {
         "top": media,
@@ -156,7 +156,7 @@ def test_media_by_path_is_embedded_at_any_depth(out, tmp_path, kind):
     file.unlink()
     loaded = load_dataset(str(out), split="train")
     assert values(loaded) == values(
-        dataset_of(features, rows({"bytes": b"on disk", "path": "file.bin"}))
+        dataset_of(features, rows({"bytes": b"\x89 on disk", "path": "file.bin"}))
     )
 
 
