@@ -11,6 +11,8 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.lfs import UploadInfo
 
 HAS_BUCKETS = hasattr(HfApi, "batch_bucket_files")
+# These name the URLs of the client's requests: all of them at INFO, and failed ones as warnings.
+HUB_LOGGERS = ("httpx", "httpx2", "huggingface_hub.utils._http", "huggingface_hub.file_download")
 _LEAST_AHEAD, _MOST_AHEAD = 64 << 10, 16 << 20
 
 _bars = import_module("huggingface_hub.utils.tqdm")

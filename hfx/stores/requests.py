@@ -1,5 +1,6 @@
 """What the remote stores share about requests: retries, secrets and reading ahead."""
 
+import logging
 import os
 import random
 import re
@@ -12,7 +13,7 @@ from fsspec.spec import AbstractBufferedFile
 from hfx.common.errors import OutageError
 from hfx.common.progress import log
 from hfx.common.threads import Result
-from hfx.stores.compat import GrowingCache
+from hfx.stores.compat import HUB_LOGGERS, GrowingCache
 
 FIRST_WAIT = 0.5
 _ATTEMPTS = 4
@@ -20,6 +21,7 @@ _COLLISIONS = 100
 # A longer wait would look like a hang.
 _QUIET_SECONDS = 10
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection_string", re.IGNORECASE)
+_SIGNED_QUERY = re.compile(r"\?[^\s'\"]*signature=[^\s'\"]*", re.IGNORECASE)
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 
 
@@ -90,6 +92,18 @@ def _secrets(options: Mapping[str, object]) -> Iterator[str]:
             yield from _secrets(given)
         elif isinstance(given, str) and _SECRET_NAME.search(name):
             yield given
+
+
+def _drop_signatures(record: logging.LogRecord) -> bool:
+    """A signed link opens a private file to whoever reads the log. Other URLs stay whole."""
+    message, count = _SIGNED_QUERY.subn("", record.getMessage())
+    if count:
+        record.msg, record.args = message, ()
+    return True
+
+
+for _name in HUB_LOGGERS:
+    logging.getLogger(_name).addFilter(_drop_signatures)
 
 
 class RangeFile(AbstractBufferedFile):  # type: ignore[misc]

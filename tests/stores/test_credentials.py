@@ -1,7 +1,9 @@
 """Credentials are read when they are needed, and the machine's own are never handed on."""
 
 import dataclasses
+import logging
 import pickle
+import time
 
 import botocore.auth
 import pytest
@@ -13,6 +15,7 @@ from hfx.common.options import Access
 from hfx.stores import open_store
 from hfx.stores.hub import HubClient, Link
 from tests.support.checks import numbered
+from tests.support.hub_server import Fault
 from tests.support.loopback import KEY, SECRET, TOKEN, free_port
 
 
@@ -91,3 +94,28 @@ def test_a_link_that_cannot_be_reached_is_not_shown(hub, monkeypatch):
     with pytest.raises(hfx.HfxError, match="cannot be reached") as caught:
         store.read_range("a", 0, 3)
     assert "top-secret" not in str(caught.value)
+
+
+def test_a_log_of_requests_holds_no_signed_link(on_hub, monkeypatch, caplog):
+    monkeypatch.setattr(on_hub.server, "signature", "top-secret")
+    caplog.set_level(logging.INFO)
+    assert hfx.load_from_disk(on_hub.url)[3]["id"] == 3
+    assert any("/_lfs/" in path for _, path, _ in on_hub.server.requests)
+    assert "top-secret" not in caplog.text
+
+
+def test_the_warning_of_a_repeated_upload_holds_no_signed_link(hub, monkeypatch, caplog):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    monkeypatch.setattr(hub.server, "signature", "top-secret")
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    caplog.set_level(logging.WARNING, "huggingface_hub")
+    hub.server.faults.append(Fault("/_lfs/", 503, "PUT"))
+    hfx.save([{"text": hub.url}], hub.url)  # The Hub asks only for content that it lacks.
+    assert f"PUT {hub.server.url}/_lfs/" in caplog.text
+    assert "top-secret" not in caplog.text
+
+
+def test_the_log_of_a_request_without_a_signature_stays_whole(caplog):
+    caplog.set_level(logging.INFO)
+    logging.getLogger("httpx").info("GET %s", "http://localhost/a?page=2")
+    assert caplog.messages == ["GET http://localhost/a?page=2"]

@@ -580,6 +580,7 @@ def lfs_batch(call: Call, repo_id: str) -> Reply:
                 numbers = range(1, -(-size // part_size) + 1)
                 upload["header"] = {f"{n:05d}": f"{upload['href']}/{n}" for n in numbers}
                 upload["header"]["chunk_size"] = str(part_size)
+            upload["href"] += f"?X-Amz-Signature={call.hub.signature}"
             verify = f"{call.hub.url}/datasets/{repo_id}.git/info/lfs/objects/verify"
             answer["actions"] = {"upload": upload, "verify": {"href": verify}}
         objects.append(answer)
